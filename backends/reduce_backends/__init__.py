@@ -1,0 +1,1 @@
+"""Host side of the built-in backends: probe, tile, cache and launch."""

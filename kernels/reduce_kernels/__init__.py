@@ -1,0 +1,1 @@
+"""Device code, and the lowering of the scalar algebra to each device language."""

@@ -1,0 +1,119 @@
+"""What a backend implements."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Literal, TypeAlias
+
+import torch
+
+from reduce_runtime._ir import LOAD_TYPES, Op, Type
+from reduce_runtime._launch import Launch
+from reduce_runtime._planner import Limits, Split, aligned_blocks, ceil_pow2
+from reduce_runtime._program import Program
+
+API_VERSION = 1
+
+Tensors: TypeAlias = Sequence[torch.Tensor]
+
+#: `kernel(inputs, outputs)`. The tensors are real, have the launch's strides and any alignment,
+#: and no output overlaps another operand. It may be called often, and from several threads.
+Kernel: TypeAlias = Callable[[Tensors, Tensors], None]
+
+#: `push(inputs, stack, origin, position)`; see `Backend.prepare_push`.
+Push: TypeAlias = Callable[[Tensors, Tensors, int, int], None]
+
+
+class Backend(abc.ABC):
+    """Runs launches on one type of device."""
+
+    #: The plugin interface that it was written against, as a literal: 1.
+    api_version: int
+    name: str
+    #: The `torch.device.type` of the tensors that it serves, or None for any.
+    device_type: str | None
+    #: Only "hardware" is ever chosen without being named.
+    kind: Literal["hardware", "emulation", "reference"] = "hardware"
+    #: Where two serve a device, the higher wins.
+    priority: int = 0
+    #: The dtypes, scalar types and scalar operations that it serves.
+    dtypes: Collection[torch.dtype] = frozenset(LOAD_TYPES)
+    types: Collection[Type] = frozenset(Type)
+    ops: Collection[Op] = frozenset(Op)
+
+    @abc.abstractmethod
+    def prepare(self, launch: Launch) -> Kernel:
+        """Tile and compile. The core caches the kernel, so per-call work belongs here."""
+
+    def probe(self) -> str | None:
+        """Why it cannot run on this machine, or None. Called once; import vendor packages here."""
+        return None
+
+    def unsupported(self, program: Program, device: torch.device) -> str | None:
+        """Why it cannot give the contract's bits for this program on this device, or None."""
+        for dtype in program.inputs + program.outputs:
+            if dtype not in self.dtypes:
+                return f"it has no {dtype}"
+        for op, type in sorted(program.operations, key=repr):
+            if type not in self.types:
+                return f"it has no {type.dtype} arithmetic"
+            if op not in self.ops:
+                return f"it has no scalar operation {op.value!r}"
+        return None
+
+    def limits(self, device: torch.device) -> Limits:
+        return Limits(width=1, tile_bytes=1)
+
+    def split(self, launch: Launch) -> Split:
+        """How `prepare` cuts the reduced range, for `rr.plan`."""
+        return Split(ceil_pow2(launch.length), 1, 0)
+
+    def describe(self, device: torch.device) -> dict[str, str]:
+        """The device's name, and versions of its driver and libraries, for reports."""
+        return {}
+
+    def prepare_push(self, launch: Launch) -> Push:
+        """Streaming: a function that pushes the whole of the inputs onto a binary counter.
+
+        The launch's program emits states, and its outputs are one row of the stack: one
+        contiguous tensor per field, of shape (rows, *kept). The first rows hold the states of
+        `aligned_blocks(origin, position)`, and afterwards those of `aligned_blocks(origin,
+        position + launch.length)`. There are at least `2 * n.bit_length()` rows, n being the
+        elements from `origin` on. This default needs only `prepare`; override it for speed.
+        """
+        merge = launch.program.consuming.emitting
+
+        def push(inputs: Tensors, stack: Tensors, origin: int, position: int) -> None:
+            held = aligned_blocks(origin, position)
+            for start, size in aligned_blocks(position, position + launch.length):
+                first = start - position
+                piece = replace(launch, start=first, stop=first + size, index_base=position)
+                self.prepare(piece)(inputs, [field[len(held)] for field in stack])
+                while held and held[-1][1] == size and start & size:
+                    start, _ = held.pop()
+                    pair = [field[len(held) : len(held) + 2].clone() for field in stack]
+                    top = [field[len(held)] for field in stack]
+                    both = Launch.over(merge, pair, top, [0], unit=size, params=launch.params)
+                    self.prepare(both)(pair, top)
+                    size *= 2
+                held.append((start, size))
+
+        return push
+
+    @cached_property
+    def reason(self) -> str | None:
+        """Why it is not available, or None."""
+        try:
+            return self.probe()
+        except Exception as error:  # one broken driver must not take the other backends with it
+            return f"its probe failed: {type(error).__name__}: {error}"
+
+    @property
+    def available(self) -> bool:
+        return self.reason is None
+
+    def __repr__(self) -> str:
+        return f"<backend {self.name}: {self.reason or 'available'}>"

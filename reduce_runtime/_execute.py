@@ -1,0 +1,161 @@
+"""Running a checked call on plain tensors."""
+
+from __future__ import annotations
+
+import functools
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from reduce_runtime import _out, _registry
+from reduce_runtime._backend import Backend, Kernel, Tensors
+from reduce_runtime._call import Call
+from reduce_runtime._ir import encode
+from reduce_runtime._launch import Launch, spread
+from reduce_runtime._planner import contiguous_strides
+from reduce_runtime._program import Program
+from reduce_runtime._specialize import Source, Specialized, specialize
+
+_warned: set[tuple[str, str]] = set()
+
+
+def specialized(call: Call, inputs: Tensors) -> Specialized:
+    sources = tuple(Source(x.dtype, x.is_conj(), x.is_neg(), call.dtype) for x in inputs)
+    return specialize(call.reduction, sources)
+
+
+def operands(tensors: Tensors) -> list[torch.Tensor]:
+    """Real views of the tensors' memory as it is. The program applies the lazy flags."""
+    views: list[torch.Tensor] = []
+    for tensor in tensors:
+        if tensor.is_conj():
+            tensor = tensor.detach().conj()
+        if tensor.is_neg():
+            tensor = torch._neg_view(tensor.detach())
+        views += torch.view_as_real(tensor).unbind(-1) if tensor.is_complex() else [tensor]
+    return views
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements of storage a view reaches over."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """False for a tensor whose storage was freed or shrunk under it, as sharded training does."""
+    reach = span(tensor.shape, tensor.stride())
+    needed = (tensor.storage_offset() + reach) * tensor.element_size()
+    return not reach or (tensor.data_ptr() != 0 and tensor.untyped_storage().nbytes() >= needed)
+
+
+def encode_params(program: Program, params: Sequence[float]) -> tuple[int, ...]:
+    return tuple(map(encode, params, program.params))
+
+
+def select(name: str | None, device: torch.device, program: Program) -> tuple[Backend, bool]:
+    """The backend for a program, and whether it needs the tensors brought to the CPU."""
+    backend, why = _registry.choose(name, device, program)
+    if why is not None and (device.type, why) not in _warned:
+        warnings.warn(
+            f"{program.name} of a {device.type} tensor runs on the CPU, with the same bits: {why}",
+            _registry.FallbackWarning,
+            stacklevel=2,
+        )
+        _warned.add((device.type, why))
+    return backend, why is not None and device.type != "cpu"
+
+
+@functools.lru_cache(maxsize=1024)
+def prepare(launch: Launch, name: str | None = None) -> Kernel:
+    """The kernel for any launch, even one with no elements or on a device with no backend."""
+    backend, through_cpu = select(name, launch.device, launch.program)
+    if any(size == 0 for dim, size in enumerate(launch.shape) if dim not in launch.dims):
+        return lambda inputs, outputs: None
+    if launch.length == 0:
+        return _finish_identity(launch, name)
+    return _through_cpu(launch) if through_cpu else backend.prepare(launch)
+
+
+def _finish_identity(launch: Launch, name: str | None) -> Kernel:
+    program = launch.program.empty
+    shape = tuple(1 if dim in launch.dims else size for dim, size in enumerate(launch.shape))
+    strides = ((0,) * len(shape),) * len(program.inputs)
+    finish = prepare(
+        replace(launch, program=program, shape=shape, input_strides=strides, start=0, stop=1), name
+    )
+
+    def kernel(inputs: Tensors, outputs: Tensors) -> None:
+        unread = [torch.empty((), dtype=dtype, device=launch.device) for dtype in program.inputs]
+        finish([x.expand(shape) for x in unread], outputs)
+
+    return kernel
+
+
+def _through_cpu(launch: Launch) -> Kernel:
+    def kernel(inputs: Tensors, outputs: Tensors) -> None:
+        sources = [input.cpu() for input in inputs]
+        results = [torch.empty(o.shape, dtype=o.dtype, device="cpu") for o in outputs]
+        rank = len(launch.shape)
+        on_host = replace(
+            launch,
+            device=torch.device("cpu"),
+            input_strides=tuple(source.stride() for source in sources),
+            output_strides=tuple(spread(r.stride(), rank, launch.dims) for r in results),
+        )
+        prepare(on_host, "cpu")(sources, results)
+        for output, result in zip(outputs, results, strict=True):
+            output.copy_(result)
+
+    return kernel
+
+
+def fresh_launch(
+    call: Call,
+    program: Program,
+    device: torch.device,
+    shape: tuple[int, ...],
+    strides: tuple[tuple[int, ...], ...],
+) -> Launch:
+    """The launch of a call into new, contiguous, real results."""
+    count = math.prod(shape[dim] for dim in call.dims)
+    outputs = (contiguous_strides(shape, call.dims),) * len(program.outputs)
+    params = encode_params(program, call.params)
+    return Launch(
+        program, device, shape, call.dims, strides, outputs, 0, count, count, params=params
+    )
+
+
+def execute(call: Call, inputs: Tensors, out: Tensors | None = None) -> tuple[torch.Tensor, ...]:
+    """Run a call on plain tensors of one shape and device. An error leaves `out` as it was."""
+    name, first = call.reduction.name, inputs[0]
+    inputs = [torch.zeros_like(x) if x._is_zerotensor() else x for x in inputs]
+    if not all(map(has_memory, inputs)):
+        raise RuntimeError(
+            f"{name}(): the input's storage is smaller than its shape; was it freed?"
+        )
+    typed = specialized(call, inputs)
+    shape = call.result_shape(tuple(first.shape))
+    if out is not None:
+        _out.check(name, out, typed.results, first.device)
+    direct = out is not None and all(map(has_memory, out)) and _out.writable(out, shape, inputs)
+    results = (
+        tuple(out)
+        if out is not None and direct
+        else tuple(torch.empty(shape, dtype=d, device=first.device) for d in typed.results)
+    )
+    sources, targets = operands(inputs), operands(results)
+    params = encode_params(typed.program, call.params)
+    launch = Launch.over(typed.program, sources, targets, call.dims, params=params)
+    prepare(launch, call.backend)(sources, targets)
+    if out is None:
+        return results
+    if direct:
+        for result in results:
+            torch.autograd.graph.increment_version(result)
+        return results
+    return _out.fill(name, out, results)

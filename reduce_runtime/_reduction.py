@@ -1,0 +1,65 @@
+"""The definition of a reduction."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+
+from reduce_runtime.scalar._dtypes import PARTS
+
+DtypeRule: TypeAlias = "torch.dtype | Callable[[torch.dtype], torch.dtype] | None"
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that the contract accumulates `dtype` in."""
+    if dtype in PARTS:
+        return torch.promote_types(dtype, torch.complex64)
+    return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else torch.int64
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Reduction:
+    """What is computed, as plain Python functions over traced scalars.
+
+    A state is one value or a tuple of values, and keeps its types from lift to finish.
+
+    Attributes:
+        identity: The state of no elements, as Python numbers. It is finished when there is
+            nothing to reduce, and never combined. In an integer field an infinity saturates.
+        lift: `lift(x, ...)` takes one element of each input and returns a state. A parameter
+            named `index` receives the element's position.
+        combine: `combine(a, b)` joins two neighbouring states, `a` the earlier. It need not
+            commute. Parameters named `na` and `nb` receive their element counts.
+        finish: `finish(state)` returns the result, or a tuple of results. A parameter named
+            `count` receives the number of elements.
+        params: Names of run-time numbers, which have the compute type. Each function receives
+            those that it names.
+        dtype: The dtype that inputs are converted to for lift, or a function from theirs to it.
+            By default the contract's accumulator.
+        result_dtype: The dtype of every result, a function from the inputs' dtype to it, or a
+            tuple with one of these for each result. By default a float result of float inputs
+            returns to their precision, and any other keeps its type.
+        order_free: A promise that no order of combining can change the result, or a function
+            from the compute dtype to that promise.
+        name: What messages and checkpoints call it.
+    """
+
+    identity: Any
+    combine: Callable[..., Any]
+    lift: Callable[..., Any] = _unchanged
+    finish: Callable[..., Any] = _unchanged
+    params: tuple[str, ...] = ()
+    dtype: DtypeRule = None
+    result_dtype: DtypeRule | tuple[DtypeRule, ...] = None
+    order_free: bool | Callable[[torch.dtype], bool] = False
+    name: str = "custom"
+
+    def __repr__(self) -> str:
+        return f"Reduction({self.name!r})"

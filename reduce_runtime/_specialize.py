@@ -1,0 +1,245 @@
+"""Tracing a Reduction into a Program, for the dtypes of one call."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from reduce_runtime._ir import LOAD_TYPES, Type
+from reduce_runtime._program import Program, extremes
+from reduce_runtime._reduction import DtypeRule, Reduction, accumulator
+from reduce_runtime.scalar import Complex, Scalar, TraceError
+from reduce_runtime.scalar._dtypes import PARTS, cast, stored
+from reduce_runtime.scalar._trace import trace
+from reduce_runtime.scalar._value import constant, convert
+
+_COMPUTE_DTYPES = {type.dtype for type in Type} | {torch.complex64, torch.complex128}
+
+
+@dataclass(frozen=True)
+class Source:
+    """How one input tensor's memory is read: its dtype, and torch's lazy flags."""
+
+    dtype: torch.dtype
+    conjugated: bool = False
+    negated: bool = False
+    #: Converted to this first, as by `dtype=`.
+    taken_as: torch.dtype | None = None
+
+
+@dataclass(frozen=True)
+class Specialized:
+    """A program and its results' dtypes. A complex input or result is two of its operands."""
+
+    program: Program
+    results: tuple[torch.dtype, ...]
+
+
+def real_dtypes(dtypes: Sequence[torch.dtype]) -> tuple[torch.dtype, ...]:
+    return tuple(part for d in dtypes for part in ([PARTS[d]] * 2 if d in PARTS else [d]))
+
+
+@functools.lru_cache(maxsize=1024)
+def specialize(reduction: Reduction, sources: tuple[Source, ...]) -> Specialized:
+    tracer = _Tracer(reduction, sources)
+    inputs = real_dtypes([source.dtype for source in sources])
+    params = (tracer.real,) * len(reduction.params)
+    lift = trace([*(LOAD_TYPES[dtype] for dtype in inputs), Type.INDEX, *params], tracer.lift)
+    state = lift.result_types
+    combine = trace([*state, *state, Type.I64, Type.I64, *params], tracer.combine)
+    finish = trace([*state, Type.I64, *params], tracer.finish)
+    order_free = reduction.order_free
+    if callable(order_free):
+        order_free = order_free(tracer.compute)
+    program = Program(
+        name=reduction.name,
+        inputs=inputs,
+        outputs=real_dtypes(tracer.results),
+        params=params,
+        lift=lift,
+        combine=combine,
+        finish=finish,
+        identity=tracer.identity(),
+        order_free=order_free and not lift.uses(len(inputs)),
+    )
+    return Specialized(program, tuple(tracer.results))
+
+
+def program_for(reduction: Reduction, *dtypes: torch.dtype) -> Program:
+    """A definition's program for inputs of these dtypes, as a backend's self-test needs."""
+    return specialize(reduction, tuple(map(Source, dtypes))).program
+
+
+def _resolve(rule: DtypeRule, dtype: torch.dtype) -> torch.dtype | None:
+    return rule(dtype) if callable(rule) else rule
+
+
+def _fields(state: Any) -> list[Any]:
+    return list(state) if isinstance(state, (tuple, list)) else [state]
+
+
+def _flatten(fields: Sequence[Scalar | Complex]) -> list[Scalar]:
+    return [x for f in fields for x in ((f.real, f.imag) if isinstance(f, Complex) else (f,))]
+
+
+def _describe(field: Scalar | Complex) -> str:
+    return f"complex {field.real.type.value}" if isinstance(field, Complex) else field.type.value
+
+
+def _like(number: complex, model: Scalar | Complex) -> Scalar | Complex:
+    if isinstance(model, Complex):
+        type = model.real.type
+        return Complex(constant(number.real, type), constant(number.imag, type))
+    type = Type.I64 if model.type is Type.INDEX else model.type
+    if isinstance(number, float) and math.isinf(number):
+        number = extremes(type)[number > 0]
+    return constant(number.real, type)
+
+
+class _Tracer:
+    """Adapts a definition's functions to the flat signatures of a Program."""
+
+    def __init__(self, reduction: Reduction, sources: tuple[Source, ...]) -> None:
+        self.reduction, self.sources = reduction, sources
+        taken = [source.taken_as or source.dtype for source in sources]
+        for dtype in real_dtypes([*taken, *(source.dtype for source in sources)]):
+            if dtype not in LOAD_TYPES:
+                raise NotImplementedError(
+                    f"{reduction.name}(): dtype {dtype} is not supported; use bool, an integer, "
+                    "float16, bfloat16, float32, float64 or a complex dtype"
+                )
+        self.dtype = functools.reduce(torch.promote_types, taken)
+        self.compute = _resolve(reduction.dtype, self.dtype) or accumulator(self.dtype)
+        if self.compute not in _COMPUTE_DTYPES:
+            raise TraceError(
+                f"{reduction.name}: cannot compute in {self.compute}; choose bool, int32, int64, "
+                "float32, float64, complex64 or complex128"
+            )
+        self.real = LOAD_TYPES[PARTS.get(self.compute, self.compute)]
+        self.state: Any = None  # what lift returned, the model of every state
+        self.model: list[Scalar | Complex] = []
+        self.results: list[torch.dtype] = []
+
+    def lift(self, *arguments: Scalar) -> list[Scalar]:
+        rest = iter(arguments)
+        inputs = [self._load(source, rest) for source in self.sources]
+        self.state = self._call("lift", inputs, ["index"], rest)
+        self.model = [self._traced("lift", field) for field in _fields(self.state)]
+        if not self.model:
+            raise TraceError(f"{self.reduction.name}: lift must return at least one field")
+        return _flatten(self.model)
+
+    def combine(self, *arguments: Scalar) -> list[Scalar]:
+        rest = iter(arguments)
+        sides = [self._rebuild(rest), self._rebuild(rest)]
+        fields = self._matched("combine", self._call("combine", sides, ["na", "nb"], rest))
+        for number, (field, model) in enumerate(zip(fields, self.model, strict=True)):
+            if _describe(field) != _describe(model):
+                raise TraceError(
+                    f"{self.reduction.name}: field {number} of the state is {_describe(model)} "
+                    f"from lift but {_describe(field)} from combine; a state keeps its types, so "
+                    "convert it in lift, as in x.to(torch.float64) or index.to(torch.int64)"
+                )
+        return _flatten(fields)
+
+    def finish(self, *arguments: Scalar) -> list[Scalar]:
+        rest = iter(arguments)
+        returned = self._call("finish", [self._rebuild(rest)], ["count"], rest)
+        values = [self._traced("finish", value) for value in _fields(returned)]
+        rules = self.reduction.result_dtype
+        rules = rules if isinstance(rules, tuple) else (rules,) * len(values)
+        if not values or len(rules) != len(values):
+            raise TraceError(
+                f"{self.reduction.name}: finish returned {len(values)} results; it must return "
+                "at least one, and as many as a tuple in result_dtype has entries"
+            )
+        outputs = []
+        for value, rule in zip(values, rules, strict=True):
+            dtype = _resolve(rule, self.dtype) or self._natural_dtype(value)
+            if isinstance(value, Complex) != (dtype in PARTS):
+                raise TraceError(
+                    f"{self.reduction.name}: finish returned {_describe(value)} for a result "
+                    f"of {dtype}; return its .real, its abs(), or rr.scalar.Complex(x, y)"
+                )
+            self.results.append(dtype)
+            outputs += [stored(part, PARTS.get(dtype, dtype)) for part in _flatten([value])]
+        return outputs
+
+    def identity(self) -> tuple[int, ...]:
+        numbers = _fields(self.reduction.identity)
+        if not all(isinstance(number, (int, float, complex)) for number in numbers):
+            raise TraceError(f"{self.reduction.name}: the identity must be Python numbers")
+        return tuple(x.value for x in _flatten(self._matched("the identity", numbers)))
+
+    def _load(self, source: Source, rest: Iterator[Scalar]) -> Scalar | Complex:
+        x: Scalar | Complex = next(rest)
+        if source.dtype in PARTS:
+            assert isinstance(x, Scalar)
+            x = Complex(x, -next(rest) if source.conjugated else next(rest))
+        if source.negated:
+            x = -x
+            if isinstance(x, Scalar) and not x.type.is_float:
+                x = cast(convert(x, Type.I64), torch.int64, source.dtype)
+        taken = source.taken_as or source.dtype
+        return cast(cast(x, source.dtype, taken), taken, self.compute)
+
+    def _call(self, stage: str, values: list[Any], extras: list[str], rest: Iterator[Any]) -> Any:
+        function: Callable[..., Any] = getattr(self.reduction, stage)
+        offered = dict(zip([*extras, *self.reduction.params], rest, strict=True))
+        try:
+            signature = inspect.signature(function)
+            named = {name: offered[name] for name in signature.parameters if name in offered}
+            signature.bind(*values, **named)
+        except (TypeError, ValueError) as error:
+            raise TraceError(
+                f"{self.reduction.name}: {stage} must be a Python function of {len(values)} "
+                f"value(s), then any of {', '.join(offered)} ({error})"
+            ) from None
+        return function(*values, **named)
+
+    def _traced(self, stage: str, value: Any) -> Scalar | Complex:
+        if isinstance(value, (Scalar, Complex)):
+            return value
+        if isinstance(value, bool):
+            return constant(value, Type.BOOL)
+        if isinstance(value, int):
+            return constant(value, Type.I64)
+        if isinstance(value, float):
+            return constant(value, self.real if self.real.is_float else Type.F32)
+        raise TraceError(
+            f"{self.reduction.name}: {stage} must return a traced value, a Python number or a "
+            f"flat tuple of them, got {value!r}"
+        )
+
+    def _matched(self, stage: str, state: Any) -> list[Scalar | Complex]:
+        fields = _fields(state)
+        if len(fields) != len(self.model):
+            raise TraceError(
+                f"{self.reduction.name}: lift gives a state of {len(self.model)} field(s) but "
+                f"{stage} gives {len(fields)}; give each the same fields"
+            )
+        return [
+            _like(f, model) if isinstance(f, (int, float, complex)) else self._traced(stage, f)
+            for f, model in zip(fields, self.model, strict=True)
+        ]
+
+    def _rebuild(self, rest: Iterator[Scalar]) -> Any:
+        fields = [
+            Complex(next(rest), next(rest)) if isinstance(model, Complex) else next(rest)
+            for model in self.model
+        ]
+        if hasattr(self.state, "_make"):
+            return self.state._make(fields)
+        return tuple(fields) if isinstance(self.state, (tuple, list)) else fields[0]
+
+    def _natural_dtype(self, value: Scalar | Complex) -> torch.dtype:
+        precision = PARTS.get(self.dtype, self.dtype)
+        if isinstance(value, Complex):
+            return self.dtype if self.dtype in PARTS else value.real.dtype.to_complex()
+        return precision if value.type.is_float and precision.is_floating_point else value.dtype

@@ -1,0 +1,20 @@
+"""What lift, combine and finish may compute with, beside Python's operators."""
+
+from reduce_runtime.scalar._complex import Complex
+from reduce_runtime.scalar._math import exp, hypot, log, pow
+from reduce_runtime.scalar._value import Scalar, TraceError, isnan, maximum, minimum, sqrt, where
+
+__all__ = [
+    "Complex",
+    "Scalar",
+    "TraceError",
+    "exp",
+    "hypot",
+    "isnan",
+    "log",
+    "maximum",
+    "minimum",
+    "pow",
+    "sqrt",
+    "where",
+]

@@ -1,0 +1,15 @@
+import os
+import shutil
+import tempfile
+
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """One fresh kernel cache for the run, shared with its workers and subprocesses."""
+    if "REDUCE_RUNTIME_CACHE" not in os.environ:
+        folder = os.environ["REDUCE_RUNTIME_CACHE"] = tempfile.mkdtemp(prefix="reduce-runtime-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
