@@ -20,6 +20,8 @@ class Call:
     #: One number for each of `reduction.params`.
     params: tuple[float, ...] = ()
     backend: str | None = None
+    #: The last input is a bool mask of the others' shape, and only what it selects is reduced.
+    masked: bool = False
 
     def result_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         if self.keepdim:

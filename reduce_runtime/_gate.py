@@ -18,9 +18,10 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from reduce_runtime import _execute, _torch
-from reduce_runtime._arguments import Signature, check_tensor
+from reduce_runtime._arguments import Signature
 from reduce_runtime._backend import Tensors
 from reduce_runtime._call import Call
+from reduce_runtime._checks import check_call
 from reduce_runtime._registry import chosen
 from reduce_runtime._specialize import Source, specialize
 
@@ -87,15 +88,7 @@ def apply(
             else:
                 if shortcut and not input.is_neg() and (results := shortcut(input, room)):
                     return results
-    name = signature.reduction.name
-    check_tensor(name, "input", input)
-    outs = None if out is None else tuple(out) if isinstance(out, (tuple, list)) else (out,)
-    for tensor in outs or ():
-        check_tensor(name, "out", tensor)
-    if outs and dtype is None and signature.out_sets_dtype:
-        dtype = outs[0].dtype
-    call = signature.check(input.shape, input.dtype, dims, keepdim, dtype, params, backend)
-    return run(call, (input,), outs)
+    return run(*check_call(signature, input, dims, keepdim, dtype, params, out, backend))
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
