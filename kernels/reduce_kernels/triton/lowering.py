@@ -1,0 +1,201 @@
+"""From the scalar algebra to Triton source.
+
+Each spelling means the same on a GPU and under the interpreter. The functions are
+
+    lift(loaded, index, scope) -> state
+    weigh(left_count, right_count, scope) -> weights
+    combine(left, right, weights, scope) -> state
+    finish(state, count, scope) -> outputs
+    blank() -> state
+
+and for a simple program `commuted(*left, *right) -> state`. `scope` is (base, params): an index
+is held in 32 bits, relative to `base`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from reduce_kernels.triton.variant import Lowered
+from reduce_runtime.plugin import LOAD_TYPES, Function, Node, Op, Program, Type
+
+_TYPES = {
+    Type.BOOL: "tl.int1",
+    Type.I32: "tl.int32",
+    Type.I64: "tl.int64",
+    Type.F32: "tl.float32",
+    Type.F64: "tl.float64",
+    Type.INDEX: "tl.int32",
+}
+_BITS = {Type.F32: Type.I32, Type.F64: Type.I64}
+
+_POINTERS = {
+    torch.bool: "*i8",
+    torch.uint8: "*u8",
+    torch.int8: "*i8",
+    torch.uint16: "*u16",
+    torch.int16: "*i16",
+    torch.int32: "*i32",
+    torch.uint32: "*u32",
+    torch.int64: "*i64",
+    torch.uint64: "*i64",
+    torch.float16: "*fp16",
+    torch.bfloat16: "*u16",  # the interpreter's own conversion spoils subnormals
+    torch.float32: "*fp32",
+    torch.float64: "*fp64",
+}
+
+_SPELLINGS = {
+    Op.ADD: "{0} + {1}",
+    Op.SUB: "{0} - {1}",
+    Op.MUL: "{0} * {1}",
+    Op.DIV: "{0} / {1}",
+    Op.SQRT: "tl.sqrt({0})",
+    Op.ABS: "tl.abs({0})",
+    Op.MIN: "tl.minimum({0}, {1})",
+    Op.MAX: "tl.maximum({0}, {1})",
+    Op.EQ: "{0} == {1}",
+    Op.LT: "{0} < {1}",
+    Op.LE: "{0} <= {1}",
+    Op.AND: "{0} & {1}",
+    Op.OR: "{0} | {1}",
+    Op.XOR: "{0} ^ {1}",
+    Op.NOT: "~{0}",
+    Op.SHL: "{0} << {value}",
+    Op.SHR: "{0} >> {value}",
+    Op.SELECT: "tl.where({0}, {1}, {2})",
+    Op.CONVERT: "{0}.to({type})",
+    Op.BITCAST: "{0}.to({type}, bitcast=True)",
+}
+# The plain forms are approximate in float32.
+_FLOAT32_SPELLINGS = {Op.DIV: "tl.div_rn({0}, {1})", Op.SQRT: "tl.sqrt_rn({0})"}
+
+
+def signed(value: int, bits: int = 64) -> int:
+    """The signed integer with the low `bits` of `value`."""
+    half = 1 << bits - 1
+    return (value + half) % (2 * half) - half
+
+
+def _reinterpreted(expression: str, type: Type) -> str:
+    return f"({expression}).to({_TYPES[type]}, bitcast=True)"
+
+
+def _constant(value: int, type: Type) -> str:
+    if type.is_float:  # by its bits, because Triton reads the literal -0.0 as +0.0
+        return _reinterpreted(_constant(signed(value, 8 * type.dtype.itemsize), _BITS[type]), type)
+    return f"tl.full((), {int(value)}, {_TYPES[type]})"
+
+
+def _expression(node: Node, function: Function) -> str:
+    op, type, args = node.op, node.type, [f"v{arg}" for arg in node.args]
+    if op is Op.CONST:
+        return _constant(node.value, type)
+    if op is Op.CONVERT and function.nodes[node.args[0]].type is Type.INDEX:
+        return f"scope[0] + {args[0]}.to(tl.int64)"
+    if op is Op.NEG:  # Triton's -x is 0 - x
+        sign = _constant(torch.iinfo(_BITS[type].dtype).min, _BITS[type])
+        return _reinterpreted(f"{_reinterpreted(args[0], _BITS[type])} ^ {sign}", type)
+    if op in (Op.MIN, Op.MAX) and type.is_float:  # the interpreter does not order the two zeros
+        a, b = args
+        name, bitwise = ("minimum", " | ") if op is Op.MIN else ("maximum", " & ")
+        tie = _reinterpreted(bitwise.join(_reinterpreted(x, _BITS[type]) for x in args), type)
+        return f"tl.where({a} == {b}, {tie}, tl.{name}({a}, {b}, tl.PropagateNan.ALL))"
+    spelling = _FLOAT32_SPELLINGS.get(op) if type is Type.F32 else None
+    return (spelling or _SPELLINGS[op]).format(*args, value=node.value, type=_TYPES[type])
+
+
+def _definition(header: str, lines: Sequence[str], results: Sequence[str]) -> str:
+    body = [*lines, f"return ({', '.join(results)},)"]
+    return f"@triton.jit\ndef {header}:\n" + "".join(f"    {line}\n" for line in body)
+
+
+def _function(
+    header: str,
+    function: Function,
+    arguments: Sequence[str],
+    results: Sequence[int] | None = None,
+    given: Mapping[int, str] | None = None,
+) -> str:
+    """The nodes that `results` need, short of those whose values are `given`."""
+    results, given = results or function.results, given or {}
+    needed, lines = set(results), []
+    for at, node in reversed(list(enumerate(function.nodes))):
+        if at not in needed:
+            continue
+        if at in given:
+            value = given[at]
+        else:
+            needed.update(node.args)
+            value = arguments[node.value] if node.op is Op.ARG else _expression(node, function)
+        lines.append(f"v{at} = {value}")
+    return _definition(header, lines[::-1], [f"v{result}" for result in results])
+
+
+def _weights(combine: Function, fields: int) -> list[int]:
+    """The last nodes of combine that depend on the counts but not on the states.
+
+    At each level of the tree all pairs but one have the same counts, so the kernel computes
+    these twice a level, not once a pair. For a variance that saves a division per element.
+    """
+    stateful: set[int] = set()
+    counted: set[int] = set()
+    for at, node in enumerate(combine.nodes):
+        argument = node.op is Op.ARG
+        if (argument and node.value < 2 * fields) or stateful.intersection(node.args):
+            stateful.add(at)
+        elif (argument and node.value < 2 * fields + 2) or counted.intersection(node.args):
+            counted.add(at)
+    read = {arg for at in stateful for arg in combine.nodes[at].args}
+    return sorted(counted & read.union(combine.results))
+
+
+def _widened(loaded: str, dtype: torch.dtype) -> str:
+    if dtype == torch.bool:
+        return f"{loaded} != 0"
+    if dtype == torch.bfloat16:
+        return _reinterpreted(f"{loaded}.to(tl.int32) << 16", Type.F32)
+    return f"{loaded}.to({_TYPES[LOAD_TYPES[dtype]]})"
+
+
+def _parameter(number: int, type: Type) -> str:
+    bits = f"scope[1][{number}].to({_TYPES[_BITS.get(type, type)]})"
+    return _reinterpreted(bits, type) if type.is_float else bits
+
+
+@functools.lru_cache(maxsize=1024)
+def lower(program: Program) -> Lowered:
+    """The source holds nothing that a user typed: only numbers, and names made here."""
+    fields = range(len(program.state))
+    params = [_parameter(number, type) for number, type in enumerate(program.params)]
+    loaded = [_widened(f"loaded[{k}]", dtype) for k, dtype in enumerate(program.inputs)]
+    left, right, state = ([f"{name}[{k}]" for k in fields] for name in ("left", "right", "state"))
+    sides = [*left, *right, "left_count", "right_count", *params]
+    weights = _weights(program.combine, len(fields))
+    given = {at: f"weights[{k}]" for k, at in enumerate(weights)}
+    functions = [
+        _function("lift(loaded, index, scope)", program.lift, [*loaded, "index", *params]),
+        _function("combine(left, right, weights, scope)", program.combine, sides, given=given),
+        _function("finish(state, count, scope)", program.finish, [*state, "count", *params]),
+    ]
+    if weights:
+        header = "weigh(left_count, right_count, scope)"
+        functions.append(_function(header, program.combine, sides, weights))
+    if program.padding:
+        flat = [f"{side}{k}" for side in "ab" for k in fields]
+        functions.append(_function(f"commuted({', '.join(flat)})", program.combine, flat))
+    blank = program.padding or (0,) * len(fields)
+    functions.append(_definition("blank()", [], list(map(_constant, blank, program.state))))
+    return Lowered(
+        source="\n\n".join(functions),
+        inputs=tuple(_POINTERS[dtype] for dtype in program.inputs),
+        outputs=tuple(f"*i{8 * dtype.itemsize}" for dtype in program.outputs),
+        params=len(params),
+        simple=bool(program.padding),
+        weighted=bool(weights),
+        any_order=program.order_free and not weights,
+        consumes=program.consumes,
+    )
