@@ -11,8 +11,20 @@ import torch
 
 from reduce_runtime._ir import LOAD_TYPES
 from reduce_runtime._reduction import Reduction
-from reduce_runtime.scalar import Complex, Scalar, isnan, log, maximum, minimum, pow, sqrt, where
+from reduce_runtime.scalar import (
+    Complex,
+    Scalar,
+    exp,
+    isnan,
+    log,
+    maximum,
+    minimum,
+    pow,
+    sqrt,
+    where,
+)
 from reduce_runtime.scalar._math import exp_of_gap
+from reduce_runtime.scalar._trig import angle, cos_sin
 
 
 def same(dtype: torch.dtype) -> torch.dtype:
@@ -25,8 +37,6 @@ def _exact(dtype: torch.dtype) -> bool:
 
 def _as_loaded(dtype: torch.dtype) -> torch.dtype:
     """The narrowest compute type that holds every value, for reductions that only compare."""
-    if dtype.is_complex:
-        return torch.promote_types(dtype, torch.complex64)
     return LOAD_TYPES[dtype].dtype
 
 
@@ -72,6 +82,8 @@ AMAX = Reduction(
     order_free=True,
 )
 AMIN = replace(AMAX, name="amin", identity=math.inf, combine=minimum)
+#: max(t) and min(t): amax and amin, but for how torch differentiates them at a NaN.
+MAX_ALL, MIN_ALL = replace(AMAX, name="max"), replace(AMIN, name="min")
 AMINMAX = replace(
     AMAX,
     name="aminmax",
@@ -103,6 +115,24 @@ MIN = _search("min", math.inf, lambda a, b: a <= b)
 ARGMAX = replace(MAX, name="argmax", finish=lambda state: state[1], result_dtype=torch.int64)
 ARGMIN = replace(MIN, name="argmin", finish=lambda state: state[1], result_dtype=torch.int64)
 
+
+def unsigned(extreme: Reduction) -> Reduction:
+    """For uint64, which loads as int64: with the top bit flipped, signed order is its order."""
+    top = -(2**63)
+
+    def lift(x: Scalar, index: Scalar) -> Any:
+        searches = extreme.lift is MAX.lift or extreme.lift is MIN.lift
+        return extreme.lift(x ^ top, index) if searches else extreme.lift(x ^ top)
+
+    def finish(state: Any) -> Any:
+        if isinstance(state, Scalar):
+            return state ^ top
+        second = state[1] ^ top if extreme is AMINMAX else state[1]
+        return extreme.finish((state[0] ^ top, second))
+
+    return replace(extreme, lift=lift, finish=finish)
+
+
 ANY = Reduction(
     name="any",
     identity=False,
@@ -132,7 +162,7 @@ def _times_conjugate(x: Any) -> Scalar:
 
 def _lift_moments(x: Any) -> Any:
     """The mean as a high and a low part, and the sum of squared deviations from it."""
-    return x, Complex(*[x.real.like(0)] * 2) if isinstance(x, Complex) else 0.0, 0.0
+    return x, x.like(0), 0.0
 
 
 def _combine_moments(a: Any, b: Any, na: Scalar, nb: Scalar) -> Any:
@@ -153,7 +183,7 @@ def _variance(state: Any, count: Scalar, correction: Scalar) -> Scalar:
 
 VAR = Reduction(
     name="var",
-    identity=(0, 0, 0),
+    identity=(math.nan, 0, 0),
     lift=_lift_moments,
     combine=_combine_moments,
     finish=_variance,
@@ -171,7 +201,7 @@ def _with_mean(spread: Reduction) -> Reduction:
     return replace(
         spread,
         name=f"{spread.name}_mean",
-        identity=(0, 0, 0, 0),
+        identity=(math.nan, 0, 0, 0),
         lift=lambda x: (*_lift_moments(x), x),
         combine=lambda a, b, na, nb: (*_combine_moments(a, b, na, nb), a[3] + b[3]),
         finish=lambda state, count, correction: (
@@ -184,19 +214,34 @@ def _with_mean(spread: Reduction) -> Reduction:
 VAR_MEAN, STD_MEAN = _with_mean(VAR), _with_mean(STD)
 
 
+def _lift_exponential(x: Any) -> Any:
+    """A state (m, s) stands for s * e^m, with m the largest real part."""
+    if isinstance(x, Complex):
+        return x.real, where(x.real == -math.inf, 1, Complex(*cos_sin(x.imag)))
+    return x, 1.0
+
+
 def _combine_exponentials(a: Any, b: Any) -> Any:
-    """A state (m, s) stands for s * e^m, with m the largest element."""
     keep = (a[0] >= b[0]) | isnan(a[0])
-    scale = exp_of_gap(-abs(a[0] - b[0]))
+    gap = -abs(a[0] - b[0])
+    # A real s is at least 1. A complex one can cancel, and then the smallest term counts.
+    scale = where(a[0] == b[0], 1, exp(gap)) if isinstance(a[1], Complex) else exp_of_gap(gap)
     return where(keep, a[0], b[0]), where(keep, a[1], b[1]) + where(keep, b[1], a[1]) * scale
+
+
+def _logarithm(state: Any) -> Any:
+    m, s = state
+    if isinstance(s, Complex):
+        return Complex(m + log(abs(s)), where(isnan(m), m, angle(s.real, s.imag) + 0))
+    return m + log(s)
 
 
 LOGSUMEXP = Reduction(
     name="logsumexp",
     identity=(-math.inf, 1),
-    lift=lambda x: (x, 1.0),
+    lift=_lift_exponential,
     combine=_combine_exponentials,
-    finish=lambda state: state[0] + log(state[1]),
+    finish=_logarithm,
 )
 
 NORM_1 = Reduction(name="vector_norm", identity=0, lift=lambda x: abs(x), combine=_add)

@@ -4,26 +4,30 @@ from __future__ import annotations
 
 import functools
 import math
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
-from reduce_runtime import _out, _registry
+from reduce_runtime import _masks, _out, _registry
 from reduce_runtime._backend import Backend, Kernel, Tensors
 from reduce_runtime._call import Call
 from reduce_runtime._ir import encode
 from reduce_runtime._launch import Launch, spread
 from reduce_runtime._planner import contiguous_strides
-from reduce_runtime._program import Program
+from reduce_runtime._program import Program, extremes
 from reduce_runtime._specialize import Source, Specialized, specialize
+from reduce_runtime._warn import warn
 
 _warned: set[tuple[str, str]] = set()
 
 
 def specialized(call: Call, inputs: Tensors) -> Specialized:
-    sources = tuple(Source(x.dtype, x.is_conj(), x.is_neg(), call.dtype) for x in inputs)
+    values = inputs[:-1] if call.masked else inputs
+    sources = tuple([Source(x.dtype, x.is_conj(), x.is_neg(), call.dtype) for x in values])
+    if call.masked:
+        reduction = _masks.masked(call.reduction, call.dtype or inputs[0].dtype)
+        return specialize(reduction, (*sources, Source(torch.bool)))
     return specialize(call.reduction, sources)
 
 
@@ -54,6 +58,14 @@ def has_memory(tensor: torch.Tensor) -> bool:
 
 
 def encode_params(program: Program, params: Sequence[float]) -> tuple[int, ...]:
+    for value, type in zip(params, program.params, strict=True):
+        if not type.is_float:
+            limit = min(extremes(type)[1], 2**53 - 1)  # it came here as a float
+            if not (abs(value) <= limit and value == int(value)):
+                raise ValueError(
+                    f"{program.name}(): computes in {type.dtype}, so a parameter must be a whole "
+                    f"number within ±{limit}, got {value}; pass a floating dtype"
+                )
     return tuple(map(encode, params, program.params))
 
 
@@ -61,10 +73,9 @@ def select(name: str | None, device: torch.device, program: Program) -> tuple[Ba
     """The backend for a program, and whether it needs the tensors brought to the CPU."""
     backend, why = _registry.choose(name, device, program)
     if why is not None and (device.type, why) not in _warned:
-        warnings.warn(
+        warn(
             f"{program.name} of a {device.type} tensor runs on the CPU, with the same bits: {why}",
             _registry.FallbackWarning,
-            stacklevel=2,
         )
         _warned.add((device.type, why))
     return backend, why is not None and device.type != "cpu"
@@ -131,18 +142,24 @@ def fresh_launch(
 
 
 def execute(call: Call, inputs: Tensors, out: Tensors | None = None) -> tuple[torch.Tensor, ...]:
-    """Run a call on plain tensors of one shape and device. An error leaves `out` as it was."""
-    name, first = call.reduction.name, inputs[0]
+    """Run a call on plain tensors of one device that broadcast. An error leaves `out` as it was."""
+    name = call.reduction.name
     inputs = [torch.zeros_like(x) if x._is_zerotensor() else x for x in inputs]
-    if not all(map(has_memory, inputs)):
-        raise RuntimeError(
-            f"{name}(): the input's storage is smaller than its shape; was it freed?"
-        )
-    typed = specialized(call, inputs)
+    for argument, tensors in (("the input", inputs), ("out", out or ())):
+        if not all(map(has_memory, tensors)):
+            raise RuntimeError(
+                f"{name}(): {argument}'s storage is smaller than its shape; was it freed?"
+            )
+    if len(inputs) > 1:
+        inputs = torch.broadcast_tensors(*inputs)
+    typed, first = specialized(call, inputs), inputs[0]
+    if call.masked and not typed.program.order_free:
+        inputs = _masks.pack(first, inputs[1], call.dims)
+        typed = specialized(call, inputs)  # packing resolves the lazy flags
     shape = call.result_shape(tuple(first.shape))
     if out is not None:
         _out.check(name, out, typed.results, first.device)
-    direct = out is not None and all(map(has_memory, out)) and _out.writable(out, shape, inputs)
+    direct = out is not None and _out.writable(out, shape, inputs)
     results = (
         tuple(out)
         if out is not None and direct

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from reduce_runtime._backend import Tensors
+from reduce_runtime._warn import warn
 
 
 def check(name: str, out: Tensors, dtypes: Sequence[torch.dtype], device: torch.device) -> None:
@@ -70,11 +70,11 @@ def fill(name: str, out: Tensors, results: Tensors) -> tuple[torch.Tensor, ...]:
     for tensor, result in zip(out, results, strict=True):
         if tensor.shape != result.shape:
             if tensor.numel():
-                warnings.warn(
+                warn(
                     f"{name}(): out was resized from {tuple(tensor.shape)} to "
-                    f"{tuple(result.shape)}; resize it to zero elements first to silence this",
-                    stacklevel=2,
+                    f"{tuple(result.shape)}; resize it to zero elements first to silence this"
                 )
             tensor.resize_(result.shape)
+    for tensor, result in zip(out, results, strict=True):
         tensor.copy_(result)
     return tuple(out)

@@ -13,6 +13,11 @@ from reduce_runtime.scalar._dtypes import PARTS
 DtypeRule: TypeAlias = "torch.dtype | Callable[[torch.dtype], torch.dtype] | None"
 
 
+#: Names that a reduction's functions, `rr.reduce` or `rr.Accumulator` give a meaning of their own.
+_RESERVED = {"index", "na", "nb", "count", "reduction", "input", "dims", "dim", "axis", "keepdim"}
+_RESERVED |= {"keepdims", "dtype", "out", "backend", "where", "start", "group"}
+
+
 def accumulator(dtype: torch.dtype) -> torch.dtype:
     """The dtype that the contract accumulates `dtype` in."""
     if dtype in PARTS:
@@ -22,6 +27,27 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
 
 def _unchanged(value: Any) -> Any:
     return value
+
+
+def _check_rule(argument: str, rule: Any) -> None:
+    if isinstance(rule, type) or not (isinstance(rule, torch.dtype | None) or callable(rule)):
+        raise TypeError(
+            f"Reduction(): {argument} must be a torch.dtype or a function that returns one, "
+            f"got {rule!r}"
+        )
+
+
+def _check_params(params: Any) -> None:
+    if not isinstance(params, tuple) or not all(isinstance(name, str) for name in params):
+        raise TypeError(
+            f"Reduction(): params must be a tuple of names, as in ('p',), got {params!r}"
+        )
+    for name in params:
+        if not name.isidentifier() or name in _RESERVED or params.count(name) > 1:
+            raise ValueError(
+                f"Reduction(): {name!r} cannot name a parameter; choose distinct identifiers "
+                f"other than {', '.join(sorted(_RESERVED))}"
+            )
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -60,6 +86,22 @@ class Reduction:
     result_dtype: DtypeRule | tuple[DtypeRule, ...] = None
     order_free: bool | Callable[[torch.dtype], bool] = False
     name: str = "custom"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise TypeError(f"Reduction(): name must be a string, got {self.name!r}")
+        for stage in ("lift", "combine", "finish"):
+            if not callable(function := getattr(self, stage)):
+                raise TypeError(f"Reduction(): {stage} must be a function, got {function!r}")
+        if not (isinstance(self.order_free, bool) or callable(self.order_free)):
+            raise TypeError(
+                f"Reduction(): order_free must be a bool or a function, got {self.order_free!r}"
+            )
+        _check_rule("dtype", self.dtype)
+        results = self.result_dtype
+        for rule in results if isinstance(results, tuple) else (results,):
+            _check_rule("result_dtype", rule)
+        _check_params(self.params)
 
     def __repr__(self) -> str:
         return f"Reduction({self.name!r})"

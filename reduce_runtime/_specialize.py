@@ -17,8 +17,9 @@ from reduce_runtime._reduction import DtypeRule, Reduction, accumulator
 from reduce_runtime.scalar import Complex, Scalar, TraceError
 from reduce_runtime.scalar._dtypes import PARTS, cast, stored
 from reduce_runtime.scalar._trace import trace
-from reduce_runtime.scalar._value import constant, convert
+from reduce_runtime.scalar._value import constant, convert, default_float
 
+_DTYPES = "use bool, an integer, float16, bfloat16, float32, float64 or a complex dtype"
 _COMPUTE_DTYPES = {type.dtype for type in Type} | {torch.complex64, torch.complex128}
 
 
@@ -48,8 +49,17 @@ def real_dtypes(dtypes: Sequence[torch.dtype]) -> tuple[torch.dtype, ...]:
 @functools.lru_cache(maxsize=1024)
 def specialize(reduction: Reduction, sources: tuple[Source, ...]) -> Specialized:
     tracer = _Tracer(reduction, sources)
+    token = default_float.set(tracer.float)
+    try:
+        return _trace_program(tracer)
+    finally:
+        default_float.reset(token)
+
+
+def _trace_program(tracer: _Tracer) -> Specialized:
+    reduction, sources = tracer.reduction, tracer.sources
     inputs = real_dtypes([source.dtype for source in sources])
-    params = (tracer.real,) * len(reduction.params)
+    params = (Type.I64 if tracer.real is Type.BOOL else tracer.real,) * len(reduction.params)
     lift = trace([*(LOAD_TYPES[dtype] for dtype in inputs), Type.INDEX, *params], tracer.lift)
     state = lift.result_types
     combine = trace([*state, *state, Type.I64, Type.I64, *params], tracer.combine)
@@ -66,7 +76,7 @@ def specialize(reduction: Reduction, sources: tuple[Source, ...]) -> Specialized
         combine=combine,
         finish=finish,
         identity=tracer.identity(),
-        order_free=order_free and not lift.uses(len(inputs)),
+        order_free=bool(order_free) and not lift.uses(len(inputs)),
     )
     return Specialized(program, tuple(tracer.results))
 
@@ -74,6 +84,14 @@ def specialize(reduction: Reduction, sources: tuple[Source, ...]) -> Specialized
 def program_for(reduction: Reduction, *dtypes: torch.dtype) -> Program:
     """A definition's program for inputs of these dtypes, as a backend's self-test needs."""
     return specialize(reduction, tuple(map(Source, dtypes))).program
+
+
+def _promote(a: torch.dtype, b: torch.dtype) -> torch.dtype:
+    """torch's promotion, which refuses the wide unsigned integers; they promote as int64."""
+    if a == b or torch.bool in (a, b):
+        return b if a == torch.bool else a
+    wide = (torch.uint16, torch.uint32, torch.uint64)
+    return torch.promote_types(torch.int64 if a in wide else a, torch.int64 if b in wide else b)
 
 
 def _resolve(rule: DtypeRule, dtype: torch.dtype) -> torch.dtype | None:
@@ -94,8 +112,9 @@ def _describe(field: Scalar | Complex) -> str:
 
 def _like(number: complex, model: Scalar | Complex) -> Scalar | Complex:
     if isinstance(model, Complex):
-        type = model.real.type
-        return Complex(constant(number.real, type), constant(number.imag, type))
+        return model.like(number)
+    if number.imag:
+        raise TraceError(f"a real field of the state cannot hold {number}; make it complex in lift")
     type = Type.I64 if model.type is Type.INDEX else model.type
     if isinstance(number, float) and math.isinf(number):
         number = extremes(type)[number > 0]
@@ -110,18 +129,21 @@ class _Tracer:
         taken = [source.taken_as or source.dtype for source in sources]
         for dtype in real_dtypes([*taken, *(source.dtype for source in sources)]):
             if dtype not in LOAD_TYPES:
-                raise NotImplementedError(
-                    f"{reduction.name}(): dtype {dtype} is not supported; use bool, an integer, "
-                    "float16, bfloat16, float32, float64 or a complex dtype"
-                )
-        self.dtype = functools.reduce(torch.promote_types, taken)
+                raise NotImplementedError(f"{reduction.name}(): {dtype} is unsupported; {_DTYPES}")
+        self.dtype = functools.reduce(_promote, taken)
         self.compute = _resolve(reduction.dtype, self.dtype) or accumulator(self.dtype)
         if self.compute not in _COMPUTE_DTYPES:
             raise TraceError(
                 f"{reduction.name}: cannot compute in {self.compute}; choose bool, int32, int64, "
                 "float32, float64, complex64 or complex128"
             )
+        if self.dtype in PARTS and self.compute not in (*PARTS, torch.bool):
+            raise TraceError(
+                f"{reduction.name}: computing {self.dtype} inputs in {self.compute} would drop "
+                "their imaginary parts; pass input.real, or choose a complex dtype"
+            )
         self.real = LOAD_TYPES[PARTS.get(self.compute, self.compute)]
+        self.float = self.real if self.real.is_float else Type.F32
         self.state: Any = None  # what lift returned, the model of every state
         self.model: list[Scalar | Complex] = []
         self.results: list[torch.dtype] = []
@@ -144,7 +166,8 @@ class _Tracer:
                 raise TraceError(
                     f"{self.reduction.name}: field {number} of the state is {_describe(model)} "
                     f"from lift but {_describe(field)} from combine; a state keeps its types, so "
-                    "convert it in lift, as in x.to(torch.float64) or index.to(torch.int64)"
+                    "convert it in lift or in combine, as in x.to(torch.float64), x.like(1) or "
+                    "index.to(torch.int64)"
                 )
         return _flatten(fields)
 
@@ -162,6 +185,8 @@ class _Tracer:
         outputs = []
         for value, rule in zip(values, rules, strict=True):
             dtype = _resolve(rule, self.dtype) or self._natural_dtype(value)
+            if dtype not in LOAD_TYPES and dtype not in PARTS:
+                raise TraceError(f"{self.reduction.name}: a result cannot be {dtype}; {_DTYPES}")
             if isinstance(value, Complex) != (dtype in PARTS):
                 raise TraceError(
                     f"{self.reduction.name}: finish returned {_describe(value)} for a result "
@@ -199,7 +224,8 @@ class _Tracer:
         except (TypeError, ValueError) as error:
             raise TraceError(
                 f"{self.reduction.name}: {stage} must be a Python function of {len(values)} "
-                f"value(s), then any of {', '.join(offered)} ({error})"
+                f"value(s), then by name any of {', '.join(offered)} ({error}); in place of "
+                "Python's, math's and torch's functions use those of rr.scalar"
             ) from None
         return function(*values, **named)
 
@@ -211,7 +237,9 @@ class _Tracer:
         if isinstance(value, int):
             return constant(value, Type.I64)
         if isinstance(value, float):
-            return constant(value, self.real if self.real.is_float else Type.F32)
+            return constant(value, self.float)
+        if isinstance(value, complex):
+            return Complex(constant(value.real, self.float), constant(value.imag, self.float))
         raise TraceError(
             f"{self.reduction.name}: {stage} must return a traced value, a Python number or a "
             f"flat tuple of them, got {value!r}"

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NoReturn, overload
 
+import torch
+
+from reduce_runtime._ir import Type
+from reduce_runtime.scalar import _value
 from reduce_runtime.scalar._math import hypot
-from reduce_runtime.scalar._value import Operand, Scalar
+from reduce_runtime.scalar._value import Operand, Scalar, TraceError, constant, floating
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,8 +20,26 @@ class Complex:
     real: Scalar
     imag: Scalar
 
+    def __post_init__(self) -> None:
+        if floating("Complex", self.real).type is not floating("Complex", self.imag).type:
+            raise TraceError(
+                f"the parts of a Complex are {self.real.dtype} and {self.imag.dtype}; convert one "
+                "with .to(dtype)"
+            )
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.real.dtype.to_complex()
+
+    def like(self, number: complex) -> Complex:
+        """A constant of this value's type."""
+        return Complex(self.real.like(number.real), self.real.like(number.imag))
+
     def conj(self) -> Complex:
         return Complex(self.real, -self.imag)
+
+    def _operand(self, other: Complex | Scalar | complex) -> Complex | Operand:
+        return self.like(other) if isinstance(other, complex) else other
 
     def __abs__(self) -> Scalar:
         return hypot(self.real, self.imag)
@@ -24,34 +47,67 @@ class Complex:
     def __neg__(self) -> Complex:
         return Complex(-self.real, -self.imag)
 
-    def __add__(self, other: Complex | Operand) -> Complex:
-        if isinstance(other, Complex):
-            return Complex(self.real + other.real, self.imag + other.imag)
-        return Complex(self.real + other, self.imag)
+    def __add__(self, other: Complex | Scalar | complex) -> Complex:
+        y = self._operand(other)
+        if isinstance(y, Complex):
+            return Complex(self.real + y.real, self.imag + y.imag)
+        real = self.real + y
+        return Complex(real, self.imag.to(real.dtype))
 
-    def __sub__(self, other: Complex | Operand) -> Complex:
+    def __sub__(self, other: Complex | Scalar | complex) -> Complex:
         return self + -other
 
-    def __rsub__(self, other: Operand) -> Complex:
+    def __rsub__(self, other: Scalar | complex) -> Complex:
         return -self + other
 
-    def __mul__(self, other: Complex | Operand) -> Complex:
-        if isinstance(other, Complex):
+    def __mul__(self, other: Complex | Scalar | complex) -> Complex:
+        y = self._operand(other)
+        if isinstance(y, Complex):
             return Complex(
-                self.real * other.real - self.imag * other.imag,
-                self.real * other.imag + self.imag * other.real,
+                self.real * y.real - self.imag * y.imag, self.real * y.imag + self.imag * y.real
             )
-        return Complex(self.real * other, self.imag * other)
+        return Complex(self.real * y, self.imag * y)
 
     def __truediv__(self, other: Operand) -> Complex:
+        if isinstance(other, (Complex, complex)):
+            self.__rtruediv__(other)
         return Complex(self.real / other, self.imag / other)
 
-    def __eq__(self, other: Complex | Operand) -> Scalar:  # type: ignore[override]
-        if isinstance(other, Complex):
-            return (self.real == other.real) & (self.imag == other.imag)
-        return (self.real == other) & (self.imag == 0)
+    def __rtruediv__(self, other: object) -> NoReturn:
+        raise TraceError("only a real divisor can be traced; write a * b.conj() / abs(b) ** 2")
 
-    def __ne__(self, other: Complex | Operand) -> Scalar:  # type: ignore[override]
+    def __eq__(self, other: Complex | Scalar | complex) -> Scalar:  # type: ignore[override]
+        y = self._operand(other)
+        if isinstance(y, Complex):
+            return (self.real == y.real) & (self.imag == y.imag)
+        return (self.real == y) & (self.imag == 0)
+
+    def __ne__(self, other: Complex | Scalar | complex) -> Scalar:  # type: ignore[override]
         return ~(self == other)
 
+    def __bool__(self) -> NoReturn:
+        self.real.__bool__()
+
     __radd__, __rmul__ = __add__, __mul__
+
+
+@overload
+def where(condition: Scalar, a: Operand, b: Operand) -> Scalar: ...
+@overload
+def where(condition: Scalar, a: Complex, b: Complex | complex) -> Complex: ...
+@overload
+def where(condition: Scalar, a: complex, b: Complex) -> Complex: ...
+def where(
+    condition: Scalar, a: Complex | Scalar | complex, b: Complex | Scalar | complex
+) -> Complex | Scalar:
+    """`a` where the condition holds, else `b`."""
+    if not (isinstance(a, Complex) or isinstance(b, Complex)):
+        return _value.where(condition, a, b)  # type: ignore[arg-type]
+    sides = [(x, 0) if isinstance(x, Scalar) else (x.real, x.imag) for x in (a, b)]
+    real, imag = (_value.where(condition, *pair) for pair in zip(*sides, strict=True))
+    return Complex(real, imag.to(real.dtype))
+
+
+def isnan(x: Scalar | Complex) -> Scalar:
+    """Whether a value, or either part of a complex one, is NaN."""
+    return x != x if isinstance(x, Complex) or x.type.is_float else constant(False, Type.BOOL)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from reduce_runtime._ir import Type
@@ -18,6 +19,9 @@ from reduce_runtime.scalar._value import (
     sqrt,
     where,
 )
+
+# Written out, since the last bit of a C library's logarithm is its own choice.
+_LN_2, _LOG2_E = 0.6931471805599453, 1.4426950408889634
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,7 @@ class _Format:
     log_terms: tuple[float, ...]
 
 
-_FORMATS = {
+FORMATS = {
     Type.F32: _Format(
         fraction_bits=23,
         bias=127,
@@ -78,47 +82,58 @@ _FORMATS = {
 }
 
 
-def _horner(terms: tuple[float, ...], x: Scalar) -> Scalar:
+def horner(terms: Sequence[float], x: Scalar) -> Scalar:
     total = terms[0] * x + terms[1]
     for term in terms[2:]:
         total = total * x + term
     return total
 
 
+def _nearest(x: Scalar) -> tuple[Scalar, Scalar]:
+    """The integer nearest to a small x, as a float and in the low bits of an integer."""
+    shifter = 1.5 * 2.0 ** FORMATS[x.type].fraction_bits
+    shifted = x + shifter
+    return shifted - shifter, raw_bitcast(shifted)
+
+
+def _exp_near_zero(r: Scalar) -> Scalar:
+    return 1 + (r + (r * r) * horner(FORMATS[r.type].exp_terms, r))
+
+
 def _exp_parts(x: Scalar) -> tuple[Scalar, Scalar]:
     """e^x as m * 2^k, for a finite x: m, and an integer whose low bits are k."""
-    form = _FORMATS[x.type]
-    # Adding this leaves the nearest integer in the low bits of the fraction.
-    shifter = 1.5 * 2.0**form.fraction_bits
-    shifted = x * math.log2(math.e) + shifter
-    k = shifted - shifter
-    r = (x - k * form.ln2[0]) - k * form.ln2[1]
-    return 1 + (r + (r * r) * _horner(form.exp_terms, r)), raw_bitcast(shifted)
+    high, low = FORMATS[x.type].ln2
+    k, bits = _nearest(x * _LOG2_E)
+    return _exp_near_zero((x - k * high) - k * low), bits
 
 
-def exp(x: Scalar) -> Scalar:
-    """e^x, within 2 ulp."""
-    form = _FORMATS[floating("exp", x).type]
-    low, high = form.exp_range
-    m, bits = _exp_parts(where(x > low, where(x < high, x, high), low))
-    spare = 8 * x.dtype.itemsize - 16
+def _scaled(m: Scalar, bits: Scalar) -> Scalar:
+    """m * 2^k, for the k in the low 16 bits."""
+    form = FORMATS[m.type]
+    spare = 8 * m.dtype.itemsize - 16
     k = (bits << spare) >> spare
     # 2^k itself may be out of range; its two halves never are.
     for half in (k >> 1, k - (k >> 1)):
         m = m * raw_bitcast((half + form.bias) << form.fraction_bits)
-    return where(x == x, m, x)
+    return m
+
+
+def exp(x: Scalar) -> Scalar:
+    """e^x, within 2 ulp."""
+    low, high = FORMATS[floating("exp", x).type].exp_range
+    return where(x == x, _scaled(*_exp_parts(where(x > low, where(x < high, x, high), low))), x)
 
 
 def exp_of_gap(x: Scalar) -> Scalar:
     """e^x for x <= 0, to be added to 1 or more: what would vanish there, and NaN, is just tiny."""
-    form = _FORMATS[x.type]
+    form = FORMATS[x.type]
     m, bits = _exp_parts(where(x > form.exp_normal, x, form.exp_normal))
     return raw_bitcast(raw_bitcast(m) + (bits << form.fraction_bits))
 
 
-def log(x: Scalar) -> Scalar:
-    """The natural logarithm, within 2 ulp."""
-    form = _FORMATS[floating("log", x).type]
+def _log_parts(x: Scalar) -> tuple[Scalar, Scalar, Scalar]:
+    """log x as k ln 2 + (f - tail), for a positive finite x. k and f are exact."""
+    form = FORMATS[x.type]
     point = form.fraction_bits
     subnormal = x < 2.0 ** (1 - form.bias)
     bits = raw_bitcast(where(subnormal, x * 2.0**point, x))
@@ -128,24 +143,41 @@ def log(x: Scalar) -> Scalar:
     k = convert(where(subnormal, exponent - point, exponent), x.type)
     s = f / (2 + f)
     # log(1 + f) = 2 atanh(s), and 2s = f - sf leaves the exact f as the leading term.
-    tail = s * (f - (s * s) * _horner(form.log_terms, s * s))
-    result = k * form.ln2[0] + (f - (tail - k * form.ln2[1]))
+    return k, f, s * (f - (s * s) * horner(form.log_terms, s * s))
+
+
+def _with_log_limits(x: Scalar, logarithm: Scalar) -> Scalar:
     special = where(x == 0, -math.inf, where(x > 0, x, math.nan))
-    return where((x > 0) & (x < math.inf), result, special)
+    return where((x > 0) & (x < math.inf), logarithm, special)
+
+
+def log(x: Scalar) -> Scalar:
+    """The natural logarithm, within 2 ulp."""
+    high, low = FORMATS[floating("log", x).type].ln2
+    k, f, tail = _log_parts(x)
+    return _with_log_limits(x, k * high + (f - (tail - k * low)))
 
 
 def pow(x: Scalar, y: Operand) -> Scalar:
-    """x^y for x >= 0, as exp(y log x); it loses abs(y log x) ulp to the product."""
+    """x^y for x >= 0, within 2 + abs(y) ulp."""
     y = convert(y, floating("pow", x).type)
-    return where((x == 1) | (y == 0), 1, exp(y * log(x)))
+    k, f, tail = _log_parts(x)
+    power_of_two = y * _with_log_limits(x, k + (f - tail) * _LOG2_E)
+    n, bits = _nearest(power_of_two)
+    # Without its last 12 bits, y times any exponent is exact: so the error does not grow with k.
+    short = raw_bitcast(raw_bitcast(y) & -(1 << 12))
+    r = ((short * k - n) + (y - short) * k) * _LN_2 + y * (f - tail)
+    in_range = abs(power_of_two) < 1.5 * FORMATS[x.type].bias
+    beyond = where(power_of_two < 0, 0, power_of_two * math.inf)
+    return where((x == 1) | (y == 0), 1, where(in_range, _scaled(_exp_near_zero(r), bits), beyond))
 
 
 def hypot(x: Scalar, y: Scalar) -> Scalar:
-    """sqrt(x^2 + y^2) without overflow or underflow on the way. An infinity beats NaN."""
+    """sqrt(x^2 + y^2) within 2 ulp, without overflow or underflow on the way. inf beats NaN."""
     x, y = abs(floating("hypot", x)), abs(floating("hypot", y))
     big, small = maximum(x, y), minimum(x, y)
     # Scaling by a power of two is exact.
-    edge = 2.0 ** (_FORMATS[big.type].bias // 3)
+    edge = 2.0 ** (FORMATS[big.type].bias // 3)
     far, one = edge * edge, constant(1, big.type)
     scale = where(big > edge, 1 / far, where(big < 1 / edge, far, one))
     back = where(big > edge, far, where(big < 1 / edge, 1 / far, one))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn, TypeAlias
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import torch
 
@@ -15,6 +16,9 @@ _BITS = {Type.F32: Type.I32, Type.I32: Type.F32, Type.F64: Type.I64, Type.I64: T
 _QUIET_NAN = {Type.F32: 0x7FC00000, Type.F64: 0x7FF8000000000000}
 _TYPES = {type.dtype: type for type in _RANK}
 
+#: The type of a Python float with no traced number beside it. Tracing a reduction sets it.
+default_float: ContextVar[Type] = ContextVar("reduce_runtime.default_float", default=Type.F32)
+
 
 class TraceError(TypeError):
     """A reduction's definition does something that the scalar algebra cannot express."""
@@ -24,7 +28,7 @@ class Scalar:
     """One value inside lift, combine or finish.
 
     Mixed operands promote along bool < int32 < int64 < float32 < float64. A Python number takes
-    the type of the scalar beside it.
+    the type of the traced number beside it; a float with none there takes the compute type.
     """
 
     __slots__ = ("args", "op", "type", "value")
@@ -130,6 +134,24 @@ class Scalar:
             return self * self
         raise TraceError("only `** 2` can be traced; multiply it out, or write rr.scalar.pow(x, y)")
 
+    def __rpow__(self, base: Any) -> NoReturn:
+        raise TraceError("`**` cannot be traced here; write rr.scalar.pow(y.like(base), y)")
+
+    def __mod__(self, other: Any) -> NoReturn:
+        raise TraceError(
+            "`%` and `//` cannot be traced; for a power of two write `x & (n - 1)` or `x >> bits`"
+        )
+
+    __rmod__ = __floordiv__ = __rfloordiv__ = __mod__
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(
+                f"a traced value has no .{name}; it has .to(dtype), .like(number), .bitcast() and "
+                "Python's operators, and the rest are functions of rr.scalar"
+            )
+
     def __bool__(self) -> NoReturn:
         raise TraceError(
             "a Python `if`, `and`, `or`, `not`, `min` or `max` on a traced value cannot be traced; "
@@ -167,9 +189,15 @@ def raw_bitcast(x: Scalar) -> Scalar:
     return Scalar(Op.BITCAST, _BITS[x.type], (x,))
 
 
+def _number(operand: Any) -> float:
+    if not isinstance(operand, (int, float)):
+        raise TraceError(f"expected a traced real value or a Python number, got {operand!r}")
+    return operand
+
+
 def convert(x: Operand, type: Type) -> Scalar:
     if not isinstance(x, Scalar):
-        return constant(x, type)
+        return constant(_number(x), type)
     if x.type is type:
         return x
     if x.type is Type.INDEX:
@@ -189,10 +217,11 @@ def _unify(*operands: Operand, least: Type = Type.BOOL) -> tuple[Scalar, ...]:
     for operand in operands:
         if isinstance(operand, Scalar):
             types.append(Type.I64 if operand.type is Type.INDEX else operand.type)
-        elif not isinstance(operand, (int, float)):
-            raise TraceError(f"expected a traced real value or a Python number, got {operand!r}")
-        elif not isinstance(operand, bool):
+        elif not isinstance(_number(operand), bool):
             types.append(Type.I32)
+    beside_number = any(isinstance(x, Scalar) and x.type is not Type.BOOL for x in operands)
+    if not beside_number and any(isinstance(x, float) for x in operands):
+        types.append(default_float.get())
     type = max(types, key=_RANK.index)
     return tuple(convert(operand, type) for operand in operands)
 
@@ -227,6 +256,7 @@ def _bitwise(op: Op, *operands: Operand) -> Scalar:
 
 
 def _shift(op: Op, x: Scalar, amount: int) -> Scalar:
+    x = convert(x, Type.I64) if x.type is Type.INDEX else x
     width = {Type.I32: 32, Type.I64: 64}.get(x.type, 0)
     if type(amount) is not int or not 0 <= amount < width:
         raise TraceError(
@@ -270,7 +300,3 @@ def floating(name: str, x: Scalar) -> Scalar:
 def sqrt(x: Scalar) -> Scalar:
     """The correctly rounded square root."""
     return Scalar(Op.SQRT, floating("sqrt", x).type, (x,))
-
-
-def isnan(x: Scalar) -> Scalar:
-    return x != x if x.type.is_float else constant(False, Type.BOOL)
