@@ -1,0 +1,173 @@
+"""Running cases on a target, and the rule that turns unsupported into failed."""
+
+from __future__ import annotations
+
+import datetime
+import importlib.metadata
+import os
+import platform
+import queue
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+import torch
+
+import reduce_runtime as rr
+from reduce_conformance import checks
+from reduce_conformance.bits import dtype_name
+from reduce_conformance.case import Case
+from reduce_conformance.corpus import REDUCTIONS
+from reduce_conformance.operations import DTYPES, FAMILY
+from reduce_conformance.report import Report, Result, Run
+from reduce_conformance.shrink import shrink
+from reduce_conformance.trial import Fault, Target
+from reduce_conformance.workers import Worker
+from reduce_runtime.plugin import Backend
+
+TIMEOUT = 300
+DTYPE_NAMES = tuple(map(dtype_name, DTYPES))
+_EXAMPLES = 3
+
+
+@dataclass(frozen=True)
+class Required:
+    """The (reduction, dtype) pairs that a backend may not decline."""
+
+    cells: frozenset[tuple[str, str]]
+
+    @classmethod
+    def parse(cls, terms: Sequence[str]) -> Required:
+        """Each term is DTYPE, REDUCTION, REDUCTION:DTYPE, "everything" or "nothing"."""
+        cells: set[tuple[str, str]] = set()
+        for term in terms or ["float32"]:
+            reduction, _, dtype = term.partition(":")
+            if term == "everything":
+                cells.update((r, d) for r in REDUCTIONS for d in DTYPE_NAMES)
+            elif term in DTYPE_NAMES:
+                cells.update((r, term) for r in FAMILY)
+            elif reduction in REDUCTIONS and (term == reduction or dtype in DTYPE_NAMES):
+                cells.update((reduction, d) for d in ([dtype] if dtype else DTYPE_NAMES))
+            elif term != "nothing":
+                raise ValueError(
+                    f"cannot require {term!r}; give a dtype (float64), a reduction (sum), "
+                    "both (sum:float64), everything or nothing"
+                )
+        return cls(frozenset(cells))
+
+    def judge(self, result: Result) -> Result:
+        if result.outcome != "unsupported" or result.cell not in self.cells:
+            return result
+        failed = {"required": f"unsupported, but required: {result.reason}"}
+        return replace(result, outcome="fail", failed=failed)
+
+
+def usable_device(name: str) -> torch.device:
+    """The device, once a tensor has been there and back."""
+    try:
+        device = torch.device(name)
+        torch.zeros(1, dtype=torch.uint8).to(device).cpu()
+    except Exception as error:  # torch raises a different class for each missing device
+        why = str(error).partition("\n")[0]
+        raise ValueError(f"cannot use device {name!r}: {why}") from None
+    return device
+
+
+def find_backend(name: str) -> Backend:
+    installed = {backend.name: backend for backend in reversed(rr.backends())}
+    if name not in installed:
+        names = ", ".join(reversed(installed))
+        raise ValueError(f"unknown backend {name!r}; the installed ones are {names}")
+    return installed[name]
+
+
+def target_for(backend: Backend, device: str | None) -> Target:
+    """An available backend on the device that was asked for, or on its own default."""
+    chosen = usable_device(device or backend.device_type or "cpu")
+    if backend.device_type not in (None, chosen.type):
+        raise ValueError(
+            f"backend {backend.name!r} runs on {backend.device_type} tensors, not on {chosen}"
+        )
+    return Target(backend.name, str(chosen))
+
+
+def run_case(case: Case, target: Target, worker: Worker, required: Required) -> Result:
+    try:
+        result = worker.call(checks.check, case, target)
+    except Fault as fault:
+        return Result(case.id, "fail", failed={fault.check: fault.reason})
+    if result.failed.keys() & {"exception", "guards"}:
+        worker.stop()  # its memory or its device context may be spoiled
+    return required.judge(result)
+
+
+def with_example(case: Case, result: Result, target: Target, worker: Worker) -> Result:
+    if result.failed.keys() <= {"required", "reference", "error"} or target.backend is None:
+        return result
+    return replace(result, example=shrink(case, target, worker))
+
+
+def run_cases(
+    cases: Sequence[Case],
+    target: Target,
+    required: Required,
+    jobs: int,
+    timeout: float = TIMEOUT,
+    on_result: Callable[[Result], None] = lambda result: None,
+) -> list[Result]:
+    """A result for each case, in order. The first failures of a few reductions are shrunk."""
+    # One worker takes all the cases of a program, so that it is compiled once.
+    groups = defaultdict(list)
+    for case in cases:
+        groups[case.operation, case.dtype].append(case)
+    workers = [Worker(timeout) for _ in range(jobs)]
+    idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+    for worker in workers:
+        idle.put(worker)
+    results: dict[str, Result] = {}
+    stopping = threading.Event()
+
+    def run_group(group: list[Case]) -> None:
+        worker = idle.get()
+        try:
+            for case in group:
+                if not stopping.is_set():
+                    results[case.id] = run_case(case, target, worker, required)
+                    on_result(results[case.id])
+        finally:
+            idle.put(worker)
+
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        list(pool.map(run_group, sorted(groups.values(), key=len, reverse=True)))
+        shown: set[str] = set()
+        for case in cases:
+            if len(shown) < _EXAMPLES and case.reduction not in shown:
+                results[case.id] = with_example(case, results[case.id], target, workers[0])
+                if results[case.id].example:
+                    shown.add(case.reduction)
+    except BaseException:
+        stopping.set()
+        for worker in workers:
+            worker.interrupt()
+        raise
+    finally:
+        pool.shutdown()
+        for worker in workers:
+            worker.stop()
+    return [results[case.id] for case in cases]
+
+
+def make_report(corpus: str, runs: list[Run]) -> Report:
+    environment = {
+        "reduce-runtime": rr.__version__,
+        "torch": str(torch.__version__),
+        "numpy": importlib.metadata.version("numpy"),
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "cores": str(os.cpu_count()),
+    }
+    now = datetime.datetime.now(datetime.timezone.utc)
+    return Report(now.isoformat(timespec="seconds"), corpus, environment, runs)
