@@ -1,0 +1,127 @@
+"""The builds for real cards: mcc for MUSA, and nvcc to try the same kernels on NVIDIA's."""
+
+from __future__ import annotations
+
+import abc
+import ctypes
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from reduce_backends import self_test
+from reduce_backends.musa.launcher import Launcher
+from reduce_backends.musa.tiling import Card
+from reduce_backends.native_build import Compiler, find_sdk, import_failure
+from reduce_kernels.musa import source
+from reduce_runtime.plugin import Kernel, Launch, Program, Tensors
+
+
+class GpuBackend(Launcher):
+    """torch.musa mirrors torch.cuda, so one class drives both."""
+
+    #: `find_sdk`'s arguments.
+    sdk_search: tuple[tuple[str, ...], str, str]
+    #: "musa" or "cuda": the name of torch's module, and the prefix of its streams' handle.
+    vendor: str
+
+    @abc.abstractmethod
+    def arguments(self, major: int, minor: int) -> list[str]:
+        """The compiler's arguments for a card of this capability."""
+
+    @property
+    def module(self) -> Any:
+        return getattr(torch, self.vendor)
+
+    @cached_property
+    def sdk(self) -> Path:
+        return find_sdk(*self.sdk_search)
+
+    @cached_property
+    def compiler(self) -> Compiler:
+        return Compiler((str(self.sdk / self.sdk_search[1]),))
+
+    def missing_card(self) -> str | None:
+        return None if self.module.is_available() else f"no {self.vendor.upper()} card is visible"
+
+    def probe(self) -> str | None:
+        missing = [why] if (why := self.missing_card()) else []
+        try:
+            find_sdk(*self.sdk_search)
+        except FileNotFoundError as error:
+            missing.append(f"the {self.vendor.upper()} SDK was not found ({error})")
+        return "; ".join(missing) or None
+
+    def unsupported(self, program: Program, device: torch.device) -> str | None:
+        return super().unsupported(program, device) or self_test.failure(self, device)
+
+    def describe(self, device: torch.device) -> dict[str, str]:
+        properties = self.module.get_device_properties(device.index)
+        return {
+            "device": properties.name,
+            "capability": f"{properties.major}.{properties.minor}",
+            "compiler": self.compiler.version,
+        }
+
+    def card(self, device: torch.device) -> Card:
+        return Card(self.module.get_device_properties(device.index).multi_processor_count)
+
+    def load(self, sources: dict[str, str], device: torch.device) -> ctypes.CDLL:
+        capability = self.module.get_device_capability(device.index)
+        return self.compiler.load(self.arguments(*capability), sources)
+
+    def prepare(self, launch: Launch) -> Kernel:
+        run, index = self.compile(launch), launch.device.index
+        module, handle = self.module, f"{self.vendor}_stream"
+
+        def kernel(inputs: Tensors, outputs: Tensors) -> None:
+            with module.device(index):
+                run(inputs, outputs, getattr(module.current_stream(index), handle))
+
+        return kernel
+
+
+class MusaBackend(GpuBackend):
+    name = vendor = "musa"
+    device_type = "musa"
+    sdk_search = (("MUSA_HOME", "MUSA_PATH"), "bin/mcc", "/usr/local/musa")
+
+    def missing_card(self) -> str | None:
+        return import_failure("torch_musa") or super().missing_card()
+
+    def describe(self, device: torch.device) -> dict[str, str]:
+        import torch_musa
+
+        return super().describe(device) | {"torch_musa": getattr(torch_musa, "__version__", "")}
+
+    def arguments(self, major: int, minor: int) -> list[str]:
+        # As in torch_musa's own extension builder, lib64 counts only if it exists.
+        libraries = self.sdk / ("lib64" if (self.sdk / "lib64").is_dir() else "lib")
+        return [
+            *("-x", "musa", source.MAIN, "-std=c++17", "-O2", "-fPIC", "-shared"),
+            *(f"--offload-arch=mp_{major}{minor}", "-ffp-contract=off", "-fno-strict-aliasing"),
+            *(f"-I{self.sdk / 'include'}", f"-L{libraries}", "-lmusart"),
+            *("-Xlinker", f"-rpath={libraries}"),
+        ]
+
+
+class NvccBackend(GpuBackend):
+    name = "musa-nvcc"
+    vendor = "cuda"
+    device_type = "cuda"
+    # It runs on a real GPU, but only as a stand-in for a MUSA card, and so only when named.
+    kind = "emulation"
+    sdk_search = (("CUDA_HOME", "CUDA_PATH"), "bin/nvcc", "/usr/local/cuda")
+
+    def load(self, sources: dict[str, str], device: torch.device) -> ctypes.CDLL:
+        return super().load(
+            sources | {"musa_runtime.h": source.read("nvcc/musa_runtime.h")}, device
+        )
+
+    def arguments(self, major: int, minor: int) -> list[str]:
+        return [
+            *("-x", "cu", source.MAIN, "-I.", "-std=c++17", "-O2", "-lineinfo"),
+            *(f"-arch=sm_{major}{minor}", "--fmad=false", "--ftz=false"),
+            *("-Xcompiler=-fPIC,-fno-strict-aliasing", "-shared"),
+        ]

@@ -1,0 +1,103 @@
+"""What the three builds share: tiling, scratch, and the calls to the C entry point."""
+
+from __future__ import annotations
+
+import abc
+import ctypes
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from reduce_backends.musa import geometry
+from reduce_backends.musa.tiling import MAX_STATE_BYTES, Card, padded_state_bytes, tile
+from reduce_kernels.musa import source
+from reduce_runtime.plugin import Backend, Launch, Limits, Program, Split, Tensors, ceil_div
+
+#: `run(inputs, outputs, stream)` queues a launch's kernels on the current device.
+Run = Callable[[Tensors, Tensors, int], None]
+
+
+class LaunchError(RuntimeError):
+    """The runtime refused a kernel, or the emulator found a fault in it."""
+
+
+@dataclass(frozen=True)
+class _Stage:
+    """One kernel of a launch. Each but the last leaves states for the next."""
+
+    entry: Callable[[bytes, bytes, int, int], bytes | None]
+    geometry: bytes
+    pointers: struct.Struct
+    grid: int
+    #: Where each field of its states starts in the scratch.
+    offsets: tuple[int, ...]
+
+
+class Launcher(Backend):
+    """A backend that runs reduce.mu. Each has its own compiler and streams."""
+
+    api_version = 1
+
+    @abc.abstractmethod
+    def card(self, device: torch.device) -> Card: ...
+
+    @abc.abstractmethod
+    def load(self, sources: dict[str, str], device: torch.device) -> ctypes.CDLL: ...
+
+    def unsupported(self, program: Program, device: torch.device) -> str | None:
+        if (size := padded_state_bytes(program)) > MAX_STATE_BYTES:
+            return f"its state takes {size} bytes, and shared memory has room for {MAX_STATE_BYTES}"
+        return super().unsupported(program, device)
+
+    def limits(self, device: torch.device) -> Limits:
+        return self.card(device).limits
+
+    def split(self, launch: Launch) -> Split:
+        return tile(launch, self.card(launch.device)).split
+
+    def compile(self, launch: Launch) -> Run:
+        stages, scratch_bytes = self._stages(launch)
+        device, label = launch.device, f"{launch.program.name}: backend {self.name!r}"
+
+        def run(inputs: Tensors, outputs: Tensors, stream: int) -> None:
+            base = 0
+            if scratch_bytes:
+                # Freed on return, while the kernels are only queued. That is safe: torch's
+                # allocator hands it out again only to later work on this same stream.
+                scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=device)
+                base = scratch.data_ptr()
+            read = [input.data_ptr() for input in inputs]
+            written = [output.data_ptr() for output in outputs]
+            for stage in stages:
+                states = [base + offset for offset in stage.offsets]
+                pointers = stage.pointers.pack(*read, *written, *states)
+                if error := stage.entry(stage.geometry, pointers, stage.grid, stream):
+                    raise LaunchError(f"{label} failed to launch: {error.decode(errors='replace')}")
+                read = states
+
+        return run
+
+    def _stages(self, launch: Launch) -> tuple[list[_Stage], int]:
+        card, stages, end = self.card(launch.device), [], 0
+        total = launch.length
+        if launch.program.consumes:
+            total = min(launch.count, total * launch.unit)
+        while True:
+            program, tiling = launch.program, tile(launch, card)
+            more = tiling.split.blocks > 1
+            offsets, slots = [], more * tiling.split.blocks * launch.plan.outputs
+            for field in program.state:
+                offsets.append(end)
+                end += ceil_div(slots * field.dtype.itemsize, 16) * 16
+            entry = self.load(source.sources(program, tiling.variant), launch.device).reduce_launch
+            entry.argtypes = [ctypes.c_char_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_void_p]
+            entry.restype = ctypes.c_char_p
+            pointers = struct.Struct(f"{len(program.inputs + program.outputs) + len(offsets)}P")
+            words = geometry.pack(launch, tiling, total)
+            stages.append(_Stage(entry, words, pointers, tiling.grid, tuple(offsets)))
+            if not more:
+                return stages, end
+            columns = tiling.variant.skeleton == "columns"
+            launch = launch.merging(tiling.split, blocks_first=columns)

@@ -1,0 +1,32 @@
+// One program's kernel and its launcher. mcc, nvcc and the emulator all build this file; the
+// last two bring their own <musa_runtime.h>.
+#include "program.muh"
+
+#include SKELETON
+
+// A task is one block of the reduced axis for one tile of the outputs.
+static __global__ void __launch_bounds__(THREADS) reduce_kernel(const Arguments a) {
+#pragma unroll 1
+  for (i64 task = blockIdx.x; task < a.tiles.size * a.blocks; task += gridDim.x) {
+    const i64 block = quotient(task, a.tiles);
+    reduce_task(a, task - block * a.tiles.size, block);
+  }
+}
+
+// Queues the kernel on the current device. Returns null, or the text of the error.
+extern "C" const char* reduce_launch(const void* geometry, const void* pointers, unsigned grid,
+                                     void* stream) {
+  Arguments a;
+  __builtin_memcpy(static_cast<Geometry*>(&a), geometry, sizeof(Geometry));
+  __builtin_memcpy(static_cast<Pointers*>(&a), pointers, sizeof(Pointers));
+#define X(k, T) a.wide &= reinterpret_cast<u64>(a.inputs[k]) % sizeof(Vector<T>) == 0;
+  EACH_INPUT(X)
+#undef X
+  void* arguments[] = {&a};
+  const musaError_t error =
+      musaLaunchKernel((const void*)reduce_kernel, dim3(grid), dim3(THREADS), arguments,
+                       SHARED_STATES * sizeof(State), static_cast<musaStream_t>(stream));
+  if (error == musaSuccess) return nullptr;
+  musaGetLastError();  // clears it, or torch would blame its own next launch
+  return musaGetErrorString(error);
+}

@@ -1,0 +1,102 @@
+"""The files that a compiler needs for one kernel."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from reduce_kernels.musa.lowering import STORAGE, TYPES, from_bits, statements
+from reduce_runtime.plugin import LOAD_TYPES, Program
+
+if TYPE_CHECKING:
+    import jinja2
+
+MAIN = "reduce.mu"
+#: The lanes that a shuffle spans, whatever the warp size.
+LANES = 32
+#: The vectors that a thread has in flight.
+LOADS = 4
+#: The depth of the column kernel's binary counter.
+LEVELS = 5
+
+_FOLDER = Path(__file__).parent
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What is fixed at compile time beside the program."""
+
+    skeleton: Literal["rows", "columns"]
+    threads: int
+    #: Elements in one load.
+    vector: int
+    #: Room for so many axes.
+    kept_axes: int
+    reduced_axes: int
+
+
+@functools.cache
+def read(name: str) -> str:
+    """A source file of this package."""
+    return (_FOLDER / name).read_text(encoding="utf-8")
+
+
+def sources(program: Program, variant: Variant) -> dict[str, str]:
+    """`MAIN` and its headers, by file name. `musa_runtime.h` is the toolchain's to bring."""
+    names = [MAIN, "scalar.muh", "operands.muh", "tree.muh", f"{variant.skeleton}.muh"]
+    return {name: read(name) for name in names} | {"program.muh": _header(program, variant)}
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    import jinja2  # here, so that listing the backends stays quick
+
+    return jinja2.Template(read("program.muh.j2"), trim_blocks=True, keep_trailing_newline=True)
+
+
+def _header(program: Program, variant: Variant) -> str:
+    def fields(state: str) -> list[str]:
+        return [f"{state}.f{k}" for k in range(len(program.state))]
+
+    loaded = [TYPES[LOAD_TYPES[dtype]] for dtype in program.inputs]
+    state = [TYPES[type] for type in program.state]
+    params = [from_bits(f"params[{k}]", type) for k, type in enumerate(program.params)]
+    return _template().render(
+        skeleton=variant.skeleton,
+        constants={
+            "THREADS": variant.threads,
+            "VECTOR": variant.vector,
+            "LOADS": LOADS,
+            "LEVELS": LEVELS,
+            "KEPT_AXES": variant.kept_axes,
+            "REDUCED_AXES": variant.reduced_axes,
+            "INPUTS": len(program.inputs),
+            "OUTPUTS": len(program.outputs),
+            "FIELDS": len(state),
+            "PARAMS": len(params),
+            "CONSUMES": int(program.consumes),
+        },
+        lists={
+            "EACH_INPUT": [STORAGE[dtype] for dtype in program.inputs],
+            "EACH_FIELD": state,
+            "EACH_OUTPUT": [f"i{8 * dtype.itemsize}" for dtype in program.outputs],
+        },
+        structs={
+            "Element": [f"{type} x{k}" for k, type in enumerate(loaded)],
+            "State": [f"{type} f{k}" for k, type in enumerate(state)],
+            "Result": [f"{TYPES[type]} y{k}" for k, type in enumerate(program.finish.result_types)],
+        },
+        functions={
+            "State lift(const Element& x, i64 index, const i64* params)": statements(
+                program.lift, [*(f"x.x{k}" for k in range(len(loaded))), "index", *params]
+            ),
+            "State combine(const State& a, const State& b, i64 na, i64 nb, const i64* params)": (
+                statements(program.combine, [*fields("a"), *fields("b"), "na", "nb", *params])
+            ),
+            "Result finish(const State& state, i64 count, const i64* params)": statements(
+                program.finish, [*fields("state"), "count", *params]
+            ),
+        },
+    )
