@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 
 import torch
 
-from reduce_backends.cuda.passes import Pass, schedule
-from reduce_backends.cuda.tiling import VECTOR_BYTES, Gpu, choose_split, choose_tile
+from reduce_backends.cuda.passes import Pass, Schedule
+from reduce_backends.cuda.tiling import VECTOR_BYTES, Gpu
 from reduce_kernels.triton.variant import Variant
 from reduce_runtime.plugin import Backend, Kernel, Launch, Split, Tensors
 
@@ -63,16 +63,15 @@ class TritonBackend(Backend):
         return torch.empty(size, dtype=torch.uint8, device=device)
 
     def split(self, launch: Launch) -> Split:
-        gpu = self.gpu(launch)
-        first = choose_split(launch, gpu, choose_tile(launch, gpu, aligned=True))
-        return Split(first.block, first.blocks, schedule(launch, gpu, True).scratch_bytes)
+        work = Schedule(launch, self.gpu(launch), aligned=True)
+        return Split(work.split.block, work.split.blocks, work.scratch_bytes)
 
     def prepare(self, launch: Launch) -> Kernel:
         gpu, device, allocate = self.gpu(launch), launch.device, self.allocate
 
         @functools.cache
         def loaded(aligned: bool) -> tuple[int, list[tuple[Pass, Grid]]]:
-            work = schedule(launch, gpu, aligned)
+            work = Schedule(launch, gpu, aligned)
             return work.scratch_bytes, [(p, self.load(p.variant, device)) for p in work.passes]
 
         def run(inputs: Tensors, outputs: Tensors, stream: Any) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from dataclasses import dataclass
 
@@ -13,6 +12,7 @@ from reduce_runtime.plugin import (
     Limits,
     Program,
     Split,
+    Type,
     ceil_div,
     ceil_pow2,
     floor_pow2,
@@ -20,13 +20,15 @@ from reduce_runtime.plugin import (
 
 #: The widest load, and the alignment of a tensor that may be read in vectors.
 VECTOR_BYTES = 16
+#: The least that memory delivers.
+SECTOR_BYTES = 32
 # Positions within a block are 32-bit.
 _LONGEST_BLOCK = 2**29
 
 
 @dataclass(frozen=True)
 class Gpu:
-    """What tiling knows of a device. The defaults suit every NVIDIA GPU since Ampere."""
+    """What tiling knows of a device. The defaults are for NVIDIA GPUs since Ampere."""
 
     multiprocessors: int
     lanes: int = 32
@@ -41,87 +43,107 @@ class Gpu:
 
     @property
     def limits(self) -> Limits:
-        """About two waves of programs, each with at least one full step of loads."""
-        step = self.lanes * self.loads * VECTOR_BYTES
-        elements = step // 4
+        """About four waves of programs, so that the last, which may be thin, is short."""
+        step_bytes = self.lanes * self.loads * VECTOR_BYTES
+        step = step_bytes // 4
         return Limits(
-            width=16 * self.multiprocessors,
-            tile_bytes=self.warps * step,
-            boundaries=(4 * self.lanes, elements, self.warps * elements),
+            width=32 * self.multiprocessors,
+            tile_bytes=self.warps * step_bytes,
+            boundaries=(4 * self.lanes, step, self.warps * step),
         )
 
 
 def _words(program: Program) -> int:
-    """Registers in a state, at most."""
-    return sum(ceil_div(field.dtype.itemsize, 4) for field in program.state)
+    """The registers that hold one state."""
+    return sum(2 if field in (Type.I64, Type.F64) else 1 for field in program.state)
 
 
-@functools.lru_cache(maxsize=1024)
+def _any_order(program: Program) -> bool:
+    return program.order_free and not program.uses_counts
+
+
 def _elements_per_thread(program: Program) -> int:
     """How many elements a step may unroll, within the registers and a short compilation."""
     operations = len(program.lift.nodes) + len(program.combine.nodes)
     return max(2, min(floor_pow2(1400 // operations), floor_pow2(128 // _words(program)), 64))
 
 
-def _stride(axis: Axis, inputs: int) -> float:
-    """How far a step moves the inputs that it moves at all."""
-    return max(axis.strides[:inputs]) or math.inf
+def stride(axis: Axis, program: Program) -> float:
+    """How far a step along an axis moves the inputs. One that moves none counts as outermost."""
+    return max(axis.strides[: len(program.inputs)]) or math.inf
+
+
+def _is_columns(launch: Launch) -> bool:
+    """Whether neighbouring lanes should take neighbouring outputs."""
+    plan, program = launch.plan, launch.program
+    *outer, axis = plan.reduced
+    if outer and axis.size * stride(axis, program) * program.inputs[0].itemsize < SECTOR_BYTES:
+        axis = outer[-1]
+    return stride(plan.kept[-1], program) < stride(axis, program)
 
 
 def _vector(launch: Launch, columns: bool) -> int:
     """The most neighbours that one aligned load can take from each input."""
-    plan, inputs = launch.plan, launch.program.inputs
+    plan, program = launch.plan, launch.program
+    inputs = len(program.inputs)
     *outer, axis = plan.kept if columns else plan.reduced
-    if set(axis.strides[: len(inputs)]) != {1}:
+    if set(axis.strides[:inputs]) != {1}:
         return 1
     others = [*outer, *(plan.reduced if columns else plan.kept)]
+    # A vector of columns has a state for each, in every slot of the counter.
+    states = floor_pow2((32 if _any_order(program) else 16) // _words(program))
     return math.gcd(
-        VECTOR_BYTES // max(dtype.itemsize for dtype in inputs),
-        _elements_per_thread(launch.program),
+        VECTOR_BYTES // max(dtype.itemsize for dtype in program.inputs),
+        _elements_per_thread(program),
         axis.size if columns or outer else 0,
-        0 if columns else launch.start,
-        *(stride for other in others for stride in other.strides[: len(inputs)]),
+        states if columns else launch.start,
+        *(step for other in others for step in other.strides[:inputs]),
     )
+
+
+def _depth(program: Program, gpu: Gpu, across: int) -> int:
+    """As many slots as fit in about 32 registers, but four if they fit in 64."""
+    if _any_order(program):
+        return 1
+    slot = across * _words(program)
+    return min(gpu.depth, max(24 // slot, min(4, 64 // slot), 2))
 
 
 def choose_tile(launch: Launch, gpu: Gpu, aligned: bool) -> Tile:
     """Sizes enter only as powers of two up to the tile's own, so the variants are bounded."""
     plan, program = launch.plan, launch.program
-    inputs, gathers = len(program.inputs), len(plan.reduced) > 1
-    reduced_stride = _stride(plan.reduced[-1], inputs)
-    columns = _stride(plan.kept[-1], inputs) < reduced_stride
+    columns, gathers = _is_columns(launch), len(plan.reduced) > 1
     vector = _vector(launch, columns) if aligned else 1
     across, along = (vector, 1) if columns else (1, vector)
 
-    # A load fills at least one register for each input.
     registers = sum(ceil_div(vector * dtype.itemsize, 4) for dtype in program.inputs)
     loads = min(
         floor_pow2(4 * gpu.loads // registers),
         _elements_per_thread(program) // vector,
         gpu.loads * (2 if vector < 4 else 1),
     )
-    vectors = ceil_pow2(ceil_div(launch.length, along))
-    abreast = min(gpu.lanes, ceil_pow2(plan.kept[-1].size // across)) if columns else 1
     # Lanes that read neighbouring vectors coalesce best, but then each load costs five levels of
-    # shuffles. That is within a GPU's means only for a whole vector and a one-instruction combine.
+    # shuffles. That is within a GPU's means only for a whole vector and a one-operation combine.
     run = loads if columns else max(1, 4 // vector) if program.simple else 4
+    vectors = ceil_pow2(ceil_div(launch.length, along))
     run = min(run, loads, vectors)
+    abreast = 1
+    if columns:  # wider tiles would be too few to share out evenly
+        widest = min(gpu.lanes, 4 * gpu.lanes // across)
+        abreast = min(widest, ceil_pow2(plan.kept[-1].size // across))
     spread = min(gpu.lanes // abreast, vectors // run)
     repeats = min(loads // run, vectors // (run * spread))
     if columns:
         abreast = gpu.lanes // spread
 
-    looped = vectors > repeats * spread * run
-    few = plan.outputs < gpu.warps * gpu.multiprocessors
-    # Warps that share outputs meet in shared memory, so rows keep theirs apart if they can.
-    segments = gpu.warps if looped and (columns or few) else 1
-    if not looped:
-        depth = 0
-    elif program.order_free and not program.uses_counts:
-        depth = 1
-    else:
-        depth = max(2, min(gpu.depth, 32 // (across * _words(program))))
+    steps = vectors // (repeats * spread * run)
+    # Warps that share a row make more programs without a second launch, but meet at a barrier.
+    cheap = program.simple and steps >= gpu.warps
+    few = plan.outputs < gpu.warps * (gpu.limits.width if cheap else gpu.multiprocessors)
+    segments = gpu.warps if steps > 1 and (columns or few) else 1
     ragged = launch.length % along != 0
+    masks_cost = ragged or not program.simple
+    reaches_whole_step = steps > 1 or launch.length == vectors * along
     return Tile(
         warps=gpu.warps,
         columns=columns,
@@ -133,9 +155,9 @@ def choose_tile(launch: Launch, gpu: Gpu, aligned: bool) -> Tile:
         spread=spread,
         abreast=abreast,
         vector=vector,
-        depth=depth,
+        depth=_depth(program, gpu, across) if steps > 1 else 0,
         ragged=ragged,
-        unmasked=not (program.consumes or gathers) and (ragged or not program.simple),
+        unmasked=masks_cost and reaches_whole_step and not (program.consumes or gathers),
         wide=(gathers and launch.stop >= 2**31) or (len(plan.kept) > 1 and plan.outputs >= 2**31),
     )
 
@@ -143,12 +165,13 @@ def choose_tile(launch: Launch, gpu: Gpu, aligned: bool) -> Tile:
 def choose_split(launch: Launch, gpu: Gpu, tile: Tile) -> Split:
     """Blocks that fill the device, and that the tile's counter can join."""
     program, outputs = launch.program, launch.plan.outputs
-    shortest = tile.segments * tile.step
-    any_order = program.order_free and not program.uses_counts
-    longest = _LONGEST_BLOCK if any_order else shortest << tile.depth
-    wanted = launch.split(gpu.limits, ceil_div(outputs, tile.outputs)).block
-    if program.consumes:  # a few more steps cost less than a third launch
-        wanted = max(wanted, 8 * shortest)
-    block = max(shortest, min(wanted, longest, ceil_pow2(launch.length)))
+    tiles, shortest = ceil_div(outputs, tile.outputs), tile.segments * tile.step
+    block = ceil_pow2(launch.length)
+    if tiles < 12 * gpu.multiprocessors:  # with more, a thin last wave costs less than a launch
+        # A few more steps of a merge cost less than a third launch, too.
+        floor = 8 * shortest if program.consumes else 1
+        block = min(block, max(launch.split(gpu.limits, tiles).block, floor))
+    longest = _LONGEST_BLOCK if _any_order(program) else shortest << tile.depth
+    block = max(shortest, min(block, longest))
     blocks = ceil_div(launch.length, block)
     return Split(block, blocks, blocks * outputs * program.state_bytes if blocks > 1 else 0)

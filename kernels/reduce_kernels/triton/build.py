@@ -49,6 +49,8 @@ def compile_variant(variant: Variant, capability: int) -> CompiledKernel:
         target=GPUTarget("cuda", capability, 32),
         options={
             "num_warps": variant.tile.warps,
+            # Left to itself, ptxas saves registers by keeping only three or four loads in flight.
+            "maxnreg": 255,
             "enable_fp_fusion": False,
             "enable_reflect_ftz": False,
             "sanitize_overflow": False,  # the algebra's integers wrap

@@ -32,12 +32,12 @@ class _CallersMemory:
 
     def __init__(self, caller: Connection) -> None:
         self.caller = caller
+        self.vector = 1
 
     def load(self, pointers: Any, mask: Any, other: Any, dtype: Any) -> np.ndarray:
         values, mask = np.array(other, dtype), mask.astype(bool)
-        # The last axis is one thread's vector, which a GPU can load only from a multiple of it.
-        vector_bytes = pointers.shape[-1] * values.itemsize
-        if (pointers[..., 0][mask[..., 0]] % vector_bytes).any():
+        vector_bytes = self.vector * values.itemsize
+        if (pointers[:: self.vector] % vector_bytes).any():  # a GPU would fault
             raise ValueError(f"a load of {vector_bytes} bytes is misaligned")
         self.caller.send(("load", pointers[mask], values.dtype))
         values[mask] = self.caller.recv()
@@ -80,6 +80,7 @@ def _typed(value: Any, signature: Any) -> Any:
 
 
 def _run(variant: Variant, programs: int, arguments: tuple[Any, ...]) -> None:
+    interpreter._interpreter.vector = variant.tile.vector
     typed = _typed(arguments, tuple(variant.signature.values()))
     interpreter.interpreter_builder.set_grid_dim(programs, 1, 1)
     for program in reversed(range(programs)):  # a GPU promises no order

@@ -107,9 +107,9 @@ def _tuple(fields):
 
 @triton.jit
 def _in_order(field, TILE: tl.constexpr):
-    """From (loads, threads, vector) to (outputs, segments, step). No value changes its thread."""
+    """From the order of the load to (outputs, segments, step). No value changes its thread."""
     field = tl.reshape(
-        tl.broadcast_to(field, (TILE.loads, TILE.threads, TILE.vector)),
+        tl.broadcast_to(field, (TILE.elements,)),
         (
             TILE.rounds,
             TILE.repeats,
@@ -133,25 +133,22 @@ def _load_and_fold(
     source, at, room, end, scope, CODE: tl.constexpr, TILE: tl.constexpr, MASKED: tl.constexpr
 ):
     """The state of the step at position `at` of each segment."""
-    rows, reduced, origin, place = source
-    lane = tl.arange(0, TILE.vector)[None, None, :]
-    offsets = _offsets(
-        origin + (at // TILE.along).to(tl.int64) + place.to(tl.int64),
-        reduced,
-        TILE.along > 1,
-        TILE.wide,
-    )
-    position = at + place * TILE.along
-    # A mask that is equal across a vector keeps it one load.
-    present = position <= end[0]
+    rows, reduced, origin, place, lane = source
+    place += at // TILE.along
+    position = place * TILE.along
     if not TILE.columns:
         position += lane
-        if TILE.ragged:
-            present = position <= end[0]
+    present = position <= end[0]
+    if MASKED and not TILE.ragged:
+        # Past the end, read the last vector again. ptxas would spread masked loads through the
+        # arithmetic, and leave only two or three in flight.
+        present = place <= end[0] // TILE.along
+        place = tl.minimum(place, end[0] // TILE.along)
+    offsets = _offsets(origin + place, reduced, TILE.along > 1, TILE.wide)
     loaded = ()
     for k in tl.static_range(len(rows)):
         pointers = rows[k] + offsets[k] * TILE.vector + lane
-        loaded += (tl.load(pointers, present, 0) if MASKED else tl.load(pointers),)
+        loaded += (tl.load(pointers, present, 0) if MASKED and TILE.ragged else tl.load(pointers),)
     state = CODE.lift(loaded, position, scope)
     if MASKED and CODE.simple:
         state = _select(present, state, CODE.blank())
@@ -241,8 +238,10 @@ def reduce_blocks(
         tail = unit
     end, scope = (last, unit, tail), (index + origin, params)
 
-    load = tl.arange(0, TILE.loads)[:, None, None]
-    thread = tl.arange(0, TILE.threads)[None, :, None]
+    # One axis, because the versions of Triton disagree on which of several goes to the threads.
+    element = tl.arange(0, TILE.elements)
+    load = element // (TILE.threads * TILE.vector)
+    thread = element // TILE.vector % TILE.threads
     group = thread // (TILE.spread * TILE.abreast)
     row = load // (TILE.repeats * TILE.run) * TILE.groups + group % TILE.groups
     row = row * TILE.abreast + thread % TILE.abreast
@@ -254,7 +253,7 @@ def reduce_blocks(
     rows = ()
     for k in tl.static_range(len(inputs)):
         rows += (inputs[k] + offsets[k] * TILE.vector,)
-    source = (rows, reduced, start + origin // TILE.along, place)
+    source = (rows, reduced, start + origin // TILE.along, place, element % TILE.vector)
 
     room = last - tl.arange(0, TILE.segments)[None, :, None] * span
     if TILE.depth == 0:

@@ -196,6 +196,6 @@ def lower(program: Program) -> Lowered:
         params=len(params),
         simple=bool(program.padding),
         weighted=bool(weights),
-        any_order=program.order_free and not weights,
+        any_order=program.order_free and not program.uses_counts,
         consumes=program.consumes,
     )

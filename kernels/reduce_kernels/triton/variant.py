@@ -10,8 +10,8 @@ from typing import Any
 class Tile:
     """How one program's threads share the elements of a step. Every size is a power of two.
 
-    Triton lays a load of shape (loads, threads, vector) out just so: each thread issues `loads`
-    loads of `vector` neighbours. The sizes here cut those three axes, outermost first:
+    Triton deals a load's elements out as (loads, threads, vector): each thread issues `loads`
+    loads of `vector` neighbours. The sizes here cut those three, outermost first:
 
         loads   = rounds (outputs) x repeats (reduced) x run (reduced)
         threads = segments x groups (outputs) x spread (reduced) x abreast (outputs)
@@ -47,6 +47,10 @@ class Tile:
     @property
     def threads(self) -> int:
         return self.segments * self.groups * self.spread * self.abreast
+
+    @property
+    def elements(self) -> int:
+        return self.loads * self.threads * self.vector
 
     @property
     def across(self) -> int:
