@@ -1,6 +1,10 @@
 """Tensor reductions with the same bits on every device, layout, chunking and sharding."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from reduce_runtime import scalar
+from reduce_runtime._accumulator import Accumulator
 from reduce_runtime._explain import plan
 from reduce_runtime._functions import (
     all,
@@ -27,14 +31,17 @@ from reduce_runtime._functions import (
     vecdot,
     vector_norm,
 )
+from reduce_runtime._override import Override, override
 from reduce_runtime._reduction import Reduction
 from reduce_runtime._registry import BackendError, FallbackWarning, backends, use_backend
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Accumulator",
     "BackendError",
     "FallbackWarning",
+    "Override",
     "Reduction",
     "all",
     "amax",
@@ -51,6 +58,7 @@ __all__ = [
     "min",
     "nanmean",
     "nansum",
+    "override",
     "plan",
     "prod",
     "reduce",
@@ -64,3 +72,12 @@ __all__ = [
     "vecdot",
     "vector_norm",
 ]
+
+if TYPE_CHECKING:
+    from reduce_runtime import distributed as distributed
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "distributed":  # on first use, since torch may be built without it
+            return importlib.import_module("reduce_runtime.distributed")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
