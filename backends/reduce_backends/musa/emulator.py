@@ -41,8 +41,9 @@ class EmulatorBackend(Launcher):
     kind = "emulation"
 
     def __init__(self, card: Card = SMALL_CARD) -> None:
+        super().__init__()
         self._card = card
-        self._streams = [Stream(size, order) for size in (32, 128) for order in (False, True)]
+        self.streams = [Stream(size, order) for size in (32, 128) for order in (False, True)]
 
     def probe(self) -> str | None:
         return None if host_compiler() else NO_HOST_COMPILER
@@ -73,7 +74,7 @@ class EmulatorBackend(Launcher):
 
     def prepare(self, launch: Launch) -> Kernel:
         run = self.compile(launch)
-        first, *others = self._streams
+        first, *others = self.streams
 
         def kernel(inputs: Tensors, outputs: Tensors) -> None:
             run(inputs, outputs, ctypes.addressof(first))

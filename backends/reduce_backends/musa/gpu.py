@@ -31,6 +31,11 @@ class GpuBackend(Launcher):
         """The compiler's arguments for a card of this capability."""
 
     @property
+    def headers(self) -> dict[str, str]:
+        """What the kernels include and the SDK lacks."""
+        return {}
+
+    @property
     def module(self) -> Any:
         return getattr(torch, self.vendor)
 
@@ -69,7 +74,7 @@ class GpuBackend(Launcher):
 
     def load(self, sources: dict[str, str], device: torch.device) -> ctypes.CDLL:
         capability = self.module.get_device_capability(device.index)
-        return self.compiler.load(self.arguments(*capability), sources)
+        return self.compiler.load(self.arguments(*capability), sources | self.headers)
 
     def prepare(self, launch: Launch) -> Kernel:
         run, index = self.compile(launch), launch.device.index
@@ -114,10 +119,9 @@ class NvccBackend(GpuBackend):
     kind = "emulation"
     sdk_search = (("CUDA_HOME", "CUDA_PATH"), "bin/nvcc", "/usr/local/cuda")
 
-    def load(self, sources: dict[str, str], device: torch.device) -> ctypes.CDLL:
-        return super().load(
-            sources | {"musa_runtime.h": source.read("nvcc/musa_runtime.h")}, device
-        )
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"musa_runtime.h": source.read("nvcc/musa_runtime.h")}
 
     def arguments(self, major: int, minor: int) -> list[str]:
         return [

@@ -17,6 +17,8 @@ from reduce_runtime.plugin import Backend, Launch, Limits, Program, Split, Tenso
 
 #: `run(inputs, outputs, stream)` queues a launch's kernels on the current device.
 Run = Callable[[Tensors, Tensors, int], None]
+#: `reduce_launch` in reduce.mu.
+_Entry = Callable[[bytes, bytes, int, int], bytes | None]
 
 
 class LaunchError(RuntimeError):
@@ -27,7 +29,7 @@ class LaunchError(RuntimeError):
 class _Stage:
     """One kernel of a launch. Each but the last leaves states for the next."""
 
-    entry: Callable[[bytes, bytes, int, int], bytes | None]
+    entry: _Entry
     geometry: bytes
     pointers: struct.Struct
     grid: int
@@ -39,6 +41,9 @@ class Launcher(Backend):
     """A backend that runs reduce.mu. Each has its own compiler and streams."""
 
     api_version = 1
+
+    def __init__(self) -> None:
+        self._entries: dict[tuple[str, source.Variant, torch.device], _Entry] = {}
 
     @abc.abstractmethod
     def card(self, device: torch.device) -> Card: ...
@@ -79,6 +84,15 @@ class Launcher(Backend):
 
         return run
 
+    def _entry(self, program: Program, variant: source.Variant, device: torch.device) -> _Entry:
+        key = (program.digest, variant, device)
+        if key not in self._entries:
+            entry = self.load(source.sources(program, variant), device)["reduce_launch"]
+            entry.argtypes = [ctypes.c_char_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_void_p]
+            entry.restype = ctypes.c_char_p
+            self._entries[key] = entry
+        return self._entries[key]
+
     def _stages(self, launch: Launch) -> tuple[list[_Stage], int]:
         card, stages, end = self.card(launch.device), [], 0
         total = launch.length
@@ -91,9 +105,7 @@ class Launcher(Backend):
             for field in program.state:
                 offsets.append(end)
                 end += ceil_div(slots * field.dtype.itemsize, 16) * 16
-            entry = self.load(source.sources(program, tiling.variant), launch.device).reduce_launch
-            entry.argtypes = [ctypes.c_char_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_void_p]
-            entry.restype = ctypes.c_char_p
+            entry = self._entry(program, tiling.variant, launch.device)
             pointers = struct.Struct(f"{len(program.inputs + program.outputs) + len(offsets)}P")
             words = geometry.pack(launch, tiling, total)
             stages.append(_Stage(entry, words, pointers, tiling.grid, tuple(offsets)))

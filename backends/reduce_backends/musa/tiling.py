@@ -24,23 +24,25 @@ SHARED_BYTES = 28 * 1024
 #: A state must fit there once for each lane.
 MAX_STATE_BYTES = SHARED_BYTES // LANES
 
+# For float32: a vector, a lone lane's tile, the narrowest group's, a column group's walk, the
+# widest group's tile, a block of columns, a tile for every group, a row group's walk, a row block.
+_BOUNDARIES = (4, 16, 64, 128, 512, 1024, 4096, 16384, 131072)
+
 
 @dataclass(frozen=True)
 class Card:
     """What tiling needs to know of a device."""
 
     multiprocessors: int
-    #: MUSA documents no limit, so this is the lowest that any GPU has.
+    #: MUSA documents no limit, so this is the low one of early GPUs.
     max_grid: int = 65535
     #: Below this, a task is cheaper than the second launch that splitting it needs.
     tile_bytes: int = 64 * 1024
 
     @property
     def limits(self) -> Limits:
-        # For float32: a vector, a lane's tile, the narrowest and the widest group's, a column
-        # thread's walk, a column block, a tile for each group, a group's walk, a row block.
-        boundaries = (4, 16, 64, 512, 128, 1024, 4096, 16384, 131072)
-        return Limits(6 * self.multiprocessors, self.tile_bytes, 1, tuple(sorted(boundaries)))
+        # Six blocks of the float32 sum's 40 registers a thread fit a multiprocessor.
+        return Limits(6 * self.multiprocessors, self.tile_bytes, boundaries=_BOUNDARIES)
 
 
 @dataclass(frozen=True)

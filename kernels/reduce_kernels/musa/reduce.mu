@@ -8,7 +8,7 @@
 static __global__ void __launch_bounds__(THREADS) reduce_kernel(const Arguments a) {
 #pragma unroll 1
   for (i64 task = blockIdx.x; task < a.tiles.size * a.blocks; task += gridDim.x) {
-    const i64 block = quotient(task, a.tiles);
+    const i64 block = a.blocks == 1 ? 0 : quotient(task, a.tiles);
     reduce_task(a, task - block * a.tiles.size, block);
   }
 }

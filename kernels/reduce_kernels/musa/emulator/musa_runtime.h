@@ -37,7 +37,8 @@ int __shfl_sync(unsigned mask, int value, int lane, int width, int line = __buil
 musaError_t musaGetLastError();
 const char* musaGetErrorString(musaError_t error);
 musaError_t emulate(void (*call)(const void*, void*), const void* kernel, void* argument,
-                    unsigned grid, unsigned threads, unsigned long shared_bytes, musaStream_t stream);
+                    unsigned grid, unsigned threads, unsigned long shared_bytes,
+                    musaStream_t stream);
 
 #pragma GCC visibility pop
 

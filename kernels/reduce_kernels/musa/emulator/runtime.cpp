@@ -135,8 +135,10 @@ musaError_t musaGetLastError() { return musaSuccess; }
 const char* musaGetErrorString(musaError_t) { return message; }
 
 musaError_t emulate(void (*caller)(const void*, void*), const void* function, void* value,
-                    unsigned grid, unsigned count, unsigned long shared_bytes, musaStream_t stream) {
-  if (!grid || grid > MAX_GRID || !count || count > MAX_THREADS || shared_bytes > MAX_SHARED_BYTES) {
+                    unsigned grid, unsigned count, unsigned long shared_bytes,
+                    musaStream_t stream) {
+  if (!grid || grid > MAX_GRID || !count || count > MAX_THREADS ||
+      shared_bytes > MAX_SHARED_BYTES) {
     snprintf(message, sizeof message,
              "invalid configuration: %u blocks of %u threads with %lu bytes of shared memory", grid,
              count, shared_bytes);
