@@ -120,17 +120,15 @@ def unsigned(extreme: Reduction) -> Reduction:
     """For uint64, which loads as int64: with the top bit flipped, signed order is its order."""
     top = -(2**63)
 
-    def lift(x: Scalar, index: Scalar) -> Any:
-        searches = extreme.lift is MAX.lift or extreme.lift is MIN.lift
-        return extreme.lift(x ^ top, index) if searches else extreme.lift(x ^ top)
-
     def finish(state: Any) -> Any:
         if isinstance(state, Scalar):
             return state ^ top
         second = state[1] ^ top if extreme is AMINMAX else state[1]
         return extreme.finish((state[0] ^ top, second))
 
-    return replace(extreme, lift=lift, finish=finish)
+    if extreme.lift in (MAX.lift, MIN.lift):
+        return replace(extreme, lift=lambda x, index: (x ^ top, index), finish=finish)
+    return replace(extreme, lift=lambda x: extreme.lift(x ^ top), finish=finish)
 
 
 ANY = Reduction(

@@ -108,7 +108,8 @@ def _moments(
     results = apply(SIGNATURES[name], input, dims, keepdim, None, (correction,), out, backend)
     if not is_compiling():
         count, outputs = input.numel(), results[0].numel()
-        if type(count) is int and count <= correction * outputs:  # a traced size is not asked
+        # A symbolic size is not compared, which would tie a trace to it.
+        if type(count) is int and correction >= 0 and count <= correction * outputs:
             warn(
                 f"{name}(): degrees of freedom is <= 0; correction, here {correction}, should be "
                 "less than the number of elements reduced"
