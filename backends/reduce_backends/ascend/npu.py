@@ -1,0 +1,110 @@
+"""`ascend`: the build by CANN's compiler, launched on torch_npu's streams."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from reduce_backends import self_test
+from reduce_backends.ascend.launcher import Launcher, LaunchError, Stage
+from reduce_backends.ascend.tiling import BUFFER_BYTES, Chip
+from reduce_backends.native_build import Compiler, find_sdk, import_failure
+from reduce_kernels.ascendc import source
+from reduce_runtime.plugin import Kernel, Program, Tensors
+
+_COMPILER = "tools/bisheng_compiler/bin/bisheng"
+# The names of Atlas A2 and A3 chips. Plain Ascend910B is of the generation before.
+_DAV_2201 = re.compile(r"Ascend910(B\d|_93)")
+# Values of aclrtDevAttr.
+_VECTOR_CORES, _BUFFER_PER_CORE = 201, 204
+# NCHW, NHWC, ND and NCDHW. torch_npu's other formats store elements where strides do not tell.
+_PLAIN_FORMATS = (0, 1, 2, 30)
+
+
+def _find_cann() -> Path:
+    return find_sdk(["ASCEND_HOME_PATH"], _COMPILER, "/usr/local/Ascend/cann")
+
+
+class AscendBackend(Launcher):
+    name = "ascend"
+    device_type = "npu"
+
+    @cached_property
+    def _torch_npu(self) -> Any:
+        return importlib.import_module("torch_npu")
+
+    @cached_property
+    def _cann(self) -> Path:
+        return _find_cann()
+
+    @cached_property
+    def compiler(self) -> Compiler:
+        return Compiler((str(self._cann / _COMPILER),))
+
+    @cached_property
+    def _acl(self) -> ctypes.CDLL:
+        return ctypes.CDLL(str(self._cann / "lib64" / "libascendcl.so"))
+
+    def probe(self) -> str | None:
+        missing = []
+        if why := import_failure("torch_npu"):
+            missing.append(why)
+        elif not self._torch_npu.npu.is_available():
+            missing.append("no Ascend card is visible")
+        try:
+            _find_cann()
+        except FileNotFoundError as error:
+            missing.append(f"CANN was not found ({error})")
+        return "; ".join(missing) or None
+
+    def unsupported(self, program: Program, device: torch.device) -> str | None:
+        name = self._torch_npu.npu.get_device_name(device.index)
+        if not _DAV_2201.match(name):
+            return f"its kernels are for Atlas A2 and A3, and {device} is an {name}"
+        return super().unsupported(program, device) or self_test.failure(self, device)
+
+    def describe(self, device: torch.device) -> dict[str, str]:
+        return {
+            "device": self._torch_npu.npu.get_device_name(device.index),
+            "compiler": self.compiler.version,
+            "torch_npu": self._torch_npu.__version__,
+        }
+
+    def chip(self, device: torch.device) -> Chip:
+        index = self._torch_npu.npu.current_device() if device.index is None else device.index
+        cores, buffer_bytes = ctypes.c_int64(), ctypes.c_int64()
+        if error := self._acl.aclrtGetDeviceInfo(index, _VECTOR_CORES, ctypes.byref(cores)):
+            raise LaunchError(f"aclrtGetDeviceInfo failed for {device} with error {error}")
+        # Only later releases know this attribute; the architecture's size holds without it.
+        self._acl.aclrtGetDeviceInfo(index, _BUFFER_PER_CORE, ctypes.byref(buffer_bytes))
+        return Chip(cores.value, min(buffer_bytes.value or BUFFER_BYTES, BUFFER_BYTES))
+
+    def load(self, files: dict[str, str]) -> ctypes.CDLL:
+        arguments = [
+            *(source.KERNEL, "--npu-arch=dav-2201", "-O2", "-shared", "-fPIC"),
+            *(f"-I{self._cann / 'include'}", f"-L{self._cann / 'lib64'}", "-lascendcl"),
+        ]
+        return self.compiler.load(arguments, files)
+
+    def bind(self, stage: Stage, device: torch.device) -> Kernel:
+        npu, format_of, index = self._torch_npu.npu, self._torch_npu.get_npu_format, device.index
+
+        def kernel(inputs: Tensors, outputs: Tensors) -> None:
+            for tensor in (*inputs, *outputs):
+                if (format := format_of(tensor)) not in _PLAIN_FORMATS:
+                    raise LaunchError(
+                        f"{stage.label} cannot address a tensor in the internal format {format}; "
+                        "convert it with torch_npu.npu_format_cast(tensor, 2)"
+                    )
+            with npu.device(index):
+                # Reading the handle drains torch_npu's task queue, which puts every earlier
+                # operation on the stream ahead of this one. So it is read anew for each launch.
+                stage.launch(inputs, outputs, npu.current_stream(index).npu_stream)
+
+        return kernel

@@ -1,0 +1,233 @@
+"""From a launch and a chip to the numbers that the kernel walks by."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from reduce_backends.ascend.staging import (
+    REPEAT_LANES,
+    Input,
+    Output,
+    Shape,
+    Walk,
+    round_up,
+    stage_input,
+    stage_output,
+)
+from reduce_kernels.ascendc.lowering import lower
+from reduce_runtime.plugin import Axis, Launch, Limits, Split, ceil_div, ceil_pow2
+
+#: The Unified Buffer of Atlas A2 and A3, and the part of it that Select keeps for itself.
+BUFFER_BYTES = 192 * 1024
+_SELECT_BYTES = 8 * 1024
+
+# The largest power of two within 255 repeats.
+_MAX_LANES = 8192
+# RA takes 128 columns, as ATVC does, and more of a short axis; the 8-bit strides allow 512.
+_COLUMNS, _MAX_COLUMNS, _MIN_COLUMNS = 128, 512, 8
+# Smaller tiles are bound by the start-up of their instructions.
+_SMALL_LANES = 256
+
+
+class BufferOverflow(ValueError):
+    """Not even the smallest tile of a program fits the Unified Buffer."""
+
+
+@dataclass(frozen=True)
+class Chip:
+    #: Vector cores.
+    cores: int
+    buffer_bytes: int = BUFFER_BYTES
+
+    @property
+    def limits(self) -> Limits:
+        # Several tasks to a core, since blocks of a power of two seldom divide evenly.
+        tasks = 4 * self.cores if self.cores > 1 else 1
+        return Limits(tasks, self.buffer_bytes // 8, boundaries=(8, 64, 1024, 4096))
+
+
+class Buffers(NamedTuple):
+    """The parts of the Unified Buffer: the first two in bytes, the rest in 32-bit lanes."""
+
+    #: One of the two buffers of each queue.
+    staged_in: int
+    staged_out: int
+    #: The lanes' own numbers.
+    iota: int
+    #: One register of a tile, of one side of a level, and of one state for each output.
+    tile: int
+    operand: int
+    slot: int
+    #: The binary counter has `levels` states with registers of this size.
+    cache_slot: int
+    levels: int
+    #: Temporaries, shared by lift, combine and finish.
+    pool: int
+
+    def total_bytes(self, words: int) -> int:
+        tree = self.levels * self.cache_slot + 3 * self.slot + 2 * self.operand + self.tile
+        return 2 * (self.staged_in + self.staged_out) + 4 * (self.iota + self.pool + words * tree)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    launch: Launch
+    shape: Shape
+    split: Split
+    #: Tiles' worth of outputs. A task is one block of one group.
+    groups: int
+    buffers: Buffers
+    inputs: tuple[Input, ...]
+    outputs: tuple[Output, ...]
+    #: With strides in bytes. Tiles lie along the last kept axis.
+    kept: tuple[Axis, ...]
+    reduced: tuple[Axis, ...]
+
+    @property
+    def tasks(self) -> int:
+        return self.groups * self.split.blocks
+
+    @property
+    def axis_room(self) -> int:
+        """The axes that the kernel is built for; nearly every plan shares the smallest build."""
+        return max(8, ceil_pow2(len(self.kept) + len(self.reduced)))
+
+    def pack(self, elements: int) -> bytes:
+        """`Tiling` of device/tiling.h, for a range that stands for this many elements."""
+        launch, shape = self.launch, self.shape
+        minor = shape.width if shape.columns else shape.depth
+        last_unit = elements - (launch.length - 1) * launch.unit
+        if not launch.program.uses_counts:
+            last_unit = launch.unit
+        # A product and a shift divide any number below 2 * _MAX_LANES by `run`, within 32 bits.
+        run = min(shape.depth, self.reduced[-1].size)
+        run_shift = _MAX_LANES.bit_length() + (run - 1).bit_length()
+        axes = [(axis.size, *axis.strides) for axis in self.kept + self.reduced]
+        fields = [
+            *(shape.columns, shape.width, shape.depth, minor.bit_length() - 1),
+            *(self.groups, self.split.block, self.split.blocks),
+            *(launch.start, launch.length, launch.count, launch.unit, last_unit, launch.index_base),
+            *(run, ceil_div(1 << run_shift, run), run_shift, len(self.kept), len(self.reduced)),
+            *self.buffers,
+            *(launch.params or [0]),
+            *itertools.chain(*self.inputs, *self.outputs, *axes),
+            *[0] * len(axes[0]) * (self.axis_room - len(axes)),
+        ]
+        return struct.pack(f"{len(fields)}Q", *(field % 2**64 for field in fields))
+
+
+def tile(launch: Launch, chip: Chip, *, splits: bool = True) -> Tiling:
+    """The largest tiles that fit. If they split the range, the outputs are the blocks' states.
+
+    Those are laid out for `launch.merging(split, blocks_first=True)`.
+    """
+    plan, room = launch.plan, chip.buffer_bytes - _SELECT_BYTES
+    along = len(plan.kept) - 1
+    if plan.kept[along].size * launch.length < _SMALL_LANES:
+        along = max(reversed(range(len(plan.kept))), key=lambda k: plan.kept[k].size)
+    words = lower(launch.program).words
+    limits = chip.limits if splits else replace(chip.limits, width=1)
+    for shape in _shapes(launch, chip, plan.kept[along].size):
+        tiling = _lay_out(launch, limits, shape, along)
+        needed = tiling.buffers.total_bytes(words)
+        if needed <= room and tiling.buffers.iota <= _MAX_LANES:
+            return tiling
+    raise BufferOverflow(f"its smallest tile takes {needed} bytes of a Unified Buffer of {room}")
+
+
+def _shapes(launch: Launch, chip: Chip, outputs: int) -> Iterator[Shape]:
+    """Tiles from the largest to the smallest."""
+    plan, length = launch.plan, ceil_pow2(launch.length)
+    sizes = [_MAX_LANES >> k for k in range(_MAX_LANES.bit_length())]
+    inner = plan.pattern.endswith("A")
+    if inner and outputs >= _MIN_COLUMNS:
+        for lanes in sizes[: sizes.index(REPEAT_LANES) + 1]:
+            width = min(ceil_pow2(outputs), _MAX_COLUMNS, max(_COLUMNS, lanes // length))
+            # The cache grows with the width, so a small tile must also be a narrow one.
+            width = min(width, lanes // min(length, _MIN_COLUMNS))
+            yield Shape(True, width, min(length, lanes // width))
+    for lanes in sizes:
+        # A few columns share a tile, so that their rows are read once.
+        together = min(ceil_pow2(outputs), _MIN_COLUMNS, lanes) if inner else 1
+        depth = min(length, lanes // together)
+        share = max(ceil_div(plan.outputs, chip.cores), _SMALL_LANES // depth, together)
+        yield Shape(False, min(outputs, lanes // depth, share), depth)
+
+
+def _lay_out(launch: Launch, limits: Limits, shape: Shape, along: int) -> Tiling:
+    plan, program = launch.plan, launch.program
+    outputs = plan.kept[along].size
+    groups = plan.outputs // outputs * ceil_div(outputs, shape.width)
+    split = launch.split(replace(limits, alignment=shape.depth), groups)
+    first = len(program.inputs)
+    kept = list(plan.kept)
+    if split.blocks > 1:
+        program, stride = program.emitting, 1
+        for k, axis in reversed(list(enumerate(kept))):
+            kept[k] = Axis(axis.size, axis.strides[:first] + (stride,) * len(program.outputs))
+            stride *= axis.size
+    kept.append(kept.pop(along))
+    reduced = [Axis(a.size, a.strides[:first] + (0,) * len(program.outputs)) for a in plan.reduced]
+    sizes = [dtype.itemsize for dtype in program.inputs + program.outputs]
+    kept, reduced = (
+        [Axis(a.size, tuple(n * size for n, size in zip(a.strides, sizes, strict=True))) for a in x]
+        for x in (kept, reduced)
+    )
+
+    walk = Walk(outputs, reduced[-1].size, len(reduced) > 1, launch.start)
+    inputs, staged_in = [], 0
+    for k, dtype in enumerate(program.inputs):
+        strides = kept[-1].strides[k], reduced[-1].strides[k]
+        input, size = stage_input(dtype, *strides, shape, walk, staged_in)
+        inputs.append(input)
+        staged_in += size
+    results, staged_out = [], 0
+    for k, dtype in enumerate(program.outputs, first):
+        block_stride = plan.outputs * dtype.itemsize
+        output, size = stage_output(dtype, kept[-1].strides[k], block_stride, shape, staged_out)
+        results.append(output)
+        staged_out += size
+
+    code = lower(program)
+    operand = max(round_up(shape.lanes // 2, REPEAT_LANES), shape.slot)
+    packing = max(
+        shape.slot, *(round_up(shape.width * o.pitch // 4, REPEAT_LANES) for o in results)
+    )
+    promoted = sum(ceil_div(i.bytes, 4) for i in inputs if i.format or not i.direct)
+    lifting = promoted + max(program.uses_index + code.lift.temporaries, *map(_gathering, inputs))
+    padding = 3 if code.sums and not shape.columns and launch.length % shape.depth else 0
+    buffers = Buffers(
+        staged_in=staged_in,
+        staged_out=staged_out,
+        iota=max(shape.lanes, packing),
+        tile=shape.lanes,
+        operand=operand,
+        slot=shape.slot,
+        cache_slot=round_up(shape.width, 8),
+        levels=(ceil_div(min(split.block, launch.length), shape.depth) - 1).bit_length(),
+        pool=max(
+            max(lifting, padding) * shape.lanes,
+            code.combine.temporaries * operand,
+            2 * len(results) * shape.slot + max(code.finish.temporaries * shape.slot, 2 * packing),
+        ),
+    )
+    return Tiling(
+        replace(launch, program=program),
+        shape,
+        split,
+        groups,
+        buffers,
+        tuple(inputs),
+        tuple(results),
+        tuple(kept),
+        tuple(reduced),
+    )
+
+
+def _gathering(input: Input) -> int:
+    """The registers that `Promote` in device/load.h works in."""
+    return 0 if input.direct else 5 if input.run_pitch else 2
