@@ -43,6 +43,8 @@ def check_number(name: str, argument: str, value: Any) -> float:
 
 def check_dims(name: str, dims: Any, rank: int, empty_means_all: bool = True) -> tuple[int, ...]:
     """The reduced dims, ascending. A 0-d tensor takes dim 0 or -1 and has none to reduce."""
+    if type(dims) is int and -rank <= dims < rank:
+        return (dims % rank,)
     listed = list(dims) if isinstance(dims, (tuple, list)) else [dims]
     if dims is None or (not listed and empty_means_all):
         return tuple(range(rank))

@@ -25,5 +25,5 @@ class Call:
 
     def result_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         if self.keepdim:
-            return tuple(1 if dim in self.dims else size for dim, size in enumerate(shape))
-        return tuple(size for dim, size in enumerate(shape) if dim not in self.dims)
+            return tuple([1 if dim in self.dims else size for dim, size in enumerate(shape)])
+        return tuple([size for dim, size in enumerate(shape) if dim not in self.dims])

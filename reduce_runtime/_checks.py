@@ -29,10 +29,13 @@ def check_call(
     """The arguments of `_gate.run`. Inputs stay unbroadcast, so that their gradients are ours."""
     name = signature.reduction.name
     inputs = (input, *others)
-    for tensor in inputs:
+    check_tensor(name, "input", input)
+    shape = input.shape
+    for tensor in others:
         check_tensor(name, "input", tensor)
         _check_device(name, "another input", tensor, input)
-    shape = torch.broadcast_tensors(*inputs)[0].shape if others else input.shape
+    if others and (is_compiling() or any(tensor.shape != shape for tensor in others)):
+        shape = torch.broadcast_tensors(*inputs)[0].shape
     if where is not None:
         _check_mask(name, where, input)
         inputs = (input, where)
@@ -68,8 +71,8 @@ def _check_mask(name: str, mask: Any, input: torch.Tensor) -> None:
     _check_device(name, "where", mask, input)
     if mask.dtype != torch.bool:
         raise RuntimeError(f"{name}(): where must be a bool tensor, got {mask.dtype}; use .bool()")
-    sizes = zip(reversed(mask.shape), reversed(input.shape), strict=False)
-    if mask.dim() > input.dim() or any(size != 1 and size != full for size, full in sizes):
+    extra = input.dim() - mask.dim()
+    if extra < 0 or any(n != 1 and n != input.shape[extra + d] for d, n in enumerate(mask.shape)):
         raise RuntimeError(
             f"{name}(): where has shape {tuple(mask.shape)}, which does not broadcast to the "
             f"input's {tuple(input.shape)}"

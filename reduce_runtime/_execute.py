@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 import torch
 
@@ -19,15 +20,26 @@ from reduce_runtime._program import Program, extremes
 from reduce_runtime._specialize import Source, Specialized, specialize
 from reduce_runtime._warn import warn
 
+#: Each input's dtype, and whether it is lazily conjugated and negated.
+_Flags: TypeAlias = tuple[tuple[torch.dtype, bool, bool], ...]
+
 _warned: set[tuple[str, str]] = set()
 
 
 def specialized(call: Call, inputs: Tensors) -> Specialized:
-    values = inputs[:-1] if call.masked else inputs
-    sources = tuple([Source(x.dtype, x.is_conj(), x.is_neg(), call.dtype) for x in values])
+    return _specialized(call, _flags(inputs))
+
+
+def _flags(inputs: Tensors) -> _Flags:
+    return tuple([(x.dtype, x.is_conj(), x.is_neg()) for x in inputs])
+
+
+@functools.lru_cache(maxsize=1024)
+def _specialized(call: Call, flags: _Flags) -> Specialized:
+    sources = tuple(Source(*source, call.dtype) for source in flags)
     if call.masked:
-        reduction = _masks.masked(call.reduction, call.dtype or inputs[0].dtype)
-        return specialize(reduction, (*sources, Source(torch.bool)))
+        reduction = _masks.masked(call.reduction, call.dtype or sources[0].dtype)
+        return specialize(reduction, (*sources[:-1], Source(torch.bool)))
     return specialize(call.reduction, sources)
 
 
@@ -52,7 +64,7 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 def has_memory(tensor: torch.Tensor) -> bool:
     """False for a tensor whose storage was freed or shrunk under it, as sharded training does."""
-    reach = span(tensor.shape, tensor.stride())
+    reach = tensor.numel() if tensor.is_contiguous() else span(tensor.shape, tensor.stride())
     needed = (tensor.storage_offset() + reach) * tensor.element_size()
     return not reach or (tensor.data_ptr() != 0 and tensor.untyped_storage().nbytes() >= needed)
 
@@ -150,29 +162,45 @@ def execute(call: Call, inputs: Tensors, out: Tensors | None = None) -> tuple[to
             raise RuntimeError(
                 f"{name}(): {argument}'s storage is smaller than its shape; was it freed?"
             )
-    if len(inputs) > 1:
+    if len(inputs) > 1 and len({x.shape for x in inputs}) > 1:
         inputs = torch.broadcast_tensors(*inputs)
-    typed, first = specialized(call, inputs), inputs[0]
-    if call.masked and not typed.program.order_free:
-        inputs = _masks.pack(first, inputs[1], call.dims)
-        typed = specialized(call, inputs)  # packing resolves the lazy flags
-    shape = call.result_shape(tuple(first.shape))
+    typed, device = specialized(call, inputs), inputs[0].device
+    shape = call.result_shape(inputs[0].shape)
     if out is not None:
-        _out.check(name, out, typed.results, first.device)
-    direct = out is not None and _out.writable(out, shape, inputs)
-    results = (
-        tuple(out)
-        if out is not None and direct
-        else tuple(torch.empty(shape, dtype=d, device=first.device) for d in typed.results)
-    )
-    sources, targets = operands(inputs), operands(results)
-    params = encode_params(typed.program, call.params)
-    launch = Launch.over(typed.program, sources, targets, call.dims, params=params)
-    prepare(launch, call.backend)(sources, targets)
-    if out is None:
-        return results
+        _out.check(name, out, typed.results, device)
+    if out is not None and _out.writable(out, shape, inputs):
+        results, direct = tuple(out), True
+    else:
+        results = tuple([torch.empty(size=shape, dtype=d, device=device) for d in typed.results])
+        direct = False
+    if call.masked and not typed.program.order_free:
+        for packed, part in _masks.packed_slabs(inputs[0], inputs[1], results[0], call.dims):
+            # Packing may resolve the lazy flags.
+            _run(call, specialized(call, packed).program, packed, [part])
+    else:
+        _run(call, typed.program, inputs, results)
     if direct:
         for result in results:
             torch.autograd.graph.increment_version(result)
-        return results
-    return _out.fill(name, out, results)
+    return results if direct or out is None else _out.fill(name, out, results)
+
+
+def _run(call: Call, program: Program, inputs: Tensors, results: Tensors) -> None:
+    sources, targets = operands(inputs), operands(results)
+    strides = tuple([x.stride() for x in sources]), tuple([x.stride() for x in targets])
+    launch = _strided_launch(call, program, sources[0].device, sources[0].shape, *strides)
+    prepare(launch, call.backend)(sources, targets)
+
+
+@functools.lru_cache(maxsize=1024)
+def _strided_launch(
+    call: Call,
+    program: Program,
+    device: torch.device,
+    shape: torch.Size,
+    input_strides: tuple[tuple[int, ...], ...],
+    result_strides: tuple[tuple[int, ...], ...],
+) -> Launch:
+    launch = fresh_launch(call, program, device, tuple(shape), input_strides)
+    outputs = tuple(spread(strides, len(shape), call.dims) for strides in result_strides)
+    return replace(launch, output_strides=outputs)

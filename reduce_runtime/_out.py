@@ -48,6 +48,8 @@ def _overlaps_itself(tensor: torch.Tensor) -> bool:
 
 
 def _extent(tensor: torch.Tensor) -> range:
+    if tensor.is_contiguous():
+        return range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)
     last = sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
     return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
 

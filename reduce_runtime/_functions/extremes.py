@@ -61,9 +61,8 @@ def aminmax(
     """amin and amax in one pass."""
     if aliases:
         dims, keepdim = resolve_aliases("aminmax", dims, keepdim, aliases)
-    return torch.return_types.aminmax(
-        apply(SIGNATURES["aminmax"], input, dims, keepdim, None, (), out, backend)
-    )
+    low, high = apply(SIGNATURES["aminmax"], input, dims, keepdim, None, (), out, backend)
+    return torch.return_types.aminmax((low, high))
 
 
 def argmax(
@@ -136,7 +135,7 @@ def max(
 ) -> Any:
     """The largest element; with `dims`, values and indices; with a tensor, elementwise."""
     results = _search("max", input, dims, keepdim, other, out, backend, aliases)
-    return results[0] if len(results) == 1 else torch.return_types.max(results)
+    return results[0] if len(results) == 1 else torch.return_types.max((results[0], results[1]))
 
 
 @overload
@@ -179,7 +178,7 @@ def min(
 ) -> Any:
     """The smallest element; with `dims`, values and indices; with a tensor, elementwise."""
     results = _search("min", input, dims, keepdim, other, out, backend, aliases)
-    return results[0] if len(results) == 1 else torch.return_types.min(results)
+    return results[0] if len(results) == 1 else torch.return_types.min((results[0], results[1]))
 
 
 def _search(
@@ -211,7 +210,10 @@ def _paired(name: str, input: Tensor, other: Tensor) -> Tensor:
     """Both tensors along a new dim: torch.maximum's zeros and NaNs differ between devices."""
     check_tensor(name, "input", input)
     check_tensor(name, "other", other)
-    dtype = torch.result_type(input, other)
+    dtype = input.dtype
+    if other.dtype != dtype:  # torch.result_type, which dynamo cannot trace
+        a, b = (x.new_zeros((0,) if x.dim() else ()) for x in (input, other))
+        dtype = (a * b).dtype
     device = other.device if input.is_cpu else input.device
     pair = [x.to(device if x.is_cpu and not x.dim() else x.device, dtype) for x in (input, other)]
     return torch.stack(torch.broadcast_tensors(*pair))

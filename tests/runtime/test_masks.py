@@ -87,6 +87,15 @@ def test_special_values_do_not_feel_the_padding(name, dtype):
         assert_same_bits(function(padded, 1, where=torch.arange(11) % 4 == 1), function(x, 1))
 
 
+@pytest.mark.parametrize(("dims", "keepdim"), [((2,), False), ((0, 2), False), ((0,), True)])
+def test_a_large_input_is_packed_in_slabs(dims, keepdim, monkeypatch):
+    x, mask = values((5, 7, 19)), values((5, 7, 19), torch.bool)
+    mask[:, :3] = torch.arange(19) < 11  # some slabs need no packing
+    monkeypatch.setattr("reduce_runtime._masks._CPU_SLAB", 300)
+    got = rr.mean(x, dims, keepdim, where=mask, backend="reference")
+    assert_same_bits(got.squeeze(), selected_alone("mean", x, dims, mask))
+
+
 def test_dtype_keepdim_and_out_go_with_a_mask():
     x, mask = values((4, 9), torch.int32), torch.arange(9) % 2 == 1
     out = torch.empty(0, dtype=torch.float64)
