@@ -1,8 +1,7 @@
 """The fixed list of cases.
 
-A run's time goes to compiling, once for each reduction, dtype and way of walking memory. So every
-reduction meets every dtype in one walk, and a few representative programs meet every length,
-pattern and view.
+Every reduction meets every dtype along rows and along columns. Kernels know no reduction by name,
+so a few representative programs stand for the rest at every length, pattern and view.
 """
 
 from __future__ import annotations
@@ -16,7 +15,7 @@ from torch import bfloat16, float16, float32, float64, int8, int32, int64, uint8
 
 from reduce_conformance.bits import dtype_name
 from reduce_conformance.case import OPERATIONS, Case
-from reduce_conformance.operations import DTYPES, FAMILY, LONG, ONE_DIM
+from reduce_conformance.operations import FAMILY, LONG, ONE_DIM
 from reduce_conformance.values import SPECIAL_ROWS
 from reduce_runtime.plugin import Limits
 
@@ -121,11 +120,9 @@ def _every_operation() -> Iterator[Case]:
         for dtype in () if operation in LONG else operation.dtypes:
             if name.startswith(("scalar.", "convert.")):
                 yield Case(name, dtype, _SCALAR_AXES, "edges")
-            elif dtype == float32 and not name.startswith("cast."):
-                for columns in (False, True):
-                    yield from (replace(c, varied=True) for c in _pair(name, dtype, columns))
             else:
-                yield from _pair(name, dtype, columns=(len(name) + DTYPES.index(dtype)) % 2 == 1)
+                for ordinary, special in (_pair(name, dtype), _pair(name, dtype, columns=True)):
+                    yield from (replace(ordinary, varied=True), special)
 
 
 def _full() -> Iterator[Case]:

@@ -20,7 +20,7 @@ from reduce_conformance.case import Case
 from reduce_conformance.trial import Trial
 
 PATH = Path(__file__).with_name("digests.txt")
-_HEADER = "# Format 1: operation/dtype, then for each case 6 hex digits of its id's hash and 8 of its digest."
+_HEADER = "# Format 1: operation/dtype, then per case 6 hex digits of SHA-256(id), 8 of its digest."
 _KEY, _DIGEST = 6, 8
 
 _Key = tuple[str, str]

@@ -6,6 +6,7 @@ Sums and products of floats are exact here. Quotients, roots and logarithms have
 from __future__ import annotations
 
 import decimal
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ _EXACT = decimal.Context(prec=100_000)
 _CLOSE = decimal.Context(prec=40)
 #: Elements to take from one case. Its first row is taken whole, unless it is 32 times as long.
 _ELEMENTS, _COSTLY_ELEMENTS = 2400, 64
-_COSTLY = ("logsumexp", "prod", "vector_norm.3")
+_COSTLY = ("logsumexp", "logsumexp.where", "prod", "vector_norm.3")
 
 #: The real and imaginary parts of a row, or its one part.
 _Parts = list[list[Decimal]]
@@ -103,7 +104,7 @@ def _norm(x: _Parts, order: float) -> list[_Truth]:
         return [_relative(max(sizes) if order > 0 else min(sizes), 2 * (len(x) - 1))]
     value = _CLOSE.power(_total(size ** int(order) for size in sizes), _CLOSE.divide(1, int(order)))
     if order != 1 and value:
-        units += 2 * abs(math.log(value)) + 2  # once into the powers, and once back
+        units += max(abs(math.log(size)) for size in sizes if size)
     return [_relative(value, units)]
 
 
@@ -168,6 +169,14 @@ def _shares(
     operation: str, rows: list[list[Any]], results: list[Any], dtype: torch.dtype
 ) -> Iterator[float]:
     """For one output, each result's error as a share of what is allowed."""
+    if operation.endswith(".where"):
+        operation, rows = operation.removesuffix(".where"), [list(itertools.compress(*rows))]
+    elif operation == "nansum":
+        rows = [[v if v == v else type(v)() for v in rows[0]]]
+    elif operation == "nanmean":
+        rows = [[v for v in rows[0] if v == v]]
+    if not rows[0] or (operation == "logsumexp" and dtype.is_complex):
+        return
     if operation in _UNROUNDED:
         for want, got in zip(_UNROUNDED[operation](rows[0]), results, strict=True):
             yield 0 if want == got or (want != want and got != got) else math.inf
@@ -198,7 +207,7 @@ def _shares(
 def error(trial: Trial, outputs: Sequence[Tensor]) -> float | None:
     """The worst error in the first rows, as a share of its bound. None where no bound applies."""
     name, first = trial.operation, trial.inputs[0]
-    if name not in _ROUNDED | _UNROUNDED or not first.numel():
+    if name.removesuffix(".where") not in _ROUNDED | _UNROUNDED or not first.numel():
         return None
     length = math.prod(first.shape[dim] for dim in trial.dims)
     budget = _COSTLY_ELEMENTS if name in _COSTLY else _ELEMENTS

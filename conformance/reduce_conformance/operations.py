@@ -22,8 +22,7 @@ SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
 UNSIGNED = (torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 DTYPES = (*FLOATS, *COMPLEX, *SIGNED, *UNSIGNED, torch.bool)
 
-_REAL = tuple(dtype for dtype in DTYPES if not dtype.is_complex)
-_ORDERED = tuple(dtype for dtype in _REAL if dtype != torch.uint64)
+_ORDERED = tuple(dtype for dtype in DTYPES if not dtype.is_complex)
 _INEXACT = (*FLOATS, *COMPLEX)
 
 #: Each public reduction, and the dtypes that it takes.
@@ -31,12 +30,12 @@ FAMILY = {
     "sum": DTYPES,
     "mean": _INEXACT,
     "prod": DTYPES,
-    "nansum": _REAL,
-    "nanmean": FLOATS,
+    "nansum": DTYPES,
+    "nanmean": _INEXACT,
     **dict.fromkeys(("amax", "amin", "aminmax", "max", "min", "argmax", "argmin"), _ORDERED),
     **dict.fromkeys(("any", "all", "count_nonzero"), DTYPES),
     **dict.fromkeys(("var", "std", "var_mean", "std_mean"), _INEXACT),
-    "logsumexp": _REAL,
+    "logsumexp": DTYPES,
     "vector_norm": _INEXACT,
     "vecdot": _INEXACT,
 }

@@ -153,7 +153,10 @@ _FIRST_INDEX = 2**32 - 37
 
 
 def _serving(name: str, device: torch.device, *programs: Program) -> Backend:
-    return [_registry.choose(name, device, program)[0] for program in programs][0]
+    """The backend of this name. It raises, as a public call does, if it declines a program."""
+    for program in programs:
+        backend, _ = _registry.choose(name, device, program)
+    return backend
 
 
 def _kept(x: Tensor, dims: Dims) -> list[int]:

@@ -65,7 +65,7 @@ class Run:
 
     @property
     def problem(self) -> str | None:
-        """Why this is no pass, or None. torch's operators promise nothing, so they need only run."""
+        """Why this is no pass, or None. torch promises nothing, so it need only run."""
         counts = tally(self.results)
         if self.absent:
             return f"not available: {self.absent}"

@@ -27,7 +27,7 @@ from reduce_conformance.trial import Fault, Target
 from reduce_conformance.workers import Worker
 from reduce_runtime.plugin import Backend
 
-TIMEOUT = 300
+TIMEOUT = 180
 DTYPE_NAMES = tuple(map(dtype_name, DTYPES))
 _EXAMPLES = 3
 
@@ -98,14 +98,20 @@ def run_case(case: Case, target: Target, worker: Worker, required: Required) -> 
         result = worker.call(checks.check, case, target)
     except Fault as fault:
         return Result(case.id, "fail", failed={fault.check: fault.reason})
-    if result.failed.keys() & {"exception", "guards"}:
-        worker.stop()  # its memory or its device context may be spoiled
+    if "exception" in result.failed:
+        worker.stop()  # a device's errors can stick to its context
     return required.judge(result)
 
 
-def with_example(case: Case, result: Result, target: Target, worker: Worker) -> Result:
+def with_example(
+    case: Case, result: Result, target: Target, worker: Worker, shown: set[str]
+) -> Result:
+    """Shrink the first failure of each of a few reductions. `shown` keeps track of which."""
     if result.failed.keys() <= {"required", "reference", "error"} or target.backend is None:
         return result
+    if len(shown) == _EXAMPLES or case.reduction in shown:
+        return result
+    shown.add(case.reduction)
     return replace(result, example=shrink(case, target, worker))
 
 
@@ -143,11 +149,7 @@ def run_cases(
     try:
         list(pool.map(run_group, sorted(groups.values(), key=len, reverse=True)))
         shown: set[str] = set()
-        for case in cases:
-            if len(shown) < _EXAMPLES and case.reduction not in shown:
-                results[case.id] = with_example(case, results[case.id], target, workers[0])
-                if results[case.id].example:
-                    shown.add(case.reduction)
+        return [with_example(case, results[case.id], target, workers[0], shown) for case in cases]
     except BaseException:
         stopping.set()
         for worker in workers:
@@ -157,7 +159,6 @@ def run_cases(
         pool.shutdown()
         for worker in workers:
             worker.stop()
-    return [results[case.id] for case in cases]
 
 
 def make_report(corpus: str, runs: list[Run]) -> Report:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from reduce_conformance.report import Result, Run, tally
@@ -53,22 +54,28 @@ def worst_error(results: list[Result]) -> str:
     return "" if worst is None else "unbounded" if worst >= 1e30 else f"{worst:.3g}"
 
 
-def native_rows(run: Run) -> dict[str, NativeRow]:
+def by_reduction(results: Iterable[Result]) -> dict[str, list[Result]]:
     grouped = defaultdict(list)
-    for result in run.results:
-        if result.outcome != "unsupported":
-            grouped[result.cell[0]].append(result)
+    for result in results:
+        grouped[result.cell[0]].append(result)
+    return grouped
+
+
+def native_rows(run: Run) -> dict[str, NativeRow]:
     rows = {}
-    for reduction, results in grouped.items():
+    ran = (result for result in run.results if result.outcome != "unsupported")
+    for reduction, results in by_reduction(ran).items():
         counts = Counter(check for result in results for check in result.failed)
         moved = tuple(counts[check] for check in MOVES)
         rows[reduction] = NativeRow(len(results), counts["bits"], moved, worst_error(results))
     return rows
 
 
-def moving(run: Run) -> list[Result]:
-    """The cases whose bits depend on the batch, the layout or the threads."""
-    return [result for result in run.results if result.failed.keys() & set(MOVES)]
+def findings(run: Run) -> list[Result]:
+    """The failures. For torch, the cases whose bits depend on the batch, layout or threads."""
+    if run.kind == "native":
+        return [result for result in run.results if result.failed.keys() & set(MOVES)]
+    return [result for result in run.results if result.failed]
 
 
 def declined(run: Run) -> list[tuple[str | None, int]]:
@@ -82,8 +89,8 @@ def verdict(run: Run) -> str:
     if run.kind == "native" and not run.problem:
         other = sum("bits" in result.failed for result in run.results)
         return (
-            f"of {len(run.results) - counts['unsupported']:,} cases, {len(moving(run)):,} change "
+            f"of {len(run.results) - counts['unsupported']:,} cases, {len(findings(run)):,} change "
             f"with the batch, layout or threads, and {other:,} differ from the reference"
         )
-    text = f"{counts['pass']:,} passed, {counts['fail']:,} failed, {counts['unsupported']:,} unsupported"
+    text = "{pass:,} passed, {fail:,} failed, {unsupported:,} unsupported".format_map(counts)
     return text if counts["pass"] or counts["fail"] else f"{text}: nothing was checked"

@@ -66,9 +66,8 @@ def show(run: Run, console: Console) -> None:
     console.print(f"\n{run.backend} ({run.kind}) on {run.device}", style="bold")
     if details:
         console.print(details, style="dim")
-    listed = [result for result in run.results if result.failed]
+    listed = summary.findings(run)
     if run.kind == "native":
-        listed = summary.moving(run)
         console.print(_native(run), soft_wrap=False)
     elif run.results:
         console.print(_matrix(run), soft_wrap=False)

@@ -75,7 +75,10 @@ class Trial:
         return cls(case.operation, case.inputs(), case.dims, case.layout, case.out, 3, second)
 
     def expected(self) -> tuple[Tensor, ...]:
-        return _tensors(OPERATIONS[self.operation].call(self.inputs, self.dims, None, "reference"))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # as of a variance with no degrees of freedom
+            call = OPERATIONS[self.operation].call
+            return _tensors(call(self.inputs, self.dims, None, "reference"))
 
     def run(self, target: Target, like: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """The target's outputs, on the CPU. They have the shapes and dtypes of `like`."""

@@ -56,7 +56,7 @@ class Worker:
         return self._receive(self.timeout)
 
     def _start(self) -> None:
-        _CONTEXT.set_forkserver_preload(["reduce_conformance.checks"])
+        _CONTEXT.set_forkserver_preload(["reduce_conformance.runner"])
         self._connection, theirs = _CONTEXT.Pipe()
         process = _CONTEXT.Process(target=_serve, args=(theirs, dict(os.environ)))
         process.start()
@@ -79,7 +79,7 @@ class Worker:
             how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
             raise Fault("crash", f"the process died: {how}") from None
         if fault is not None:
-            if fault.check != "bits":
+            if fault.check == "exception":
                 self.stop()
             raise fault
         return value

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import shlex
+import signal
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -168,8 +169,15 @@ def run(arguments: argparse.Namespace) -> int:
         print(*dict.fromkeys(case.id for _, _, cases in planned for case in cases), sep="\n")
         return 0
     console, runs = terminal.plain_console(), []
+    if not (arguments.backend or arguments.device or arguments.native):
+        for backend in rr.backends():
+            if backend.kind == "hardware" and not backend.available:
+                console.print(f"{backend.name} is not checked: {backend.reason}", style="dim")
     for blank, target, cases in planned:
-        runs.append(_execute(blank, target, cases, arguments))
+        try:
+            runs.append(_execute(blank, target, cases, arguments))
+        except KeyboardInterrupt:
+            return 128 + signal.SIGINT
         terminal.show(runs[-1], console)
     finished = runner.make_report(_selection(arguments), runs)
     for path, render in ((arguments.json, report.to_json), (arguments.html, page.to_html)):
