@@ -27,7 +27,7 @@ SMALL = Gpu(multiprocessors=1)
 _MOST_ELEMENTS_FOR_TINY = 320
 
 
-class _Memory:
+class Memory:
     """What one call may touch: the bytes from each tensor's first element to its last."""
 
     def __init__(self, inputs: Tensors, outputs: Tensors) -> None:
@@ -93,7 +93,7 @@ class _Interpreter:
             process.wait()
             connection.close()
 
-    def run(self, request: tuple[Variant, int, tuple[Any, ...]], memory: _Memory) -> None:
+    def run(self, request: tuple[Variant, int, tuple[Any, ...]], memory: Memory) -> None:
         with self.lock:
             self.worker = self.worker or self._start()
             try:
@@ -105,7 +105,7 @@ class _Interpreter:
                 raise
 
 
-def _converse(worker: Connection, request: tuple[Any, ...], memory: _Memory) -> None:
+def _converse(worker: Connection, request: tuple[Any, ...], memory: Memory) -> None:
     worker.send(request)
     while True:
         match worker.recv():
@@ -142,15 +142,15 @@ class CudaSimBackend(TritonBackend):
         return TINY if launch.length * launch.plan.outputs <= _MOST_ELEMENTS_FOR_TINY else SMALL
 
     def load(self, variant: Variant, device: torch.device) -> Grid:
-        def grid(programs: int, memory: _Memory, arguments: tuple[Any, ...]) -> None:
+        def grid(programs: int, memory: Memory, arguments: tuple[Any, ...]) -> None:
             _interpreter.run((variant, programs, arguments), memory)
 
         return grid
 
-    def allocate(self, size: int, device: torch.device, stream: _Memory) -> torch.Tensor:
+    def allocate(self, size: int, device: torch.device, stream: Memory) -> torch.Tensor:
         """Poisoned, so that a state that no program wrote shows."""
         stream.scratch.append(super().allocate(size, device, stream).fill_(0x7B))
         return stream.scratch[-1]
 
     def bind(self, run: Run, device: torch.device) -> Kernel:
-        return lambda inputs, outputs: run(inputs, outputs, _Memory(inputs, outputs))
+        return lambda inputs, outputs: run(inputs, outputs, Memory(inputs, outputs))

@@ -68,6 +68,13 @@ def _elements_per_thread(program: Program) -> int:
     return max(2, min(floor_pow2(1400 // operations), floor_pow2(128 // _words(program)), 64))
 
 
+def _outputs_per_thread(program: Program) -> int:
+    """Likewise for finish. Each result has a register, and two more for its address."""
+    return min(
+        1400 // len(program.finish.nodes), 64 // (_words(program) + 3 * len(program.outputs))
+    )
+
+
 def stride(axis: Axis, program: Program) -> float:
     """How far a step along an axis moves the inputs. One that moves none counts as outermost."""
     return max(axis.strides[: len(program.inputs)]) or math.inf
@@ -147,7 +154,7 @@ def choose_tile(launch: Launch, gpu: Gpu, aligned: bool) -> Tile:
     return Tile(
         warps=gpu.warps,
         columns=columns,
-        rounds=loads // (repeats * run),
+        rounds=min(loads // (repeats * run), floor_pow2(_outputs_per_thread(program) // across)),
         repeats=repeats,
         run=run,
         segments=segments,

@@ -1,0 +1,180 @@
+"""The checks in order, within a time limit. Kernels run in other processes, which may crash."""
+
+from __future__ import annotations
+
+import contextlib
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeAlias
+
+import torch
+
+from reduce_conformance import corpus, runner
+from reduce_conformance.case import Case
+from reduce_conformance.gpu import behaviour, races, speed
+from reduce_conformance.gpu.findings import Finding, Skipped, verdict
+from reduce_conformance.report import Result, tally
+from reduce_conformance.trial import Fault, Target
+from reduce_conformance.workers import Worker
+from reduce_runtime.plugin import Backend
+
+#: The names that `--only` takes.
+PARTS = ("bits", "large", "behaviour", "races", "speed", "corpus")
+
+_LARGE_MEMORY = 30 * 2**30
+
+_Step: TypeAlias = tuple[str, Callable[[str], Sequence[Finding]]]
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Suite:
+    backend: Backend
+    #: The backend that runs the MUSA kernels on the same device.
+    musa: Backend
+    device: str
+    jobs: int
+    #: By `time.monotonic`.
+    deadline: float
+
+    def run(self, parts: Sequence[str]) -> Iterator[Finding]:
+        """Correctness side by side, then each timing alone, then more cases while time lasts."""
+        ours, musa = self.backend, self.musa
+        together: dict[str, list[_Step]] = {
+            "bits": [(f"{b.name} conformance", partial(self._quick, b)) for b in (ours, musa)],
+            "large": [(f"{ours.name} past 32 bits", self._large)],
+            "behaviour": [("behaviour", self._behaviour)],
+            "races": [(f"{b.name} racecheck", partial(self._races, b)) for b in (ours, musa)],
+        }
+        alone: dict[str, list[_Step]] = {
+            "speed": [
+                ("host time", self._host_time),
+                (f"{ours.name} sums", self._speed),
+                (f"{musa.name} sums", self._musa_speed),
+            ],
+            "corpus": [(f"{ours.name} full corpus", self._corpus)],
+        }
+        for phase, threads in ((together, self.jobs), (alone, 1)):
+            steps = [step for part in phase if part in parts for step in phase[part]]
+            pool = ThreadPoolExecutor(threads)
+            try:
+                for findings in pool.map(self._attempt, steps):
+                    yield from findings
+            finally:
+                pool.shutdown(cancel_futures=True)
+
+    def _attempt(self, step: _Step) -> Sequence[Finding]:
+        name, check = step
+        try:
+            return check(name)
+        except Skipped as why:
+            return [Finding(name, "skipped", str(why))]
+        except (_OutOfTime, subprocess.TimeoutExpired):
+            return [Finding(name, "fail", "it did not finish in time; raise --minutes")]
+        except Fault as fault:
+            return [Finding(name, "fail", fault.reason)]
+        except Exception as error:  # the others' results are still wanted
+            return [Finding(name, "fail", f"{type(error).__name__}: {error}")]
+
+    def _left(self) -> float:
+        if (left := self.deadline - time.monotonic()) <= 0:
+            raise _OutOfTime
+        return left
+
+    def _need(self, backend: Backend, gpu: bool = False) -> None:
+        if not backend.available:
+            raise Skipped(f"{backend.name} is not available: {backend.reason}")
+        if gpu and torch.device(self.device).type != "cuda":
+            raise Skipped("it needs a GPU")
+
+    @contextlib.contextmanager
+    def _worker(self) -> Iterator[Worker]:
+        worker = Worker(self._left())
+        try:
+            yield worker
+        finally:
+            worker.stop()
+
+    def _conform(self, name: str, backend: Backend, cases: list[Case], all_of: bool) -> Finding:
+        results: list[Result] = []
+
+        def keep(result: Result) -> None:
+            self._left()
+            results.append(result)
+
+        target, required = Target(backend.name, self.device), runner.Required.parse(["everything"])
+        with contextlib.suppress(_OutOfTime):  # with time to finish, failures come back shrunk
+            results = runner.run_cases(cases, target, required, self.jobs, self._left(), keep)
+        passed = tally(results)["pass"]
+        detail = f"{passed:,} of {len(results):,} cases have the reference's bits"
+        if unreached := len(cases) - len(results):
+            detail += f"; time ran out before {unreached:,} more"
+        if not (results or all_of):
+            raise Skipped("no time was left; raise --minutes")
+        failures = [result for result in results if result.outcome != "pass"]
+        detail += "".join(f"\n{result.id}: {result.failed}" for result in failures[:3])
+        data = {"digests": {result.id: result.digest for result in results}, "failures": failures}
+        return verdict(name, not failures and not (all_of and unreached), detail, data=data)
+
+    def _cases(self, backend: Backend, **tiers: Any) -> list[Case]:
+        return corpus.cases(limits=backend.limits(torch.device(self.device)), **tiers)
+
+    def _quick(self, backend: Backend, name: str) -> list[Finding]:
+        self._need(backend)
+        return [self._conform(name, backend, self._cases(backend, quick=True), all_of=True)]
+
+    def _large(self, name: str) -> list[Finding]:
+        self._need(self.backend, gpu=True)
+        if torch.cuda.get_device_properties(self.device).total_memory < _LARGE_MEMORY:
+            raise Skipped(f"it needs a GPU of {_LARGE_MEMORY >> 30} GiB")
+        small = {case.id for case in corpus.cases(quick=True)}
+        cases = [case for case in corpus.cases(quick=True, large=True) if case.id not in small]
+        alone = replace(self, jobs=1)  # a case takes up to 9 GiB
+        return [alone._conform(name, self.backend, cases, all_of=True)]
+
+    def _corpus(self, name: str) -> list[Finding]:
+        """Compiling for every case can outlast the limit, so this reports how far it got."""
+        self._need(self.backend, gpu=True)
+        return [self._conform(name, self.backend, self._cases(self.backend), all_of=False)]
+
+    def _behaviour(self, name: str) -> list[Finding]:
+        def run(check: Callable[[torch.device], str], name: str) -> list[Finding]:
+            self._need(self.backend, gpu=check in behaviour.ON_CUDA)
+            worker.timeout = self._left()
+            shown = worker.call(behaviour.run, check, self.backend.name, self.device)
+            if isinstance(shown, Skipped):
+                raise shown
+            return [Finding(name, "pass", shown)]
+
+        checks = (*behaviour.ON_CUDA, *behaviour.ANYWHERE)
+        steps = [(check.__name__.replace("_", " "), partial(run, check)) for check in checks]
+        with self._worker() as worker:
+            return [finding for step in steps for finding in self._attempt(step)]
+
+    def _races(self, backend: Backend, name: str) -> list[Finding]:
+        self._need(backend, gpu=True)
+        # A third of the time, so that a slow sanitizer cannot cost the benchmark its turn.
+        return [races.racecheck(name, backend.name, self.device, self._left() / 3)]
+
+    def _host_time(self, name: str) -> list[Finding]:
+        self._need(self.backend, gpu=True)
+        with self._worker() as worker:
+            return [worker.call(speed.host_time, self.backend.name, self.device)]
+
+    def _speed(self, name: str) -> list[Finding]:
+        self._need(self.backend, gpu=True)
+        report = speed.benchmark(self.backend.name, self.device, self._left())
+        sums = speed.judge_sums(name, report, ("long rows", "columns", "everything"), 0.9)
+        return [sums, *speed.judge_against_torch(report)]
+
+    def _musa_speed(self, name: str) -> list[Finding]:
+        self._need(self.musa, gpu=True)
+        report = speed.benchmark(self.musa.name, self.device, self._left(), "--reduction", "sum")
+        return [speed.judge_sums(name, report, ("long rows", "columns"), 0.8)]

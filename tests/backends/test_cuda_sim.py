@@ -1,0 +1,138 @@
+import math
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import reduce_runtime as rr
+from cuda_launches import WITNESS, assert_like_reference, launch_of
+from helpers import assert_same_bits, values
+from reduce_backends.cuda import simulator
+from reduce_backends.cuda.passes import Schedule
+from reduce_runtime import _definitions as definitions
+from reduce_runtime.cli import main
+from reduce_runtime.plugin import program_for
+
+pytest.importorskip("triton")
+
+SIM = simulator.CudaSimBackend()
+TREE = program_for(WITNESS, torch.float32)
+SUM = program_for(definitions.SUM, torch.float32)
+
+
+def check(program, inputs, dims, **options):
+    """Returns the passes that gave the reference's bits."""
+    launch, outputs = launch_of(program, inputs, dims, **options)
+    assert_like_reference(SIM.prepare(launch), launch, inputs, outputs)
+    return Schedule(launch, SIM.gpu(launch), aligned=inputs[0].data_ptr() % 16 == 0).passes
+
+
+def test_quick_conformance():
+    command = ["conform", "--quick", "--backend", "cuda-sim", "--jobs", "1"]
+    assert main([*command, "--require", "everything"]) == 0
+
+
+@settings(max_examples=40)
+@given(st.data())
+def test_any_view_range_and_index_base(data):
+    shape = data.draw(st.lists(st.sampled_from([1, 2, 3, 4, 5, 8]), min_size=2, max_size=3))
+    order = data.draw(st.permutations(range(len(shape))))
+    dims = sorted(data.draw(st.sets(st.sampled_from(order), min_size=1)))
+    offset, step = data.draw(st.sampled_from([(0, 1), (0, 1), (1, 1), (0, 2), (0, 0)]))
+    storage = values((2 * math.prod(shape) + 1,))
+    strides = [step * stride for stride in torch.empty(shape).stride()]
+    x = storage.as_strided(shape, strides, offset).permute(order)
+    length = math.prod(x.shape[dim] for dim in dims)
+    start = data.draw(st.integers(0, length - 1))
+    stop = length - data.draw(st.integers(0, length - start - 1))
+    index_base = data.draw(st.sampled_from([0, 2**31 - 2, 2**50]))
+    program = data.draw(st.sampled_from([TREE, TREE.emitting, SUM]))
+    check(program, [x], dims, start=start, stop=stop, index_base=index_base, count=length + 9)
+
+
+def test_small_inputs_reach_every_path():
+    passes = [
+        *check(TREE, [values((299,))], [0]),
+        *check(TREE, [values((5, 60))], [1]),
+        *check(TREE, [values((37, 8))], [0]),
+        *check(TREE, [values((150, 2))], [1]),
+        *check(TREE, [values((5, 3, 4))], [0, 2]),
+    ]
+    tiles = [one.variant.tile for one in passes]
+    for flag in ("columns", "ragged", "unmasked", "depth"):
+        assert {bool(getattr(tile, flag)) for tile in tiles} == {False, True}, flag
+    for size in ("rounds", "run", "segments", "groups", "spread", "abreast", "vector"):
+        assert {getattr(tile, size) > 1 for tile in tiles} == {False, True}, size
+    assert any(one.fields for one in passes)
+    assert any(one.programs > simulator.TINY.grid for one in passes)
+
+
+@pytest.mark.parametrize("length", [6 * 8 + 3, 7 * 8, 15 * 8 + 1, 16 * 8])
+def test_the_counter_joins_any_number_of_steps(length, monkeypatch):
+    deep = simulator.Gpu(multiprocessors=0, lanes=1, warps=1, loads=2, depth=4)
+    monkeypatch.setattr(SIM, "gpu", lambda launch: deep)
+    (only,) = check(TREE, [values((length,))], [0])
+    assert (only.variant.tile.step, only.variant.tile.depth) == (8, 4)
+
+
+@pytest.mark.parametrize(("shape", "dim"), [((2, 77), 1), ((41, 4), 0), ((1,), 0)])
+def test_consumed_states_count_in_units_with_a_short_last(shape, dim):
+    states = [values(shape, dtype, seed) for seed, dtype in enumerate(TREE.consuming.inputs)]
+    check(TREE.consuming, states, [dim], unit=2**33, count=(shape[dim] - 1) * 2**33 + 5)
+
+
+def test_a_transposed_range_is_read_in_blocks_of_columns():
+    for shape in ((2, 12, 8), (1, 96, 20)):
+        first, *_ = check(SUM, [values(shape).transpose(1, 2)], [1, 2])
+        assert first.variant.tile.columns
+    variance = program_for(definitions.VAR, torch.float32)
+    assert check(variance, [values((12, 8)).T], [0, 1])[0].variant.tile.columns
+
+
+def test_positions_past_32_bits():
+    x = values((1, 3, 5)).expand(2**31, 3, 5)
+    launch, _ = launch_of(SUM, [x], [0, 1, 2], start=15 * 2**30 + 2, stop=15 * 2**30 + 7)
+    total = torch.empty(())
+    SIM.prepare(launch)([x], [total])
+    assert_same_bits(total, rr.sum(x[0].flatten()[2:7], backend="reference"))
+
+
+def test_offsets_past_32_bits():
+    storage = torch.empty(2**32 + 8, dtype=torch.uint8)  # only three pages are ever touched
+    x = storage.as_strided((3, 8), (2**31, 1)).copy_(values((3, 8), torch.uint8))
+    for dims in (0, 1, (0, 1)):
+        assert_same_bits(rr.sum(x, dims, backend="cuda-sim"), x.contiguous().sum(dims))
+
+
+def test_plan_reports_the_split_and_its_scratch():
+    plan = rr.plan(torch.empty(300), backend="cuda-sim")
+    assert plan.blocks == -(-300 // plan.block) > 1
+    assert plan.scratch_bytes >= 4 * plan.blocks
+
+
+def test_a_stray_load_is_reported_and_the_next_call_works():
+    x = values((4, 8))
+    launch, outputs = launch_of(SUM, [x], [1])
+    with pytest.raises(RuntimeError, match=r"a load of .* is outside its tensor"):
+        SIM.prepare(launch)([x[:3]], outputs)
+    check(SUM, [x], [1])
+
+
+def test_threads_take_turns():
+    inputs = [values((3, 9), seed=seed) for seed in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda x: rr.sum(x, 1, backend="cuda-sim"), inputs))
+    assert_same_bits(results, [rr.sum(x, 1, backend="reference") for x in inputs])
+
+
+def test_the_callers_own_triton_is_left_alone():
+    program = """
+import os, sys, torch, reduce_runtime as rr
+assert rr.sum(torch.ones(5), backend="cuda-sim") == 5
+assert "triton" not in sys.modules and "TRITON_INTERPRET" not in os.environ
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
