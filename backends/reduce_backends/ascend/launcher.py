@@ -5,7 +5,9 @@ from __future__ import annotations
 import abc
 import ctypes
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 
 import torch
 
@@ -89,7 +91,7 @@ class Launcher(Backend):
         )
         stages = []
         for tiling in tilings:
-            library = self.load(source.kernel_files(tiling.launch.program, tiling.axis_room))
+            library = self._library(tiling.launch.program, tiling.axis_room)
             cores = min(tiling.tasks, self.chip(device).cores)
             stages.append(self.bind(Stage(label, library, tiling.pack(elements), cores), device))
         if len(stages) == 1:
@@ -104,6 +106,11 @@ class Launcher(Backend):
             merge(states, outputs)
 
         return kernel
+
+    @cached_property
+    def _library(self) -> Callable[[Program, int], ctypes.CDLL]:
+        """Spares each new shape the rendering and hashing of its program's source."""
+        return lru_cache(1024)(lambda program, axes: self.load(source.kernel_files(program, axes)))
 
     def _tilings(self, launch: Launch) -> list[Tiling]:
         """The first launch, and after a split the second, which is never split again."""

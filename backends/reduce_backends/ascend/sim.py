@@ -86,7 +86,8 @@ class ModelBackend(Launcher):
         return found
 
     @cached_property
-    def _model(self) -> dict[str, str | bytes]:
+    def runtime(self) -> dict[str, str | bytes]:
+        """The headers and the object file that take the place of CANN."""
         files = source.model_files()
         arguments = [*_FLAGS, "-O2", "-ftree-vectorize", "-c", "model.cpp"]
         return {**files, "model.o": self.compiler.build(arguments, files)}
@@ -95,7 +96,7 @@ class ModelBackend(Launcher):
         # The work is done in model.o, so the kernel's own code is built for a short wait.
         arguments = [*_FLAGS, "-O0", "-shared", "model.o", "-x", "c++", source.KERNEL]
         kernel = {source.KERNEL: for_host_compiler(files[source.KERNEL])}
-        return self.compiler.load(arguments, {**self._model, **files, **kernel})
+        return self.compiler.load(arguments, {**self.runtime, **files, **kernel})
 
     def bind(self, stage: Stage, device: torch.device) -> Kernel:
         def kernel(inputs: Tensors, outputs: Tensors) -> None:

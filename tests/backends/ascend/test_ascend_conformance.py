@@ -1,0 +1,27 @@
+import pytest
+import torch
+
+from ascend_helpers import ATLAS_A2
+from reduce_backends.ascend.sim import ModelBackend
+from reduce_backends.ascend.tiling import Chip
+from reduce_conformance import corpus
+from reduce_conformance.trial import Trial
+from reduce_runtime import _registry
+from reduce_runtime.cli import main
+
+
+def test_the_quick_corpus():
+    required = [f"--require={dtype}" for dtype in ("float32", "float16", "bfloat16", "int32")]
+    assert main(["conform", "--quick", "--backend", "ascend-sim", "--jobs", "1", *required]) == 0
+
+
+@pytest.mark.parametrize(("chip", "drift"), [(ATLAS_A2, "up"), (Chip(1, 32 * 1024), "down")])
+def test_the_quick_corpus_on_other_chips(chip, drift, monkeypatch):
+    backend = ModelBackend(chip, drift)
+    backend.name = f"ascend-sim-{chip.cores}"
+    installed = (*_registry.backends(), backend)
+    monkeypatch.setattr(_registry, "_installed", lambda: installed)
+    cases = [case for case in corpus.cases(True, limits=chip.limits) if case.dtype != torch.float64]
+    assert len(cases) > 100
+    for case in cases:
+        Trial.of(case).check(backend.name)
