@@ -4,7 +4,6 @@ import importlib
 from typing import TYPE_CHECKING
 
 from reduce_runtime import scalar
-from reduce_runtime._accumulator import Accumulator
 from reduce_runtime._explain import plan
 from reduce_runtime._functions import (
     all,
@@ -75,9 +74,12 @@ __all__ = [
 
 if TYPE_CHECKING:
     from reduce_runtime import distributed as distributed
+    from reduce_runtime._accumulator import Accumulator
 else:
 
     def __getattr__(name: str) -> object:
+        if name == "Accumulator":
+            return importlib.import_module("reduce_runtime._accumulator").Accumulator
         if name == "distributed":  # on first use, since torch may be built without it
             return importlib.import_module("reduce_runtime.distributed")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
