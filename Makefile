@@ -16,6 +16,12 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+conform: $(READY)
+	$(BIN)/reduce-runtime conform
+
+gpu-check: $(READY)
+	$(BIN)/reduce-runtime gpu-check
+
 bench: $(READY)
 	$(BIN)/reduce-runtime bench
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,13 +21,14 @@ from torch.compiler import is_compiling
 
 from reduce_runtime import _execute, _torch
 from reduce_runtime._arguments import Signature
-from reduce_runtime._backend import Tensors
+from reduce_runtime._backend import Kernel, Tensors
 from reduce_runtime._call import Call
 from reduce_runtime._checks import check_call
 from reduce_runtime._registry import chosen
 from reduce_runtime._specialize import Source, specialize
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_SEQUENCES = (tuple, list)
 _INT = frozenset([int])
 
 
@@ -62,21 +65,25 @@ def apply(
     backend: str | None,
 ) -> tuple[Tensor, ...]:
     """Check and run a call of one input. A call seen before skips to its kernel."""
-    plain = is_plain(input)
-    if backend is None and (plain or not is_compiling()):
-        backend = chosen.get()
-    if plain and out is None:
-        key = tuple(dims) if type(dims) is list else dims
-        # 1.0 and True are equal to 1 in a tuple, and must not pass for it.
-        if type(key) is not tuple or _INT.issuperset(map(type, key)):
+    if not is_plain(input):
+        if backend is None and not is_compiling():
+            backend = chosen.get()
+    else:
+        if backend is None:
+            backend = chosen.get()
+        # Only exact ints may be looked up: 1.0 and True are equal to 1, and must not pass for it.
+        kind = type(dims)
+        if out is None and (
+            kind is int or dims is None or (kind in _SEQUENCES and _INT.issuperset(map(type, dims)))
+        ):
             try:
                 shortcut = _shortcuts(
                     signature,
                     input.shape,
                     input.stride(),
                     input.dtype,
-                    input.device,
-                    key,
+                    input.is_cpu or input.device,
+                    tuple(dims) if kind is list else dims,
                     keepdim,
                     dtype,
                     backend,
@@ -86,9 +93,26 @@ def apply(
             except (TypeError, RuntimeError):
                 pass  # bad or unhashable arguments, or no strided memory: the checks below tell
             else:
-                if shortcut and not input.is_neg() and (results := shortcut(input, room)):
+                # The storage may have been freed or shrunk under the tensor.
+                if (
+                    shortcut
+                    and input.storage_offset() * shortcut.width + shortcut.reach <= room
+                    and input.data_ptr()
+                    and not input.is_neg()
+                ):
+                    results = shortcut.allocate()
+                    shortcut.kernel((input,), results)
                     return results
     return run(*check_call(signature, input, dims, keepdim, dtype, params, out, backend))
+
+
+@dataclass(frozen=True, slots=True)
+class _Shortcut:
+    kernel: Kernel
+    allocate: Callable[[], tuple[Tensor, ...]]
+    #: The bytes of an element, and of the whole input.
+    width: int
+    reach: int
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
@@ -97,28 +121,34 @@ def _shortcuts(
     shape: torch.Size,
     strides: tuple[int, ...],
     input_dtype: torch.dtype,
-    device: torch.device,
+    cpu_or_device: Any,
     dims: Any,
     keepdim: Any,
     dtype: Any,
     backend: str | None,
     *params: Any,
-) -> Callable[[Tensor, int], tuple[Tensor, ...] | None] | None:
+) -> _Shortcut | None:
     """All the work of a call that depends on neither addresses nor data, done once."""
+    device = torch.device("cpu") if cpu_or_device is True else cpu_or_device
     call = signature.check(shape, input_dtype, dims, keepdim, dtype, params, backend)
     typed = specialize(call.reduction, (Source(input_dtype, taken_as=call.dtype),))
     if device.type == "meta" or any(d.is_complex for d in (input_dtype, *typed.results)):
         return None
     launch = _execute.fresh_launch(call, typed.program, device, tuple(shape), (strides,))
     kernel = _execute.prepare(launch, backend)
-    reach, width = _execute.span(shape, strides), input_dtype.itemsize
-    result_shape, empty = call.result_shape(tuple(shape)), torch.empty
+    width = input_dtype.itemsize
+    allocate = _allocator(call.result_shape(tuple(shape)), typed.results, device)
+    return _Shortcut(kernel, allocate, width, width * _execute.span(shape, strides))
 
-    def shortcut(input: Tensor, room: int) -> tuple[Tensor, ...] | None:
-        if (input.storage_offset() + reach) * width > room or not input.data_ptr():
-            return None
-        results = tuple([empty(result_shape, dtype=d, device=device) for d in typed.results])
-        kernel((input,), results)
-        return results
 
-    return shortcut
+def _allocator(
+    shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...], device: torch.device
+) -> Callable[[], tuple[Tensor, ...]]:
+    def allocate() -> tuple[Tensor, ...]:
+        return tuple([torch.empty(shape, dtype=dtype, device=device) for dtype in dtypes])
+
+    if device.type != "cpu" or len(dtypes) > 1 or math.prod(shape) > 1024:
+        return allocate
+    # With no keywords to parse, this saves a sixth of a small call.
+    (model,), empty_like = allocate(), torch.empty_like
+    return lambda: (empty_like(model),)

@@ -30,7 +30,8 @@ def key(*parts: object) -> str:
 @functools.cache
 def source_digest(package: ModuleType) -> str:
     """A key part that changes with any source file of a package."""
-    files = sorted(path for path in Path(package.__path__[0]).iterdir() if path.is_file())
+    paths = sorted(Path(package.__path__[0]).rglob("*.*"))
+    files = [path for path in paths if path.is_file() and "__pycache__" not in path.parts]
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 

@@ -1,0 +1,52 @@
+"""What the driver's functions share: one call's frame, and one thread's place in it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from reduce_kernels.llvm.builder import WORD, Code, Int, Number, Record, size_of
+from reduce_kernels.llvm.table import PASSES, Cursor, Operand, Place, Table
+
+
+class Frame(NamedTuple):
+    table: int
+    workspace: int
+    addresses: int  # of each operand's first element
+    # The call's elements stand at tree positions from `position` on. The caller's stack holds
+    # those from `origin` up to there. Both are 0 unless the launch pushes.
+    origin: int
+    position: int
+    cuts: int  # how many blocks the range is split into
+    task: int  # address of the function that runs a task of the current phase
+    tasks: int
+    taken: int  # tasks handed out so far
+
+
+class Worker:
+    """Typed access to all that can be reached from a Place."""
+
+    def __init__(self, code: Code, address: Int) -> None:
+        self.code, self.at = code, address
+        self.place = Record(Place, address)
+        self.table = Record(Table, self.place.table)
+        self.frame = Record(Frame, self.place.frame)
+
+    def operand(self, k: Number) -> Record:
+        return Record(Operand, self.table.at + self.table.operands_at + k * size_of(Operand))
+
+    def cursor(self, k: Number) -> Record:
+        return Record(Cursor, self.at + (size_of(Place) + k * size_of(Cursor)))
+
+    def base(self, k: Number) -> Int:
+        return self.code.load(self.frame.addresses + WORD * k)
+
+    def reduced(self, depth: Number, k: Number) -> tuple[Int, Int]:
+        """A reduced axis's size and its stride in input `k`; depth 0 is the innermost."""
+        table = self.table
+        axis = table.at + table.reduced_at + (table.inputs + 1) * depth * WORD
+        return self.code.load(axis), self.code.load(axis + WORD * (k + 1))
+
+    def run(self, name: str, *arguments: Number) -> None:
+        """Call one of the program's passes."""
+        address = self.code.load(self.table.at + (size_of(Table) + WORD * PASSES.index(name)))
+        self.code.call(address, self.table.at, *arguments)

@@ -1,0 +1,1 @@
+"""What `reduce-runtime bench` measures, and the targets that it judges."""

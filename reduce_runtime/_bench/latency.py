@@ -1,0 +1,61 @@
+"""Costs that do not grow with the input: a small call, the import, and a first call."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+
+import torch
+
+import reduce_runtime as rr
+from reduce_runtime._bench.measure import alternate
+
+# Importing torch leaves a full collection due, which would land in whichever step came next.
+_FRESH_PROCESS = """
+import gc, json, time, torch
+x = torch.ones(8, 768)
+x.sum(1)
+gc.collect()
+marks = [time.perf_counter()]
+import reduce_runtime as rr
+marks.append(time.perf_counter())
+for function in (rr.sum, rr.mean):
+    function(x, 1)
+    marks.append(time.perf_counter())
+print(json.dumps([1e3 * (b - a) for a, b in zip(marks, marks[1:])]))
+"""
+
+
+def _fresh_process(cache: str) -> list[float]:
+    environment = {**os.environ, "REDUCE_RUNTIME_CACHE": cache}
+    return json.loads(
+        subprocess.check_output([sys.executable, "-c", _FRESH_PROCESS], env=environment)
+    )
+
+
+def measure(rounds: int) -> dict[str, float]:
+    x = torch.randn(8, 768)
+    functions = {"ours": rr.sum, "torch": torch.sum}
+    seconds = alternate(functions, itertools.repeat((x, 1)), x.device, 3 * rounds, calls=2000)
+    cold, warm = [], []
+    for _ in range(max(rounds // 5, 1)):
+        with tempfile.TemporaryDirectory() as cache:
+            cold.append(_fresh_process(cache))
+            warm.append(_fresh_process(cache))
+    compiling, cached = (
+        list(map(statistics.median, zip(*runs, strict=True))) for runs in (cold, warm)
+    )
+    return {
+        "small call, us": 1e6 * seconds["ours"],
+        "small call, times torch's": seconds["ours"] / seconds["torch"],
+        "import, ms": cached[0],
+        "first call of a process, compiling, ms": compiling[1],
+        "first call of a process, from the disk cache, ms": cached[1],
+        "first call of another reduction, compiling, ms": compiling[2],
+        "first call of another reduction, from the disk cache, ms": cached[2],
+    }

@@ -1,0 +1,78 @@
+"""`reduce-runtime demo`."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+
+import torch
+
+import reduce_runtime as rr
+from reduce_runtime._bench.cases import ELEMENTS, Case, layouts
+from reduce_runtime._bench.measure import Bench
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """It takes no arguments."""
+
+
+def _with_threads(
+    threads: int, function: Callable[..., torch.Tensor], x: torch.Tensor
+) -> torch.Tensor:
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        return function(x, 1)
+    finally:
+        torch.set_num_threads(before)
+
+
+def _show_bits() -> bool:
+    batch = torch.randn(16, 100_003, generator=torch.Generator().manual_seed(0))
+    by_columns = batch.T.contiguous().T
+
+    def alone(threads: int) -> Callable[..., torch.Tensor]:
+        return lambda sum: torch.cat([_with_threads(threads, sum, row[None]) for row in batch])
+
+    ways: dict[str, Callable[..., torch.Tensor]] = {
+        "in one batch": lambda sum: _with_threads(2, sum, batch),
+        "one row at a time": alone(2),
+        "the same, on 1 thread": alone(1),
+        "the same, on 3 threads": alone(3),
+        "stored by columns": lambda sum: _with_threads(2, sum, by_columns),
+    }
+    print("The sums of the same 16 rows of 100,003 float32 values, on 2 threads unless noted.")
+    print("Shown: the bits of the first sum, and how many of the 16 differ from the top line.\n")
+    print(f"{'':<26}{'torch.sum':<26}reduce_runtime.sum")
+    bits = [[way(sum).view(torch.int32) for sum in (torch.sum, rr.sum)] for way in ways.values()]
+    for name, row in zip(ways, bits, strict=True):
+        cells = [
+            f"{int(got[0]) & 0xFFFFFFFF:08x}  {int((got != top).count_nonzero()):>2} differ"
+            for got, top in zip(row, bits[0], strict=True)
+        ]
+        print(f"{name:<26}{cells[0]:<26}{cells[1]}")
+    return all(torch.equal(ours, bits[0][1]) for _, ours in bits)
+
+
+def _show_speed() -> None:
+    print(f"\nSpeed on {ELEMENTS:,} elements from memory, on {torch.get_num_threads()} threads.\n")
+    print(f"{'':<34}{'torch':>12}{'reduce_runtime':>18}")
+    bench = Bench(torch.device("cpu"), None, [], rounds=5)
+    for reduction, dtype, layout in [
+        ("sum", torch.float32, "long rows"),
+        ("sum", torch.float32, "short rows"),
+        ("sum", torch.float32, "columns"),
+        ("var", torch.float32, "long rows"),
+        ("mean", torch.bfloat16, "long rows"),
+    ]:
+        result = bench.run(Case(reduction, dtype, *layouts(ELEMENTS, layout)))
+        theirs = result.gbps / result.ratio()
+        print(
+            f"{result.case!s:<34}{theirs:>7.1f} GB/s{result.gbps:>13.1f} GB/s{result.ratio():>8.1f}x"
+        )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    steady = _show_bits()
+    _show_speed()
+    return 0 if steady else 1
