@@ -37,8 +37,6 @@ class EmulatorBackend(Launcher):
     """Runs every launch at both warp sizes and in both orders, and requires the same bits."""
 
     name = "musa-sim"
-    device_type = "cpu"
-    kind = "emulation"
 
     def __init__(self, card: Card = SMALL_CARD) -> None:
         super().__init__()

@@ -89,7 +89,6 @@ class GpuBackend(Launcher):
 
 class MusaBackend(GpuBackend):
     name = vendor = "musa"
-    device_type = "musa"
     sdk_search = (("MUSA_HOME", "MUSA_PATH"), "bin/mcc", "/usr/local/musa")
 
     def missing_card(self) -> str | None:
@@ -114,9 +113,6 @@ class MusaBackend(GpuBackend):
 class NvccBackend(GpuBackend):
     name = "musa-nvcc"
     vendor = "cuda"
-    device_type = "cuda"
-    # It runs on a real GPU, but only as a stand-in for a MUSA card, and so only when named.
-    kind = "emulation"
     sdk_search = (("CUDA_HOME", "CUDA_PATH"), "bin/nvcc", "/usr/local/cuda")
 
     @property

@@ -40,8 +40,6 @@ class _Stage:
 class Launcher(Backend):
     """A backend that runs reduce.mu. Each has its own compiler and streams."""
 
-    api_version = 1
-
     def __init__(self) -> None:
         self._entries: dict[tuple[str, source.Variant, torch.device], _Entry] = {}
 
