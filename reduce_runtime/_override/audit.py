@@ -8,7 +8,7 @@ import re
 _KINDS = {
     "attention": r"attention|transformer_encoder",
     "convolution": r"convolution|conv(\dd|_tbc|_transpose|_depthwise|_dilated)",
-    "matmul": r"(^|_)(add|b|addb|badd)?m[mv](_|$)|matmul|linear_combination|_trilinear$|"
+    "matmul": r"m[mv](_|$)|matmul|linear_combination|_trilinear$|"
     r"^(mkldnn_)?linear|rnn|lstm|gru",
     "softmax": r"softmax",
     "fused norm": r"(batch|layer|group|rms|weight)_norm|renorm|powsum",

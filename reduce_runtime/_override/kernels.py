@@ -188,7 +188,7 @@ def _server(
                     with DisableTorchFunction():
                         result = serve(args, kwargs)
                 except (RuntimeError, TypeError, ValueError, IndexError) as error:
-                    why = str(error).partition("\n")[0]
+                    why = str(error).partition("\n")[0].split("(): ", 1)[-1]
                 else:
                     if result is NotImplemented:
                         return original.call_boxed(keyset, *args, **kwargs)

@@ -6,6 +6,7 @@ raise is to decline: torch's kernel then serves the call, or raises an error of 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -24,6 +25,9 @@ NONE, MEAN, SUM = range(3)
 
 
 def _norm(x: Tensor, p: float | None = 2, *args: Any, **kwargs: Any) -> Tensor:
+    if x.is_complex() and p in (math.inf, -math.inf):
+        # It looks for the elements whose abs equals the result, and ours may differ in a bit.
+        raise NotImplementedError("torch's gradient of a complex infinity norm needs its own abs")
     return rr.vector_norm(x, 2 if p is None else p, *args, **kwargs)
 
 
@@ -48,7 +52,7 @@ def _trace(x: Tensor, **kwargs: Any) -> Tensor:
 def _foreach_norm(
     tensors: list[Tensor], ord: float = 2, dtype: Any = None, *, out: None, backend: str
 ) -> list[Tensor]:
-    return [rr.vector_norm(x, ord, dtype=dtype, backend=backend) for x in tensors]
+    return [_norm(x, ord, dtype=dtype, backend=backend) for x in tensors]
 
 
 def _foreach_max(tensors: list[Tensor], *, out: None, backend: str) -> list[Tensor]:
@@ -127,7 +131,7 @@ SPELLINGS: dict[str, Callable[..., Any]] = {
     **{name: getattr(rr, name) for name in _SAME_NAME},
     **{name: _loss(name) for name in _LOSSES},
     **{name: partial(_nll_loss, name) for name in ("nll_loss_forward", "nll_loss2d_forward")},
-    "linalg_vector_norm": rr.vector_norm,
+    "linalg_vector_norm": _norm,
     "linalg_vecdot": rr.vecdot,
     "norm": _norm,
     "dot": _dot,

@@ -26,7 +26,7 @@ def run(call: Call, inputs: Tensors, out: Tensors | None) -> tuple[Tensor, ...]:
     if out is not None and torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
         raise RuntimeError(
             f"{name}(): out= does not support automatic differentiation, but one of the "
-            "arguments requires grad; leave out= away, or call it under torch.no_grad()"
+            "arguments requires grad; call it without out=, or under torch.no_grad()"
         )
     values = list(inputs[:-1] if call.masked else inputs)
     results = operators.REDUCE(

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
 
 from reduce_runtime._torch import derivatives
 from reduce_runtime._torch.derivatives import Site
@@ -26,7 +25,7 @@ def _below_autograd(inputs: Sequence[Tensor], mask: Tensor | None, options: Opti
         return REDUCE(inputs, mask, *options)
 
 
-class Reduce(_SingleLevelFunction):
+class Reduce(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, options: Options, grad_enabled: bool, mask: Tensor | None, *inputs: Tensor
@@ -121,8 +120,10 @@ def _record(inputs: list[Tensor], mask: Tensor | None, *arguments: Any) -> list[
     )
     if not (reverse or forward):
         return _below_autograd(inputs, mask, options)
+    # Past Function.apply, which would start again from the outermost transform.
+    node: Any = super(torch.autograd.Function, Reduce)
     with enable_single_level_autograd_function():
-        return list(Reduce.apply(options, grad_enabled, mask, *inputs))
+        return list(node.apply(options, grad_enabled, mask, *inputs))
 
 
 def register() -> None:

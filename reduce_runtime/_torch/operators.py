@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
 
 from reduce_runtime import _execute
 from reduce_runtime._call import Call
@@ -24,6 +25,7 @@ LIBRARY.define(
     tags=[torch.Tag.pt2_compliant_tag],
 )
 REDUCE = torch.ops.reduce_runtime.reduce.default
+_BATCHED = torch._C.DispatchKeySet(torch.DispatchKey.FuncTorchBatched)
 
 
 class Options(NamedTuple):
@@ -86,20 +88,25 @@ def _fake(inputs: list[Tensor], mask: Tensor | None, *options: Any) -> list[Tens
     return [first.new_empty(call.result_shape(first.shape), dtype=d) for d in typed.results]
 
 
-def _batched(
-    info: Any, in_dims: Any, inputs: list[Tensor], mask: Tensor | None, *arguments: Any
-) -> tuple[list[Tensor], list[int]]:
-    """The batch is one more kept dim, which no result's bits depend on."""
-    pairs = [*zip(inputs, in_dims[0], strict=True), *([] if mask is None else [(mask, in_dims[1])])]
-    tensors = [x.unsqueeze(0) if dim is None else x.movedim(dim, 0) for x, dim in pairs]
-    rank = max(x.ndim for x in tensors)
-    tensors = [x[(slice(None), *[None] * (rank - x.ndim))] for x in tensors]
-    options = Options(*arguments)
-    options = options._replace(dims=[dim + 1 for dim in options.dims])
-    results = REDUCE(tensors[: len(inputs)], None if mask is None else tensors[-1], *options)
-    return results, [0] * len(results)
+@untraced
+def _batched(inputs: list[Tensor], mask: Tensor | None, *arguments: Any) -> list[Tensor]:
+    """The batch is one more kept dim, which no result's bits depend on.
+
+    With torch.library.register_vmap, a Hessian would trip an assertion in torch 2.5.
+    """
+    level, options = _functorch.current_level(), Options(*arguments)
+    pairs = [_functorch._unwrap_batched(x, level) for x in (*inputs, mask) if x is not None]
+    with torch._C._ExcludeDispatchKeyGuard(_BATCHED):
+        if all(dim is None for _, dim in pairs):
+            return REDUCE(inputs, mask, *options)
+        tensors = [x.unsqueeze(0) if dim is None else x.movedim(dim, 0) for x, dim in pairs]
+        rank = max(x.ndim for x in tensors)
+        tensors = [x[(slice(None), *[None] * (rank - x.ndim))] for x in tensors]
+        options = options._replace(dims=[dim + 1 for dim in options.dims])
+        results = REDUCE(tensors[: len(inputs)], None if mask is None else tensors[-1], *options)
+    return [_functorch._add_batch_dim(result, 0, level) for result in results]
 
 
 LIBRARY.impl("reduce", _real, "CompositeExplicitAutograd")
 torch.library.register_fake(REDUCE, _fake, lib=LIBRARY)
-torch.library.register_vmap(REDUCE, _batched, lib=LIBRARY)
+LIBRARY.impl("reduce", _batched, "FuncTorchBatched")

@@ -121,6 +121,15 @@ def test_gradients_agree_with_stock_torch():
         assert_close(dict(gradients()), expected)
 
 
+def test_a_complex_infinity_norm_keeps_its_gradient():
+    x = values((300, 3), torch.complex64).requires_grad_()
+    (expected,) = torch.autograd.grad(x.norm(torch.inf, 1), x, torch.ones(300))
+    with rr.override() as handle:
+        (actual,) = torch.autograd.grad(x.norm(torch.inf, 1), x, torch.ones(300))
+    assert_close(actual, expected)
+    assert [name for name, _ in handle.passed_on] == ["linalg_vector_norm"]
+
+
 def test_the_sum_for_a_broadcast_is_ours():
     bias, g = torch.zeros(131, requires_grad=True), values((300, 131))
     with rr.override(strict=True):
