@@ -23,7 +23,7 @@ from helpers import values
 from reduce_backends.cuda import backend as shared
 from reduce_backends.cuda import device as module
 from reduce_backends.cuda.device import CudaBackend
-from reduce_backends.cuda.simulator import Memory
+from reduce_backends.cuda.worker import Memory
 from reduce_runtime import _definitions as definitions
 from reduce_runtime.plugin import program_for
 

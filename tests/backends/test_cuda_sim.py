@@ -13,6 +13,7 @@ from cuda_launches import WITNESS, assert_like_reference, launch_of
 from helpers import assert_same_bits, values
 from reduce_backends.cuda import simulator
 from reduce_backends.cuda.passes import Schedule
+from reduce_backends.cuda.tiling import TINY, Gpu
 from reduce_runtime import _definitions as definitions
 from reduce_runtime.cli import main
 from reduce_runtime.plugin import program_for
@@ -68,12 +69,12 @@ def test_small_inputs_reach_every_path():
     for size in ("rounds", "run", "segments", "groups", "spread", "abreast", "vector"):
         assert {getattr(tile, size) > 1 for tile in tiles} == {False, True}, size
     assert any(one.fields for one in passes)
-    assert any(one.programs > simulator.TINY.grid for one in passes)
+    assert any(one.programs > TINY.grid for one in passes)
 
 
 @pytest.mark.parametrize("length", [6 * 8 + 3, 7 * 8, 15 * 8 + 1, 16 * 8])
 def test_the_counter_joins_any_number_of_steps(length, monkeypatch):
-    deep = simulator.Gpu(multiprocessors=0, lanes=1, warps=1, loads=2, depth=4)
+    deep = Gpu(multiprocessors=0, lanes=1, warps=1, loads=2, depth=4)
     monkeypatch.setattr(SIM, "gpu", lambda launch: deep)
     (only,) = check(TREE, [values((length,))], [0])
     assert (only.variant.tile.step, only.variant.tile.depth) == (8, 4)

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from reduce_backends.cuda import simulator
+from reduce_backends.cuda.worker import interpreter
 from reduce_conformance import corpus, runner
 from reduce_conformance.gpu import behaviour, races, speed
 from reduce_conformance.gpu.findings import Finding, passed
@@ -83,7 +83,7 @@ class Cuda:
 
     def __init__(self, patch):
         self.busy, self.records, self.current, self.recording = True, True, 0, None
-        launch = simulator._interpreter.run
+        launch = interpreter.run
 
         def run(*arguments):
             if self.recording is not None and self.records:
@@ -92,7 +92,7 @@ class Cuda:
                 launch(*arguments)
 
         stream = SimpleNamespace(synchronize=lambda: None, query=lambda: not self.busy)
-        patch.setattr(simulator._interpreter, "run", run)
+        patch.setattr(interpreter, "run", run)
         for name, value in {
             "Stream": lambda device: stream,
             "stream": contextlib.nullcontext,

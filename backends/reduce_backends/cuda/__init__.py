@@ -1,4 +1,7 @@
-"""`cuda`, which runs Triton kernels on NVIDIA GPUs, and `cuda-sim`, which interprets them."""
+"""`cuda`, which runs Triton kernels on NVIDIA GPUs, and `cuda-sim`, which interprets them.
+
+Every program loads every plugin, so the three modules imported here put off their own imports.
+"""
 
 from reduce_backends.cuda.device import CudaBackend
 from reduce_backends.cuda.simulator import CudaSimBackend

@@ -6,18 +6,21 @@ import abc
 import functools
 import importlib.metadata
 import importlib.util
+import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 
-from reduce_backends.cuda.passes import Pass, Schedule
-from reduce_backends.cuda.tiling import VECTOR_BYTES, Gpu
-from reduce_kernels.triton.variant import Variant
 from reduce_runtime.plugin import Backend, Kernel, Launch, Split, Tensors
 
-#: `grid(programs, stream, arguments)` starts one grid of a kernel.
-Grid: TypeAlias = Callable[[int, Any, tuple[Any, ...]], None]
+if TYPE_CHECKING:
+    from reduce_backends.cuda.passes import Pass
+    from reduce_backends.cuda.tiling import Gpu
+    from reduce_kernels.triton.variant import Variant
+
+#: `grid(inputs, outputs, stream)` starts one grid of a kernel on these addresses.
+Grid: TypeAlias = Callable[[tuple[int, ...], tuple[int, ...], Any], None]
 
 #: `run(inputs, outputs, stream)` starts every pass of a launch.
 Run: TypeAlias = Callable[[Tensors, Tensors, Any], None]
@@ -51,8 +54,10 @@ class TritonBackend(Backend):
         """The numbers to tile this launch by."""
 
     @abc.abstractmethod
-    def load(self, variant: Variant, device: torch.device) -> Grid:
-        """Compile a variant, or find it compiled."""
+    def grid(
+        self, variant: Variant, device: torch.device, programs: int, arguments: tuple[Any, ...]
+    ) -> Grid:
+        """Compile a variant, or find it compiled, and fix all its arguments but the addresses."""
 
     @abc.abstractmethod
     def bind(self, run: Run, device: torch.device) -> Kernel:
@@ -63,33 +68,39 @@ class TritonBackend(Backend):
         return torch.empty(size, dtype=torch.uint8, device=device)
 
     def split(self, launch: Launch) -> Split:
+        from reduce_backends.cuda.passes import Schedule
+
         work = Schedule(launch, self.gpu(launch), aligned=True)
         return Split(work.split.block, work.split.blocks, work.scratch_bytes)
 
     def prepare(self, launch: Launch) -> Kernel:
+        from reduce_backends.cuda.passes import Schedule
+        from reduce_backends.cuda.tiling import VECTOR_BYTES
+
         gpu, device, allocate = self.gpu(launch), launch.device, self.allocate
+        address = torch.Tensor.data_ptr
 
         @functools.cache
-        def loaded(aligned: bool) -> tuple[int, list[tuple[Pass, Grid]]]:
+        def loaded(aligned: bool) -> tuple[int, list[tuple[tuple[int, ...], list[Grid]]]]:
             work = Schedule(launch, gpu, aligned)
-            return work.scratch_bytes, [(p, self.load(p.variant, device)) for p in work.passes]
+            return work.scratch_bytes, [(one.fields, grids(one)) for one in work.passes]
+
+        def grids(one: Pass) -> list[Grid]:
+            return [
+                self.grid(one.variant, device, min(gpu.grid, one.programs - n), (n, *one.arguments))
+                for n in range(0, one.programs, gpu.grid)
+            ]
 
         def run(inputs: Tensors, outputs: Tensors, stream: Any) -> None:
-            sources, misaligned = tuple([input.data_ptr() for input in inputs]), 0
-            for source in sources:
-                misaligned |= source % VECTOR_BYTES
-            scratch_bytes, passes = loaded(not misaligned)
+            sources = tuple(map(address, inputs))
+            scratch_bytes, passes = loaded(not math.gcd(*sources) % VECTOR_BYTES)
             if scratch_bytes:
                 scratch = allocate(scratch_bytes, device, stream)
-                base = scratch.data_ptr()
-            for one, grid in passes:
-                if one.fields:
-                    targets = tuple([base + field for field in one.fields])
-                else:
-                    targets = tuple([output.data_ptr() for output in outputs])
-                for first in range(0, one.programs, gpu.grid):
-                    programs = min(gpu.grid, one.programs - first)
-                    grid(programs, stream, (sources, targets, first, *one.arguments))
+                base = address(scratch)
+            for fields, pass_grids in passes:
+                targets = tuple(map(base.__add__, fields) if fields else map(address, outputs))
+                for grid in pass_grids:
+                    grid(sources, targets, stream)
                 sources = targets
 
         return self.bind(run, device)

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from reduce_backends.cuda.backend import Grid, Run, TritonBackend, triton_missing, triton_version
-from reduce_backends.cuda.tiling import Gpu
-from reduce_kernels.triton.variant import Variant
 from reduce_runtime.plugin import Kernel, Launch, Limits, Program, Tensors
+
+if TYPE_CHECKING:
+    from reduce_backends.cuda.tiling import Gpu
+    from reduce_kernels.triton.variant import Variant
 
 # Triton supports nothing older, and nothing older has a maximum in which NaN wins.
 _OLDEST_CAPABILITY = 80
@@ -24,27 +26,19 @@ def _capability(device: torch.device) -> int:
 
 @functools.cache
 def _gpu(device: torch.device) -> Gpu:
+    from reduce_backends.cuda.tiling import Gpu
+
     return Gpu(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
 @functools.cache
-def _load(variant: Variant, device: torch.device) -> Grid:
+def _load(variant: Variant, device: torch.device) -> Any:
     """Kept for good: Triton unloads a dropped kernel, which a CUDA graph may still hold."""
     from reduce_kernels.triton.build import compile_variant
 
     compiled = compile_variant(variant, _capability(device))
     compiled._init_handles()  # loads it on the current device
-    launcher, metadata = compiled.run, compiled.packed_metadata
-
-    def grid(programs: int, stream: Any, arguments: tuple[Any, ...]) -> None:
-        # Triton's launcher, called as torch.compile calls it: `kernel[grid](...)` would work out
-        # the variant again at every call. The Nones are its hooks, then the two constexprs.
-        launcher(
-            programs, 1, 1, stream, compiled.function, metadata, None, None, None,
-            *arguments, None, None,
-        )  # fmt: skip
-
-    return grid
+    return compiled
 
 
 class CudaBackend(TritonBackend):
@@ -85,8 +79,19 @@ class CudaBackend(TritonBackend):
     def gpu(self, launch: Launch) -> Gpu:
         return _gpu(launch.device)
 
-    def load(self, variant: Variant, device: torch.device) -> Grid:
-        return _load(variant, device)
+    def grid(
+        self, variant: Variant, device: torch.device, programs: int, arguments: tuple[Any, ...]
+    ) -> Grid:
+        """Calls the launcher as torch.compile does; `kernel[grid]` would specialise every call."""
+        compiled = _load(variant, device)
+        launcher = compiled.run
+        kernel = (compiled.function, compiled.packed_metadata, None, None, None)  # and no hooks
+        rest = (*arguments, None, None)  # the constexprs have places, but no values
+
+        def grid(inputs: tuple[int, ...], outputs: tuple[int, ...], stream: Any) -> None:
+            launcher(programs, 1, 1, stream, *kernel, inputs, outputs, *rest)
+
+        return grid
 
     def bind(self, run: Run, device: torch.device) -> Kernel:
         current_device = torch.cuda.current_device

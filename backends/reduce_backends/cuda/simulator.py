@@ -2,124 +2,20 @@
 
 from __future__ import annotations
 
-import atexit
-import ctypes
-import os
-import socket
-import subprocess
-import sys
-import threading
-from multiprocessing.connection import Connection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 
 from reduce_backends.cuda.backend import Grid, Run, TritonBackend, triton_missing, triton_version
-from reduce_backends.cuda.tiling import Gpu
-from reduce_kernels.triton.variant import Variant
-from reduce_runtime.plugin import Kernel, Launch, Limits, Tensors
+from reduce_runtime.plugin import Kernel, Launch, Limits
 
-#: A GPU so small that a few hundred elements loop, split and overflow a grid.
-TINY = Gpu(multiprocessors=1, lanes=4, warps=2, loads=2, depth=2, grid=3)
-#: The interpreter's cost is per operation, not per element, so larger inputs get a real GPU's tiles.
-SMALL = Gpu(multiprocessors=1)
+if TYPE_CHECKING:
+    from reduce_backends.cuda.tiling import Gpu
+    from reduce_backends.cuda.worker import Memory
+    from reduce_kernels.triton.variant import Variant
+
+# The interpreter's cost is per operation, not per element, so larger inputs get a real GPU's tiles.
 _MOST_ELEMENTS_FOR_TINY = 320
-
-
-class Memory:
-    """What one call may touch: the bytes from each tensor's first element to its last."""
-
-    def __init__(self, inputs: Tensors, outputs: Tensors) -> None:
-        self.inputs, self.outputs = list(inputs), list(outputs)
-        self.scratch: list[torch.Tensor] = []
-
-    def read(self, addresses: np.ndarray, dtype: np.dtype) -> np.ndarray:
-        elements, indices = _locate("load", addresses, dtype, self.inputs + self.scratch)
-        return elements[indices]
-
-    def write(self, addresses: np.ndarray, values: np.ndarray) -> None:
-        elements, indices = _locate("store", addresses, values.dtype, self.outputs + self.scratch)
-        elements[indices] = values
-
-
-def _locate(
-    access: str, addresses: np.ndarray, dtype: np.dtype, tensors: Tensors
-) -> tuple[np.ndarray, np.ndarray]:
-    if not addresses.size:
-        return np.empty(0, dtype), addresses
-    low, high = int(addresses.min()), int(addresses.max()) + dtype.itemsize
-    for tensor in tensors:
-        last = sum((size - 1) * s for size, s in zip(tensor.shape, tensor.stride(), strict=True))
-        if 0 <= low - tensor.data_ptr() <= (last + 1) * tensor.element_size() - (high - low):
-            elements = np.frombuffer((ctypes.c_char * (high - low)).from_address(low), dtype)
-            return elements, (addresses - np.uint64(low)) // np.uint64(dtype.itemsize)
-    raise RuntimeError(f"cuda-sim: a {access} of {low:#x} to {high:#x} is outside its tensor")
-
-
-class _Interpreter:
-    """The process of `reduce_kernels.triton.interpreter`, started when it is first needed."""
-
-    def __init__(self) -> None:
-        self._forget()
-        os.register_at_fork(after_in_child=self._forget)
-        atexit.register(self._stop)
-
-    def _forget(self) -> None:
-        self.lock = threading.Lock()
-        self.worker: tuple[subprocess.Popen[bytes], Connection] | None = None
-
-    def _start(self) -> tuple[subprocess.Popen[bytes], Connection]:
-        ours, theirs = socket.socketpair()
-        ours.setblocking(True)  # whatever the program's default timeout
-        theirs.setblocking(True)
-        with theirs:
-            process = subprocess.Popen(
-                [sys.executable, "-m", "reduce_kernels.triton.interpreter", str(theirs.fileno())],
-                env={
-                    **os.environ,
-                    "TRITON_INTERPRET": "1",
-                    "PYTHONPATH": os.pathsep.join(sys.path),
-                },
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-            )
-        return process, Connection(ours.detach())
-
-    def _stop(self) -> None:
-        if self.worker:
-            (process, connection), self.worker = self.worker, None
-            process.kill()
-            process.wait()
-            connection.close()
-
-    def run(self, request: tuple[Variant, int, tuple[Any, ...]], memory: Memory) -> None:
-        with self.lock:
-            self.worker = self.worker or self._start()
-            try:
-                _converse(self.worker[1], request, memory)
-            except BaseException as error:
-                self._stop()  # it may be in the middle of a kernel
-                if isinstance(error, (EOFError, ConnectionError)):
-                    raise RuntimeError("cuda-sim: Triton's interpreter exited") from error
-                raise
-
-
-def _converse(worker: Connection, request: tuple[Any, ...], memory: Memory) -> None:
-    worker.send(request)
-    while True:
-        match worker.recv():
-            case ("load", addresses, dtype):
-                worker.send(memory.read(addresses, dtype))
-            case ("store", addresses, values):
-                memory.write(addresses, values)
-            case ("failed", text):
-                raise RuntimeError(f"cuda-sim: the kernel failed:\n{text}")
-            case _:
-                return
-
-
-_interpreter = _Interpreter()
 
 
 class CudaSimBackend(TritonBackend):
@@ -133,17 +29,26 @@ class CudaSimBackend(TritonBackend):
         return triton_missing()
 
     def limits(self, device: torch.device) -> Limits:
+        from reduce_backends.cuda.tiling import TINY
+
         return TINY.limits
 
     def describe(self, device: torch.device) -> dict[str, str]:
         return {"device": "Triton's interpreter", "triton": triton_version()}
 
     def gpu(self, launch: Launch) -> Gpu:
-        return TINY if launch.length * launch.plan.outputs <= _MOST_ELEMENTS_FOR_TINY else SMALL
+        from reduce_backends.cuda.tiling import TINY, Gpu
 
-    def load(self, variant: Variant, device: torch.device) -> Grid:
-        def grid(programs: int, memory: Memory, arguments: tuple[Any, ...]) -> None:
-            _interpreter.run((variant, programs, arguments), memory)
+        tiny = launch.length * launch.plan.outputs <= _MOST_ELEMENTS_FOR_TINY
+        return TINY if tiny else Gpu(multiprocessors=1)
+
+    def grid(
+        self, variant: Variant, device: torch.device, programs: int, arguments: tuple[Any, ...]
+    ) -> Grid:
+        from reduce_backends.cuda.worker import interpreter
+
+        def grid(inputs: tuple[int, ...], outputs: tuple[int, ...], memory: Memory) -> None:
+            interpreter.run((variant, programs, (inputs, outputs, *arguments)), memory)
 
         return grid
 
@@ -153,4 +58,6 @@ class CudaSimBackend(TritonBackend):
         return stream.scratch[-1]
 
     def bind(self, run: Run, device: torch.device) -> Kernel:
+        from reduce_backends.cuda.worker import Memory
+
         return lambda inputs, outputs: run(inputs, outputs, Memory(inputs, outputs))

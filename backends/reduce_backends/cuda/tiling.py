@@ -53,6 +53,10 @@ class Gpu:
         )
 
 
+#: The simulator's GPU, so small that a few hundred elements loop, split and overflow a grid.
+TINY = Gpu(multiprocessors=1, lanes=4, warps=2, loads=2, depth=2, grid=3)
+
+
 def _words(program: Program) -> int:
     """The registers that hold one state."""
     return sum(2 if field in (Type.I64, Type.F64) else 1 for field in program.state)
