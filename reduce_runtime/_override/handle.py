@@ -61,7 +61,7 @@ class Override:
             lines += _section("Order-dependent and not ours, outside the promise", outside)
         else:
             lines.append("Not audited: matmul, attention, softmax and the like may also have run.")
-        return "\n".join(lines)
+        return "\n".join([*lines, "Under the override, torch.compile runs its functions eagerly."])
 
 
 def _section(title: str, counts: dict[str, int]) -> list[str]:

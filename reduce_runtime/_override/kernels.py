@@ -85,7 +85,7 @@ def _keys(device: str) -> list[str]:
     """A device's dispatch key for dense tensors, and then those for the other layouts."""
     dense = torch._C._dispatch_key_for_device(device)
     layouts = ("", "Sparse", "SparseCsr", "NestedTensor", "Quantized")
-    return [layout + dense for layout in layouts]
+    return [key for layout in layouts if torch._C._parse_dispatch_key(key := layout + dense)]
 
 
 def _operators(*namespaces: str) -> Iterator[tuple[str, str, str]]:
@@ -98,6 +98,8 @@ def _operators(*namespaces: str) -> Iterator[tuple[str, str, str]]:
 
 
 def _register(undo: contextlib.ExitStack, entries: list[tuple[str, str, Maker]]) -> None:
+    exists = torch._C._dispatch_has_computed_kernel_for_dispatch_key
+    entries = [(qualified, key, make) for qualified, key, make in entries if exists(qualified, key)]
     # All are read first, since registering for one key changes what the others resolve to.
     originals = [torch.library.get_kernel(qualified, key) for qualified, key, _ in entries]
     libraries = {}
@@ -222,8 +224,7 @@ def _install_audit(undo: contextlib.ExitStack) -> None:
     for qualified, name, _ in _operators("aten", "c10d"):
         if audit.kind_of(name) and not has_kernel(qualified, "CompositeImplicitAutograd"):
             for dense, *others in devices:
-                if torch._C._dispatch_has_computed_kernel_for_dispatch_key(qualified, dense):
-                    entries.append((qualified, dense, _auditor))
+                entries.append((qualified, dense, _auditor))
                 entries += [(qualified, k, _auditor) for k in others if has_kernel(qualified, k)]
     _register(undo, entries)
 

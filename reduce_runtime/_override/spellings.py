@@ -107,7 +107,7 @@ def _nll_loss(
     if weight is None:
         weights = rr.count_nonzero(kept, backend=backend)
     else:
-        weights = total(weight.take(target * kept))
+        weights = total(weight[target * kept])
     if reduction == SUM or weight is None:
         loss = (rr.sum if reduction == SUM else rr.mean)(losses, where=kept, backend=backend)
     else:
@@ -144,4 +144,4 @@ SPELLINGS: dict[str, Callable[..., Any]] = {
 #: torch builds these from other operators, above autograd, and rounds in between.
 COMPOSITES = ("linalg_vecdot", "nanmean")
 #: vmap would rewrite these into others.
-UNBATCHED = (*COMPOSITES, "dot", "vdot")
+UNBATCHED = (*COMPOSITES, "dot", "vdot", "nll_loss_forward", "nll_loss2d_forward")

@@ -203,6 +203,11 @@ def test_ignored_targets_do_not_move_a_loss(weight, reduction):
     stock = loss(3, 4)
     with rr.override(strict=True):
         first, *others = (loss(*padding) for padding in [(0, 0), (1, 0), (7, 2), (30, 99)])
+        x = scores.clone().requires_grad_()
+        padded = F.pad(x, (0, 0, 7, 0))[None], F.pad(targets, (7, 0), value=-100)[None]
+        (total,) = torch.vmap(partial(F.nll_loss, weight=weight, reduction=reduction))(*padded)
+        assert_close(torch.autograd.grad(total, x)[0], first[1])
+    assert_same_bits(total, first[0])
     assert_close(first, stock)
     for other in others:
         assert_same_bits(other, first)
@@ -228,6 +233,18 @@ def test_what_is_not_served_goes_to_torch_and_is_counted():
     (((name, why), count),) = handle.passed_on.items()
     assert (name, count) == ("sum", 1) and "sparse" in why
     assert f"1  sum: {why}" in handle.report() and "Not audited" in handle.report()
+
+
+def test_a_device_with_no_backend_is_counted(monkeypatch):
+    from reduce_runtime._override import kernels
+
+    # The others only show that their dispatch keys can be registered.
+    devices = dict.fromkeys(["cpu", "cuda", "mps", "xpu", "privateuseone"])
+    monkeypatch.setattr(kernels, "_devices", lambda: devices)
+    with rr.override(audit=True) as handle:
+        total = WITNESS.sum()
+    assert total == WITNESS.sum()
+    assert handle.passed_on == {("sum", "no backend serves cpu tensors"): 1}
 
 
 def test_strict_raises_and_leaves_out_alone(monkeypatch):

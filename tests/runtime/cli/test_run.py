@@ -52,6 +52,7 @@ def test_a_script_keeps_its_arguments_imports_children_and_status(tmp_path):
         "           1  sum",
         "Passed on to torch, outside the promise: 0 calls",
         "Not audited: matmul, attention, softmax and the like may also have run.",
+        "Under the override, torch.compile runs its functions eagerly.",
     ]
     child, parent = (part.splitlines() for part in done.stderr.strip().split("\n\n"))
     assert child[0].startswith("reduce-runtime run, spawned process") and child[1:] == report
