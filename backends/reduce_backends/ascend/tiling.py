@@ -19,7 +19,7 @@ from reduce_backends.ascend.staging import (
     stage_output,
 )
 from reduce_kernels.ascendc.lowering import lower
-from reduce_runtime.plugin import Axis, Launch, Limits, Split, ceil_div, ceil_pow2
+from reduce_runtime.plugin import Axis, Launch, Limits, Split, ceil_div, ceil_pow2, floor_pow2
 
 #: The Unified Buffer of Atlas A2 and A3, and the part of it that Select keeps for itself.
 BUFFER_BYTES = 192 * 1024
@@ -29,6 +29,8 @@ _SELECT_BYTES = 8 * 1024
 _MAX_LANES = 8192
 # RA takes 128 columns, as ATVC does, and more of a short axis; the 8-bit strides allow 512.
 _COLUMNS, _MAX_COLUMNS, _MIN_COLUMNS = 128, 512, 8
+# Filling the cores never makes a tile's rows shorter than this.
+_SHARED_COLUMNS = 32
 # Smaller tiles are bound by the start-up of their instructions.
 _SMALL_LANES = 256
 
@@ -70,7 +72,8 @@ class Buffers(NamedTuple):
 
     def total_bytes(self, words: int) -> int:
         tree = self.levels * self.cache_slot + 3 * self.slot + 2 * self.operand + self.tile
-        return 2 * (self.staged_in + self.staged_out) + 4 * (self.iota + self.pool + words * tree)
+        lanes = self.iota + self.pool + words * tree + round_up(self.tile // 32, 8)  # and one mask
+        return 2 * (self.staged_in + self.staged_out) + 4 * lanes
 
 
 @dataclass(frozen=True)
@@ -145,8 +148,11 @@ def _shapes(launch: Launch, chip: Chip, outputs: int) -> Iterator[Shape]:
     sizes = [_MAX_LANES >> k for k in range(_MAX_LANES.bit_length())]
     inner = plan.pattern.endswith("A")
     if inner and outputs >= _MIN_COLUMNS:
+        # Narrower where even a split would leave cores idle.
+        blocks = launch.split(chip.limits, ceil_div(plan.outputs, _COLUMNS)).blocks
+        share = max(floor_pow2(plan.outputs * blocks // chip.cores), _SHARED_COLUMNS)
         for lanes in sizes[: sizes.index(REPEAT_LANES) + 1]:
-            width = min(ceil_pow2(outputs), _MAX_COLUMNS, max(_COLUMNS, lanes // length))
+            width = min(ceil_pow2(outputs), _MAX_COLUMNS, share, max(_COLUMNS, lanes // length))
             # The cache grows with the width, so a small tile must also be a narrow one.
             width = min(width, lanes // min(length, _MIN_COLUMNS))
             yield Shape(True, width, min(length, lanes // width))
@@ -154,7 +160,7 @@ def _shapes(launch: Launch, chip: Chip, outputs: int) -> Iterator[Shape]:
         # A few columns share a tile, so that their rows are read once.
         together = min(ceil_pow2(outputs), _MIN_COLUMNS, lanes) if inner else 1
         depth = min(length, lanes // together)
-        share = max(ceil_div(plan.outputs, chip.cores), _SMALL_LANES // depth, together)
+        share = max(plan.outputs // chip.cores, _SMALL_LANES // depth, together)
         yield Shape(False, min(outputs, lanes // depth, share), depth)
 
 
@@ -199,7 +205,7 @@ def _lay_out(launch: Launch, limits: Limits, shape: Shape, along: int) -> Tiling
     )
     promoted = sum(ceil_div(i.bytes, 4) for i in inputs if i.format or not i.direct)
     lifting = promoted + max(program.uses_index + code.lift.temporaries, *map(_gathering, inputs))
-    padding = 3 if code.sums and not shape.columns and launch.length % shape.depth else 0
+    padding = code.sums and not shape.columns and launch.length % shape.depth > 0
     buffers = Buffers(
         staged_in=staged_in,
         staged_out=staged_out,

@@ -1,5 +1,7 @@
 """What large sums cost on an Atlas A2, as the model counts it. None of this is time."""
 
+import math
+
 import pytest
 import torch
 
@@ -23,8 +25,7 @@ from reduce_runtime.plugin import program_for
     ],
 )
 def test_large_contiguous_sums(shape, dim, dtype):
-    x = values((shape[0], 1), dtype).expand(shape[0], shape[-1] ** (len(shape) - 1))
-    x = x.reshape(shape).contiguous()
+    x = values((10007,), dtype).repeat(420)[: math.prod(shape)].view(shape)
     model = Counting(ATLAS_A2)
     check(model, program_for(SUM, dtype), [x], [dim])
     first, *merge = model.launches

@@ -54,6 +54,11 @@ def test_splits_are_aligned_powers_of_two_that_fill_the_chip(shape):
     assert ATLAS_A2.cores <= tiling.tasks < 10 * ATLAS_A2.cores
 
 
+@pytest.mark.parametrize(("shape", "dims"), [((200, 4096), [0]), ((50, 2000), [1])])
+def test_tiles_narrow_so_that_every_core_has_one(shape, dims):
+    assert tile(launch_of(shape, dims), ATLAS_A2).tasks >= ATLAS_A2.cores
+
+
 def test_a_small_input_takes_one_launch():
     assert tile(launch_of((2, 1000), [1]), ATLAS_A2).split.blocks == 1
 

@@ -16,17 +16,19 @@ class Tree {
   // The lanes that `Init` divides up.
   __aicore__ inline uint32_t Footprint() const {
     const Buffers& b = t.buffers;
-    return kWords * (b.levels * b.cacheSlot + 3 * b.slot + 2 * b.operand + b.tile);
+    return MaskLanes() + kWords * (b.levels * b.cacheSlot + 3 * b.slot + 2 * b.operand + b.tile);
   }
 
   __aicore__ inline void Init(const Reg& memory, const Reg& temporaries, const Reg& laneNumbers) {
     const Buffers& b = t.buffers;
-    Reg rest = memory;
+    present = memory;
+    Reg rest = memory[MaskLanes()];
     // Combine reads whole repeats, so past a narrow cache and into `odd`, which it never writes.
     cache = Take(rest, b.cacheSlot, b.levels);
     odd = Take(rest, b.slot, 1);
     carry = Take(rest, b.slot, 1);
     spare = Take(rest, b.slot, 1);
+    sides = rest;
     left = Take(rest, b.operand, 1);
     right = Take(rest, b.operand, 1);
     lifted = {rest, static_cast<uint32_t>(b.tile)};
@@ -56,6 +58,18 @@ class Tree {
   }
 
  private:
+  __aicore__ inline uint32_t MaskLanes() const { return RoundUp(t.buffers.tile / 32, kBlockLanes); }
+
+  // Only the last tile of a range can be short, so one mask serves a whole launch.
+  __aicore__ inline void MarkPresent(uint32_t steps) {
+    const Lanes v = Exactly(t.buffers.tile);
+    StepOfLane(t, v, sides, iota);
+    v.Set(pool, steps - 1);
+    v.Min<int32_t>(pool, pool, sides);
+    v.Compare<int32_t>(present, pool, sides, CMPMODE::EQ);
+    marked = true;
+  }
+
   __aicore__ static inline Bank Take(Reg& rest, uint32_t stride, uint32_t states) {
     const Bank bank = {rest, stride};
     rest = rest[states * kWords * stride];
@@ -90,13 +104,9 @@ class Tree {
   __aicore__ inline void SumRows(uint32_t steps) {
     if (steps < t.depth) {
       const Lanes v = Exactly(t.buffers.tile);
-      const Bank r = {pool, static_cast<uint32_t>(v.count)};
-      StepOfLane(t, v, r[0], iota);
-      v.Set(r[1], steps - 1);
-      v.Min<int32_t>(r[1], r[1], r[0]);
-      v.Compare<int32_t>(r[2], r[0], r[1], CMPMODE::EQ);
-      v.Set(r[0], 0x80000000u);
-      for (int w = 0; w < kWords; ++w) v.Select(lifted[w], r[2], lifted[w], r[0]);
+      if (!marked) MarkPresent(steps);
+      v.Set(pool, 0x80000000u);
+      for (int w = 0; w < kWords; ++w) v.Select(lifted[w], present, lifted[w], pool);
     }
     Bank level = lifted;
     for (uint32_t depth = t.depth; depth > 1; level = left, Swap(left, right)) {
@@ -193,9 +203,11 @@ class Tree {
 
   const Tiling& t;
   Bank cache, carry, spare, odd, left, right, lifted;
-  Reg pool, iota;
+  Reg pool, iota, present;
+  // `left` and `right` as one register of a tile's size, free between tiles.
+  Reg sides;
   uint64_t carried = 0;
-  bool carrying = false;
+  bool carrying = false, marked = false;
 };
 
 }  // namespace rr
