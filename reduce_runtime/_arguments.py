@@ -122,7 +122,9 @@ class Signature:
         if (self.needs_elements and not masked) or (reduction is defs.NORM_P and values[0] < 0):
             named = dims is not None and not (isinstance(dims, (tuple, list)) and not dims)
             for dim in reduced:
-                if shape[dim] == 0:
+                if torch.compiler.is_compiling():  # a size that depends on data is checked later
+                    torch._check(shape[dim] != 0)
+                elif shape[dim] == 0:
                     error = self.empty_errors[1 if named else 0]
                     raise error(f"{name}(): dim {dim} has size 0; it needs at least one element")
         if dtype is not None and self.with_dtype is not None:

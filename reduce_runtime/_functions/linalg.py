@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,9 @@ from torch import Tensor
 from reduce_runtime._arguments import NORMS, SIGNATURES, check_number, check_tensor
 from reduce_runtime._functions.forms import Dims, apply_several, resolve_aliases
 from reduce_runtime._gate import apply
+
+# Looked up here, since dynamo cannot guard on a key of inf.
+_LARGEST, _SMALLEST = NORMS[math.inf], NORMS[-math.inf]
 
 
 def vector_norm(
@@ -31,7 +35,13 @@ def vector_norm(
         dims, keepdim = resolve_aliases("vector_norm", dims, keepdim, aliases)
     if type(ord) is not int:
         ord = check_number("vector_norm", "ord", ord)
-    signature, params = (NORMS[ord], ()) if ord in NORMS else (SIGNATURES["vector_norm"], (ord,))
+    params: tuple[float, ...] = ()
+    if ord == 2 or ord == 1 or ord == 0:
+        signature = NORMS[int(ord)]
+    elif abs(ord) == math.inf:
+        signature = _LARGEST if ord > 0 else _SMALLEST
+    else:
+        signature, params = SIGNATURES["vector_norm"], (ord,)
     return apply(signature, input, dims, keepdim, dtype, params, out, backend)[0]
 
 

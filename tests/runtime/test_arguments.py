@@ -120,6 +120,15 @@ def test_a_result_is_never_silently_detached():
         rr.sum(x, out=torch.empty(()))
 
 
+def test_the_checks_compile_with_dynamic_sizes_and_orders():
+    def forms(x, ord):
+        return rr.vector_norm(x, ord), rr.max(x, x[0].double()), rr.mean(x, 1, where=x[0] > 0)
+
+    compiled = torch.compile(forms, fullgraph=True, dynamic=True, backend="eager")
+    for shape, ord in [((5, 7), 2.5), ((9, 4), -math.inf)]:
+        assert_same_bits(compiled(values(shape), ord), forms(values(shape), ord))
+
+
 class TestOut:
     @pytest.mark.parametrize(
         ("out", "error", "message"),

@@ -1,3 +1,4 @@
+import itertools
 import math
 import random
 
@@ -8,12 +9,13 @@ import reduce_runtime as rr
 from helpers import assert_same_bits, values
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float64]
+COMPLEX = [torch.cfloat, torch.cdouble]
 INTEGERS = [torch.bool, torch.int8, torch.uint8, torch.uint16, torch.int64, torch.uint64]
 CASES = [
     *((name, dtype) for name in ("sum", "logsumexp") for dtype in (*FLOATS, *INTEGERS)),
     *((name, dtype) for name in ("amax", "amin") for dtype in (*FLOATS, *INTEGERS)),
     *(("mean", dtype) for dtype in FLOATS),
-    *((name, dtype) for name in ("sum", "mean", "logsumexp") for dtype in (torch.cfloat, complex)),
+    *((name, dtype) for name in ("sum", "mean", "logsumexp") for dtype in COMPLEX),
 ]
 
 
@@ -35,7 +37,7 @@ def selected_alone(name, x, dims, mask):
     )
     results = torch.empty(len(rows), dtype=of_nothing(name, x.dtype).dtype)
     for at, (row, chosen) in enumerate(zip(rows, masks, strict=True)):
-        alone = torch.tensor(row.tolist(), dtype=row.dtype)[chosen.nonzero()[:, 0]]
+        alone = torch.tensor(list(itertools.compress(row.tolist(), chosen)), dtype=row.dtype)
         function = getattr(rr, name)
         results[at] = (
             function(alone, backend="reference") if len(alone) else of_nothing(name, x.dtype)
@@ -45,7 +47,6 @@ def selected_alone(name, x, dims, mask):
 
 @pytest.mark.parametrize(("name", "dtype"), CASES, ids=str)
 def test_the_bits_are_those_of_the_selected_elements_alone(name, dtype):
-    dtype = torch.cdouble if dtype is complex else dtype
     rng = random.Random(f"{name}{dtype}")
     for seed in range(12):
         shape = rng.choices([0, 1, 2, 3, 7], [1, 3, 6, 6, 9], k=rng.randint(1, 3))
@@ -71,14 +72,13 @@ def test_padding_changes_nothing_on_the_default_backend(name):
     assert_same_bits(function(batch[:1], 1, where=mask[:1]), want[None])
 
 
-@pytest.mark.parametrize("name", ["sum", "mean", "amax", "amin", "logsumexp"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.cfloat], ids=str)
+@pytest.mark.parametrize(
+    ("name", "dtype"), [case for case in CASES if case[1] in (torch.float32, torch.cfloat)], ids=str
+)
 def test_special_values_do_not_feel_the_padding(name, dtype):
     specials = torch.tensor([0.0, -0.0, -1, math.inf, -math.inf, math.nan, -3e38, 1e-45])
     x = torch.cartesian_prod(specials, specials, specials)
     if dtype.is_complex:
-        if name in ("amax", "amin"):
-            return
         x = torch.complex(x, x.roll(1, 1))
     padded = torch.ones(len(x), 11, dtype=dtype)
     padded[:, 1::4] = x

@@ -4,6 +4,7 @@ import math
 import random
 import warnings
 
+import numpy as np
 import pytest
 import torch
 
@@ -109,6 +110,7 @@ def differs_on_purpose(name, tensors, kwargs, out):
     return name == "logsumexp" and out and dtype.is_complex and not out[0].is_complex
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older torch accepts other corner cases")
 @pytest.mark.parametrize("name", NAMES)
 def test_generated_calls_behave_as_torch(name):
     rng, results, errors = random.Random(name), 0, 0
@@ -183,7 +185,7 @@ X = torch.tensor([[3.0, -1.0, 4.0], [1.0, 5.0, -9.0]])
     ],
 )
 def test_call_form(form):
-    names = {"x": X, "torch": torch, "np": pytest.importorskip("numpy")}
+    names = {"x": X, "torch": torch, "np": np}
     with rr.use_backend("reference"):
         got = eval(form, {**names, "m": rr, "linalg": rr})
     torch.testing.assert_close(got, eval(form, {**names, "m": torch, "linalg": torch.linalg}))

@@ -74,8 +74,7 @@ def test_every_pair_of_dtypes(source):
     for target in REALS:
         want = torch.tensor([converted(number, target) for number in x.tolist()], dtype=target)
         got = rr.reduce(FIRST, x[:, None], 1, dtype=target, backend="reference")
-        assert torch.equal(got.isnan(), want.isnan()), target
-        assert_same_bits(got[~got.isnan()], want[~got.isnan()], target)
+        assert_same_bits(got, want, target)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
