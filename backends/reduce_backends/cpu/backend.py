@@ -29,6 +29,10 @@ _CPU = torch.device("cpu")
 _address = torch.Tensor.data_ptr
 
 
+def _workspace(size: int) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8, device=_CPU)
+
+
 class CpuBackend(Backend):
     api_version = 1
     name = "cpu"
@@ -93,7 +97,7 @@ class CpuBackend(Backend):
             _, table, size = table_for(1 if serial else pool.threads())
             at = 0
             if size:
-                workspace = torch.empty(size, dtype=torch.uint8, device=_CPU)
+                workspace = _workspace(size)
                 at = workspace.data_ptr()
             if entry(table, at, origin, position, *map(_address, inputs), *map(_address, outputs)):
                 raise RuntimeError("torch's thread pool failed to run a reduction")

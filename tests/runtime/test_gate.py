@@ -1,0 +1,56 @@
+"""A call seen before takes a shortcut, which must let nothing through that the first would not."""
+
+import pytest
+import torch
+
+import reduce_runtime as rr
+
+
+@pytest.fixture
+def x():
+    x = torch.arange(6.0).view(2, 3).clone()
+    for dims in (1, (0, 1)):
+        rr.sum(x, dims, True)
+    return x
+
+
+@pytest.mark.parametrize(
+    ("dims", "keepdim"), [(1.0, True), (True, True), ((0, 1.0), True), ([0, True], True), (1, 1)]
+)
+def test_equal_arguments_of_a_wrong_type(x, dims, keepdim):
+    with pytest.raises(TypeError):
+        rr.sum(x, dims, keepdim)
+
+
+def test_lazy_negation(x):
+    assert rr.sum(torch._neg_view(x), 1, True).tolist() == [[-3], [-12]]
+
+
+@pytest.mark.parametrize("size", [0, 20])
+def test_shrunken_storage(x, size):
+    x.untyped_storage().resize_(size)
+    with pytest.raises(RuntimeError, match="storage"):
+        rr.sum(x, 1, True)
+
+
+def test_a_zero_tensor_has_no_memory_to_read(x):
+    assert rr.sum(torch._efficientzerotensor(2, 3), 1, True).tolist() == [[0], [0]]
+
+
+def test_a_sparse_tensor(x):
+    with pytest.raises(NotImplementedError, match="sparse"):
+        rr.sum(x.to_sparse(), 1, True)
+
+
+def test_a_gradient_is_recorded(x):
+    rr.sum(x.requires_grad_(), 1, True).sum().backward()
+    assert x.grad.tolist() == [[1] * 3] * 2
+
+
+def test_results_are_new_tensors_of_the_current_mode():
+    x = torch.ones(3, 11)
+    with torch.inference_mode():
+        first = rr.sum(x, 1)
+    second = rr.sum(x + 1, 1)
+    assert (first.is_inference(), second.is_inference()) == (True, False)
+    assert (first.tolist(), second.tolist()) == ([11] * 3, [22] * 3)
