@@ -33,6 +33,12 @@ def variations(trial: Trial, target: Target) -> Iterator[tuple[str, Trial, _Wind
             yield "threads", replace(trial, threads=threads), ()
 
 
+def _how(name: str, other: Trial) -> str:
+    if name == "batch":
+        return "with the last output alone"
+    return f"when {other.layout}" if name == "layout" else f"on {other.threads} thread(s)"
+
+
 def trials(case: Case, target: Target) -> Iterator[Trial]:
     """Every call that `check` makes."""
     trial = Trial.of(case)
@@ -60,7 +66,7 @@ def check(case: Case, target: Target) -> Result:
                 same = [output[window] for output in actual]
                 like = [output[window] for output in expected]
                 if why := trial.difference(same, other.run(target, like)):
-                    failed.setdefault(name, why)
+                    failed.setdefault(name, f"{_how(name, other)}, {why}")
     except Unsupported as why:
         if digest is None:
             return Result(case.id, "unsupported", reason=str(why))

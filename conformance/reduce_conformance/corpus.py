@@ -63,10 +63,12 @@ def _around(*lengths: int) -> list[int]:
     return sorted({n + step for n in lengths for step in (-1, 0, 1)} - {-1, 0})
 
 
-def _ordinary(operation: str) -> str:
+def _ordinary(operation: str, dtype: torch.dtype) -> str:
     """The values that show an operation's order best."""
     if operation in ("prod", "custom.affine"):
         return "near-one"
+    if dtype in (float16, bfloat16) and operation in ("sum", "mean", "nansum", "nanmean"):
+        return "cancelling"
     return "ties" if operation in ("max", "min", "argmax", "argmin") else "wide"
 
 
@@ -75,13 +77,13 @@ def _pair(operation: str, dtype: torch.dtype, columns: bool = False) -> Iterator
     ordinary, special = ("r301x19", f"r77x{SPECIAL_ROWS}")
     if not columns:
         ordinary, special = ("5xr301", f"{SPECIAL_ROWS}xr77")
-    yield Case(operation, dtype, ordinary, _ordinary(operation))
+    yield Case(operation, dtype, ordinary, _ordinary(operation, dtype))
     yield Case(operation, dtype, special, "special")
 
 
 def _geometry(operation: str, dtype: torch.dtype) -> Iterator[Case]:
     """Every pattern and view."""
-    base = Case(operation, dtype, "", _ordinary(operation))
+    base = Case(operation, dtype, "", _ordinary(operation, dtype))
     for axes, layout in (*((axes, "contiguous") for axes in _PATTERNS), *_VIEWS):
         if axes.count("r") == 1 or operation not in ONE_DIM:
             yield replace(base, axes=axes, layout=layout)
@@ -132,11 +134,12 @@ def _full() -> Iterator[Case]:
             yield Case(name, float32, "3xr1031", values)
         for length in (1, 2, 3):
             yield Case(name, float32, f"{SPECIAL_ROWS}xr{length}", "special")
+        yield Case(name, float32, "r200003", _ordinary(name, float32), varied=True)
     for name in _HAS_IDENTITY:
         yield from (Case(name, float32, axes) for axes in _EMPTY)
     for name, dtype in _REPRESENTATIVES:
         yield from (replace(case, varied=True) for case in _geometry(name, dtype))
-        base = Case(name, dtype, "", _ordinary(name))
+        base = Case(name, dtype, "", _ordinary(name, dtype))
         for length in _around(*(2**power for power in range(1, 17))):
             yield replace(base, axes=f"3xr{length}")
             if length < 10_000:

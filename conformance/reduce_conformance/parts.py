@@ -80,7 +80,7 @@ _TARGETS = {
 
 
 def _custom(name: str, reduction: rr.Reduction, *dtypes: torch.dtype, **more: Any) -> Operation:
-    params = dict.fromkeys(reduction.params, 0.3)
+    params: dict[str, Any] = dict.fromkeys(reduction.params, 0.3)
 
     def call(inputs: Sequence[Tensor], dims: Dims, out: Any, backend: str) -> Any:
         return rr.reduce(reduction, inputs, dims, out=out, backend=backend, **params)

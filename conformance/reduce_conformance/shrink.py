@@ -78,7 +78,7 @@ def _smaller(current: _Candidate) -> Iterator[_Candidate]:
     shape = trial.inputs[0].shape
     for name, default in _DEFAULTS.items():
         if getattr(trial, name) != default:
-            yield replace(current, trial=replace(trial, **{name: default}))  # type: ignore[arg-type]
+            yield replace(current, trial=replace(trial, **{name: default}))
     # Short rows first, while there are still many of them for one to fail.
     for dim in sorted(range(len(shape)), key=lambda dim: dim not in trial.dims):
         yield from (current.cut(dim, part) for part in _cuts(shape[dim]))

@@ -18,7 +18,7 @@ _MARKS = {
     "unsupported": ("-", "yellow"),
     "fail": ("X", "bold red"),
 }
-_LISTED = 10
+_LISTED = 5
 
 
 def plain_console() -> Console:

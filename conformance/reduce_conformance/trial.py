@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -56,6 +57,10 @@ def _guard(dtype: torch.dtype, second: bool) -> int:
     return 0x80 if second else 0x7F
 
 
+def _quiet_nan(dtype: torch.dtype) -> Tensor:
+    return rr.amax(torch.tensor(math.nan, dtype=dtype), backend="reference")
+
+
 @dataclass(frozen=True, eq=False)
 class Trial:
     """A call with its inputs' logical values. A failure is printed as one of these."""
@@ -107,7 +112,12 @@ class Trial:
             results = native([x.tensor for x in self._placed(device)], self.dims)
         except (RuntimeError, TypeError) as error:
             raise Unsupported(str(error).partition("\n")[0]) from None
-        return tuple(result.cpu() for result in _tensors(results))
+        outputs = tuple(result.to("cpu", copy=True) for result in _tensors(results))
+        # torch promises no particular NaN, and counting their payloads would overstate the case.
+        for real in map(bits.parts, outputs):
+            if real.is_floating_point():
+                real[real.isnan()] = _quiet_nan(real.dtype)
+        return outputs
 
     def _run_backend(
         self, name: str, device: torch.device, like: Sequence[Tensor]

@@ -71,9 +71,11 @@ def _cancelling(g: _Grid) -> np.ndarray:
     if not g.is_float:
         return _wide(g)
     mirror = g.length - 1 - g.column
-    pair, top = np.minimum(g.column, mirror), min(g.point + 1, g.bias - 3)
+    # So far apart that even a 16-bit result shows which bits the accumulator dropped.
+    pair, top = np.minimum(g.column, mirror), min(max(g.point, 23) + 1, g.bias)
+    small = min(top - 22, 1)
     large = g.floats(top - 2, top, pair) ^ np.where(g.column > mirror, g.sign, 0)
-    return np.where(g.below(3, 2, pair) == 0, large, g.floats(-2, 1))
+    return np.where(g.below(3, 2, pair) == 0, large, g.floats(small - 3, small))
 
 
 def _near_one(g: _Grid) -> np.ndarray:

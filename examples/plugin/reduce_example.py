@@ -1,4 +1,4 @@
-"""A whole backend, with NumPy standing in for a chip that has no float64 or bfloat16."""
+"""A whole backend, with NumPy standing in for a chip that has no float64."""
 
 from collections.abc import Callable
 from typing import Any
@@ -75,7 +75,7 @@ class ExampleBackend(Backend):
     name = "example"
     device_type = "cpu"
     kind = "emulation"  # so that it runs only when it is named
-    dtypes = frozenset(LOAD_TYPES) - {torch.float64, torch.bfloat16}
+    dtypes = frozenset(LOAD_TYPES) - {torch.float64}
     types = frozenset(TYPES)
 
     def describe(self, device: torch.device) -> dict[str, str]:
@@ -93,7 +93,7 @@ class ExampleBackend(Backend):
         def load(tensor: torch.Tensor, operand: int) -> np.ndarray:
             view = tensor.as_strided([a.size for a in axes], [a.strides[operand] for a in axes])
             rows = view.detach().reshape(plan.outputs, plan.reduce)[:, launch.start : launch.stop]
-            return rows.numpy().astype(TYPES[LOAD_TYPES[tensor.dtype]])
+            return rows.to(LOAD_TYPES[tensor.dtype].dtype).numpy()
 
         def join(left: list[np.ndarray], right: list[np.ndarray]) -> list[np.ndarray]:
             """Each side is the fields of its states, then their counts of elements."""

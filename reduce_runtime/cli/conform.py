@@ -113,7 +113,8 @@ def _plan(arguments: argparse.Namespace) -> list[tuple[Run, Target, list[Case]]]
         device = runner.usable_device(arguments.native)
         # The backend for this device, if there is one, knows its name and driver.
         knows = [b for b in rr.backends() if b.kind == "hardware" and b.device_type == device.type]
-        details = next((b.describe(device) for b in knows if b.available), {})
+        known = next((b.describe(device) for b in knows if b.available), {})
+        details = {name: str(known[name]) for name in known if name in ("device", "driver")}
         blank = Run("torch", "native", str(device), details, [])
         return [(blank, Target(None, str(device)), _cases(arguments, None))]
     planned = []

@@ -88,6 +88,8 @@ def by_core(x):
 
 
 with_total("left-to-right", in_sequence)
+with_total("float16-in-sequence", in_sequence, dtypes=[torch.float16])
+with_total("bfloat16-in-sequence", in_sequence, dtypes=[torch.bfloat16])
 with_total("folded-halves", folded)
 with_total("split-by-core", by_core)
 with_total("tiled-by-batch", lambda x: tree(x) if len(x) > 1 else folded(x))
@@ -197,12 +199,14 @@ def zeros_unwritten(launch, inputs, outputs):
 
 @faulty
 def narrow_offsets(launch, inputs, outputs):
-    def cut(x):
-        return x.as_strided(
-            x.shape, [s * x.element_size() % 2**31 // x.element_size() for s in x.stride()]
-        )
+    def load(x):
+        width = x.element_size()
+        starts = [
+            x.storage_offset() + n * x.stride(0) * width % 2**32 // width for n in range(len(x))
+        ]
+        return torch.stack([x.as_strided(x.shape[1:], x.stride()[1:], start) for start in starts])
 
-    run(launch, list(map(cut, inputs)), outputs)
+    run(launch, [load(x) if x.dim() > 1 else x for x in inputs], outputs)
 
 
 @faulty

@@ -1,0 +1,99 @@
+"""The harness can fail: each faulty backend is caught, for its own fault."""
+
+import fnmatch
+import subprocess
+import sys
+
+import pytest
+
+from reduce_conformance import runner
+from reduce_conformance.trial import Fault
+
+pytestmark = pytest.mark.usefixtures("faulty")
+
+#: A backend, a case that must catch it, by which check, and the most elements left by shrinking.
+FAULTS = [
+    ("left-to-right", "sum/float32/3xr7/cancelling/*", "bits", 4),
+    ("float16-in-sequence", "sum/float16/*/cancelling/*", "bits", 301),
+    ("bfloat16-in-sequence", "sum/bfloat16/*/cancelling/*", "bits", 301),
+    ("folded-halves", "sum/float32/5xr301/*", "bits", 4),
+    ("split-by-core", "sum/float32/2xr70001/*", "threads", 33_000),
+    ("tiled-by-batch", "sum/float32/*", "batch", 4),
+    ("fused-multiply-add", "scalar.float/float32/*", "bits", 1),
+    ("flushed-subnormals", "sum/float32/*/special/*", "bits", 1),
+    ("half-accumulator", "sum/float16/*", "error", 3),
+    ("finite-identity", "amax/float32/*/special/*", "bits", 1),
+    ("dropped-nan", "amax/float32/*/special/*", "error", 2),
+    ("last-tie", "argmax/float32/*/ties/*", "error", 2),
+    ("integers-through-float", "sum/int64/*", "error", 2),
+    ("reciprocal-divide", "mean/float32/*", "bits", 3),
+    ("ignored-out-strides", "sum/float32/*/out-stepped", "guards", 2),
+    ("read-past-the-end", "sum/float32/3xr7/*", "bits", 1),
+    ("discarded-read", "sum/float32/*/fenced", "crash", 1),
+    ("write-past-the-end", "sum/float32/*", "guards", 1),
+    ("scratch-in-the-input", "sum/float32/*", "guards", 1),
+    ("zeros-unwritten", "sum/float32/3xr0/*", "bits", 0),
+    ("wrong-at-a-limit", "sum/float32/3xr778/*", "bits", 778),
+]
+
+
+@pytest.mark.parametrize(("backend", "case", "check", "elements"), FAULTS)
+def test_quick_catches(conform, monkeypatch, backend, case, check, elements):
+    monkeypatch.setattr(runner, "_EXAMPLES", 1)
+    run = conform(f"--quick --backend {backend}")
+    assert run.status == 1
+    assert any(check in run.failures[id]["failed"] for id in fnmatch.filter(run.failures, case))
+
+    (example,) = [result["example"] for result in run.failures.values() if "example" in result]
+    assert example["elements"] <= elements
+    assert example["snippet"] in run.out
+    if check != "crash":
+        with pytest.raises(Fault) as caught:
+            exec(example["snippet"], {})
+        assert str(caught.value) == example["reason"]
+    exec(example["snippet"].replace(repr(backend), "'reference'"), {})
+
+
+def test_a_snippet_is_a_program_that_shows_the_bits(conform):
+    run = conform(
+        "--backend left-to-right --case sum/complex64/5xr301/* --case sum/float64/5xr301/*"
+    )
+    (example,) = [result["example"] for result in run.failures.values() if "example" in result]
+    ran = subprocess.run([sys.executable, "-c", example["snippet"]], capture_output=True, text=True)
+    assert ran.returncode == 1
+    assert fnmatch.fnmatch(ran.stderr, "*expected 0x* (*), actual 0x* (*), * ulp apart\n")
+
+
+def test_only_the_large_tier_catches_narrow_offsets(conform):
+    assert conform("--quick --backend narrow-offsets").status == 0
+    run = conform("--quick --large --backend narrow-offsets --dtype uint8 --case */far")
+    assert run.status == 1
+    assert run.failures.keys() == run.results.keys()
+
+
+@pytest.mark.parametrize(
+    ("backend", "check", "reason"),
+    [("crashing", "crash", "Segmentation fault"), ("hanging", "hang", "no result after 10 s")],
+)
+def test_a_lost_worker_fails_one_case_and_the_run_goes_on(
+    conform, monkeypatch, backend, check, reason
+):
+    monkeypatch.setattr(runner, "_EXAMPLES", int(check == "crash"))
+    run = conform(f"--quick --backend {backend} --timeout 10 --case sum/float32/*/cancelling/*")
+    assert run.status == 1
+    ((id, result),) = run.failures.items()
+    assert id == "sum/float32/3xr7/cancelling/contiguous" != list(run.results)[-1]
+    assert reason in result["failed"][check]
+    if check == "crash":
+        assert result["example"]["elements"] == 5
+
+
+@pytest.mark.parametrize(
+    ("backend", "reason"),
+    [("raising", "the compiler said no"), ("falling-back", "FallbackWarning")],
+)
+def test_an_error_or_a_fallback_is_neither_a_pass_nor_unsupported(conform, backend, reason):
+    run = conform(f"--backend {backend} --require nothing --case sum/float32/3xr1/wide/*")
+    (result,) = run.results.values()
+    assert (run.status, result["outcome"]) == (1, "fail")
+    assert reason in result["failed"]["exception"]
