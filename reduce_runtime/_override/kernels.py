@@ -119,6 +119,8 @@ def _install_reductions(undo: contextlib.ExitStack) -> None:
     undo.enter_context(torch.compiler.set_stance("force_eager"))
     torch._dynamo.callback_handler.register_start_callback(_on_compile)
     undo.callback(_stop_watching)
+    # The first vmap registers rules of torch's own, which would then replace ours.
+    torch.vmap(torch.detach)(torch.empty(1, device="cpu"))
     backends = _devices()
     entries = []
     for qualified, name, overload in _operators("aten"):

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from reduce_runtime import _functions as rr
 from reduce_runtime import _out
+from reduce_runtime._gate import is_plain
 from reduce_runtime._reduction import accumulator
 
 aten = torch.ops.aten
@@ -101,17 +102,18 @@ def _nll_loss(
     if reduction == NONE:
         return NotImplemented
     losses, _ = getattr(aten, name).default(input, target, weight, NONE, ignore_index)
-    target = target.long().reshape(losses.shape)
+    target = target.long() if target.ndim == losses.ndim else target.long().squeeze()
     kept = target != ignore_index
-    total = partial(rr.sum, where=kept, dtype=accumulator(input.dtype), backend=backend)
+    final = rr.sum if reduction == SUM else rr.mean
     if weight is None:
         weights = rr.count_nonzero(kept, backend=backend)
+        # Asking is free on the CPU, and saves packing the losses.
+        whole = kept.is_cpu and is_plain(kept) and weights.item() == kept.numel()
+        loss = final(losses, where=None if whole else kept, backend=backend)
     else:
-        weights = total(weight[target * kept])
-    if reduction == SUM or weight is None:
-        loss = (rr.sum if reduction == SUM else rr.mean)(losses, where=kept, backend=backend)
-    else:
-        loss = (total(losses) / weights).to(input.dtype)
+        total = partial(rr.sum, where=kept, dtype=accumulator(input.dtype), backend=backend)
+        loss, weights = total(losses), total(weight[target * kept])
+        loss = (loss if reduction == SUM else loss / weights).to(input.dtype)
     return _written((loss, weights.to(input.dtype)), out)
 
 
