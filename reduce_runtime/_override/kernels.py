@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import warnings
 from collections import defaultdict
@@ -70,15 +71,25 @@ def activate(wanted: list[Counts]) -> None:
     active = wanted
 
 
-def _devices() -> dict[str, str | None]:
-    """Each type of device on this machine, and the name of its backend if it has one."""
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    devices: dict[str, str | None] = {accelerator.type: None} if accelerator else {}
+def _devices() -> set[str]:
+    """The types of device that this torch can have.
+
+    Its own accelerator is not probed, since the program may yet set CUDA_VISIBLE_DEVICES or fork.
+    Others are, so that a vendor's package registers its kernels before we do.
+    """
+    accelerator = torch.accelerator.current_accelerator()
+    devices = {"cpu", accelerator.type} if accelerator else {"cpu"}
+    others = {backend.device_type for backend in _registry.backends()} - devices
+    return devices | {device for device in others if device and _backend_for(device)}
+
+
+@functools.cache
+def _backend_for(device: str) -> str | None:
+    """Named in each call, so that what it lacks is passed on and not copied to the CPU."""
     for backend in sorted(_registry.backends(), key=lambda backend: -backend.priority):
-        device = backend.device_type
-        if backend.kind == "hardware" and device and not devices.get(device) and backend.available:
-            devices[device] = backend.name
-    return devices
+        if backend.kind == "hardware" and backend.device_type == device and backend.available:
+            return backend.name
+    return None
 
 
 def _keys(device: str) -> list[str]:
@@ -121,17 +132,17 @@ def _install_reductions(undo: contextlib.ExitStack) -> None:
     undo.callback(_stop_watching)
     # The first vmap registers rules of torch's own, which would then replace ours.
     torch.vmap(torch.detach)(torch.empty(1, device="cpu"))
-    backends = _devices()
+    devices = [_keys(device) for device in _devices()]
     entries = []
     for qualified, name, overload in _operators("aten"):
         spelling = SPELLINGS.get(name) or SPELLINGS.get(f"{name}.{overload}")
         composite = has_kernel(qualified, "CompositeImplicitAutograd")
         if spelling is None or (composite and name not in COMPOSITES):
             continue
-        above, below = (_server(spelling, backends, above) for above in (True, False))
+        above, below = (_server(spelling, above) for above in (True, False))
         if name in UNBATCHED and overload == "default":
             entries.append((qualified, "FuncTorchBatched", above))
-        for dense, *others in map(_keys, backends):
+        for dense, *others in devices:
             entries.append((qualified, dense, below))
             entries += [(qualified, key, below) for key in others if has_kernel(qualified, key)]
             if composite:
@@ -159,9 +170,7 @@ def _pass_on(name: str, why: str) -> None:
         counts.passed_on[name, why] += 1
 
 
-def _server(
-    spelling: Callable[..., Any], backends: dict[str, str | None], above_autograd: bool
-) -> Maker:
+def _server(spelling: Callable[..., Any], above_autograd: bool) -> Maker:
     def make(operator: OpOverload, original: Any) -> Callable[..., Any]:
         name = operator._opname
         outs = [argument.name for argument in operator._schema.arguments if argument.is_out]
@@ -170,7 +179,8 @@ def _server(
             device = (args[0][0] if type(args[0]) is list else args[0]).device.type
             if device == "meta" or (above_autograd and is_fake(args[0])):
                 return NotImplemented
-            if backends.get(device) is None:
+            backend = _registry.chosen.get() or _backend_for(device)
+            if backend is None:
                 raise _registry.BackendError(f"no backend serves {device} tensors")
             if above_autograd and any(map(_is_wrapper, args)):
                 raise NotImplementedError("a tensor subclass takes it apart")
@@ -178,7 +188,6 @@ def _server(
             if outs:
                 kwargs = dict(kwargs)
                 out = kwargs.pop(outs[0]) if len(outs) == 1 else tuple(map(kwargs.pop, outs))
-            backend = _registry.chosen.get() or backends[device]
             return spelling(*args, **kwargs, out=out, backend=backend)
 
         def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,6 @@
 """rr.override: torch's spellings give our bits, and whatever does not is reported."""
 
+import contextvars
 import threading
 from functools import partial
 
@@ -239,10 +240,10 @@ def test_a_device_with_no_backend_is_counted(monkeypatch):
     from reduce_runtime._override import kernels
 
     # The others only show that their dispatch keys can be registered.
-    devices = dict.fromkeys(["cpu", "cuda", "mps", "xpu", "privateuseone"])
-    monkeypatch.setattr(kernels, "_devices", lambda: devices)
+    monkeypatch.setattr(kernels, "_devices", lambda: {"cpu", "cuda", "mps", "xpu", "privateuseone"})
+    monkeypatch.setattr(kernels, "_backend_for", lambda device: None)
     with rr.override(audit=True) as handle:
-        total = WITNESS.sum()
+        total = contextvars.Context().run(WITNESS.sum)  # outside use_backend
     assert total == WITNESS.sum()
     assert handle.passed_on == {("sum", "no backend serves cpu tensors"): 1}
 
