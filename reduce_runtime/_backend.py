@@ -90,7 +90,9 @@ class Backend(abc.ABC):
             held = aligned_blocks(origin, position)
             for start, size in aligned_blocks(position, position + launch.length):
                 first = start - position
-                piece = replace(launch, start=first, stop=first + size, index_base=position)
+                piece = replace(
+                    launch, start=first, stop=first + size, count=size, index_base=position
+                )
                 self.prepare(piece)(inputs, [field[len(held)] for field in stack])
                 while held and held[-1][1] == size and start & size:
                     start, _ = held.pop()

@@ -64,6 +64,8 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 def has_memory(tensor: torch.Tensor) -> bool:
     """False for a tensor whose storage was freed or shrunk under it, as sharded training does."""
+    if not tensor.is_cpu and tensor.device.type in ("lazy", "xla"):  # they have no addresses
+        return True
     reach = tensor.numel() if tensor.is_contiguous() else span(tensor.shape, tensor.stride())
     needed = (tensor.storage_offset() + reach) * tensor.element_size()
     return not reach or (tensor.data_ptr() != 0 and tensor.untyped_storage().nbytes() >= needed)

@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,11 +17,11 @@ from torch.compiler import is_compiling
 
 from reduce_runtime import _execute, _torch
 from reduce_runtime._arguments import Signature
-from reduce_runtime._backend import Kernel, Tensors
+from reduce_runtime._backend import Tensors
 from reduce_runtime._call import Call
 from reduce_runtime._checks import check_call
 from reduce_runtime._registry import chosen
-from reduce_runtime._specialize import Source, specialize
+from reduce_runtime._shortcut import find as find_shortcut
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _SEQUENCES = (tuple, list)
@@ -63,9 +59,11 @@ def apply(
     params: tuple[Any, ...],
     out: Any,
     backend: str | None,
+    others: tuple[Any, ...] = (),
 ) -> tuple[Tensor, ...]:
-    """Check and run a call of one input. A call seen before skips to its kernel."""
+    """Check and run a call. One seen before skips to its kernel."""
     if not is_plain(input):
+        # A compiled graph asks for the chosen backend each time it runs.
         if backend is None and not is_compiling():
             backend = chosen.get()
     else:
@@ -73,12 +71,15 @@ def apply(
             backend = chosen.get()
         # Only exact ints may be looked up: 1.0 and True are equal to 1, and must not pass for it.
         kind = type(dims)
-        if out is None and (
+        exact = (
             kind is int or dims is None or (kind in _SEQUENCES and _INT.issuperset(map(type, dims)))
-        ):
-            try:
-                shortcut = _shortcuts(
+        )
+        shortcut = None
+        try:
+            if exact and (not others or _alike(others, input)):
+                found = find_shortcut(
                     signature,
+                    1 + len(others),
                     input.shape,
                     input.stride(),
                     input.dtype,
@@ -89,66 +90,23 @@ def apply(
                     backend,
                     *params,
                 )
-                room = input.untyped_storage().nbytes()
-            except (TypeError, RuntimeError):
-                pass  # bad or unhashable arguments, or no strided memory: the checks below tell
-            else:
-                # The storage may have been freed or shrunk under the tensor.
-                if (
-                    shortcut
-                    and input.storage_offset() * shortcut.width + shortcut.reach <= room
-                    and input.data_ptr()
-                    and not input.is_neg()
-                ):
-                    results = shortcut.allocate()
-                    shortcut.kernel((input,), results)
-                    return results
-    return run(*check_call(signature, input, dims, keepdim, dtype, params, out, backend))
+                if found and found.reads(input) and (not others or all(map(found.reads, others))):
+                    shortcut = found
+        except (TypeError, RuntimeError):
+            pass  # bad or unhashable arguments, or no strided memory: the checks below tell
+        if shortcut and out is None:
+            results = shortcut.allocate()
+            shortcut.kernel((input, *others) if others else (input,), results)
+            return results
+        if shortcut and not others and is_plain(out) and shortcut.writes(out, input):
+            shortcut.kernel((input,), (out,))
+            torch.autograd.graph.increment_version(out)
+            return (out,)
+    return run(
+        *check_call(signature, input, dims, keepdim, dtype, params, out, backend, others=others)
+    )
 
 
-@dataclass(frozen=True, slots=True)
-class _Shortcut:
-    kernel: Kernel
-    allocate: Callable[[], tuple[Tensor, ...]]
-    #: The bytes of an element, and of the whole input.
-    width: int
-    reach: int
-
-
-@functools.lru_cache(maxsize=1024, typed=True)
-def _shortcuts(
-    signature: Signature,
-    shape: torch.Size,
-    strides: tuple[int, ...],
-    input_dtype: torch.dtype,
-    cpu_or_device: Any,
-    dims: Any,
-    keepdim: Any,
-    dtype: Any,
-    backend: str | None,
-    *params: Any,
-) -> _Shortcut | None:
-    """All the work of a call that depends on neither addresses nor data, done once."""
-    device = torch.device("cpu") if cpu_or_device is True else cpu_or_device
-    call = signature.check(shape, input_dtype, dims, keepdim, dtype, params, backend)
-    typed = specialize(call.reduction, (Source(input_dtype, taken_as=call.dtype),))
-    if device.type == "meta" or any(d.is_complex for d in (input_dtype, *typed.results)):
-        return None
-    launch = _execute.fresh_launch(call, typed.program, device, tuple(shape), (strides,))
-    kernel = _execute.prepare(launch, backend)
-    width = input_dtype.itemsize
-    allocate = _allocator(call.result_shape(tuple(shape)), typed.results, device)
-    return _Shortcut(kernel, allocate, width, width * _execute.span(shape, strides))
-
-
-def _allocator(
-    shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...], device: torch.device
-) -> Callable[[], tuple[Tensor, ...]]:
-    def allocate() -> tuple[Tensor, ...]:
-        return tuple([torch.empty(shape, dtype=dtype, device=device) for dtype in dtypes])
-
-    if device.type != "cpu" or len(dtypes) > 1 or math.prod(shape) > 1024:
-        return allocate
-    # With no keywords to parse, this saves a sixth of a small call.
-    (model,), empty_like = allocate(), torch.empty_like
-    return lambda: (empty_like(model),)
+def _alike(tensors: tuple[Any, ...], model: Tensor) -> bool:
+    layout = (model.shape, model.stride(), model.dtype, model.device)
+    return all(is_plain(x) and (x.shape, x.stride(), x.dtype, x.device) == layout for x in tensors)

@@ -33,7 +33,8 @@ class Launch:
     output_strides: tuple[tuple[int, ...], ...]
     start: int
     stop: int
-    #: The count that finish receives.
+    #: The elements that the range stands for, which finish receives. Unless the program consumes
+    #: states, that is its length.
     count: int
     index_base: int = 0
     #: For combine's counts, element r stands for `min(unit, count - (r - start) * unit)`

@@ -4,6 +4,9 @@ import tempfile
 
 from hypothesis import settings
 
+# Process groups stay on the loopback, whatever the host name resolves to.
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from reduce_runtime._arguments import Signature, check_number
-from reduce_runtime._functions.forms import Dims, apply_several, resolve_aliases
+from reduce_runtime._functions.forms import Dims, resolve_aliases
 from reduce_runtime._gate import apply
 from reduce_runtime._reduction import Reduction
 
@@ -48,10 +48,8 @@ def reduce(
     if params:
         dims, keepdim = resolve_aliases(name, dims, keepdim, params)
     signature = Signature(reduction) if is_compiling() else _signature_of(reduction)
-    if not isinstance(input, (tuple, list)):
-        results = apply(signature, input, dims, keepdim, dtype, values, out, backend)
-    elif input:
-        results = apply_several(signature, input, dims, keepdim, dtype, values, out, backend)
-    else:
+    inputs: tuple[Any, ...] = tuple(input) if isinstance(input, (tuple, list)) else (input,)
+    if not inputs:
         raise TypeError(f"{name}(): input must be a Tensor or a sequence of them, got {input!r}")
+    results = apply(signature, inputs[0], dims, keepdim, dtype, values, out, backend, inputs[1:])
     return results[0] if len(results) == 1 else results

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import torch
 from torch import Tensor
@@ -11,6 +11,26 @@ from torch import Tensor
 from reduce_runtime._arguments import SIGNATURES, WHOLE, check_tensor
 from reduce_runtime._functions.forms import Dims, apply_masked, resolve_aliases
 from reduce_runtime._gate import apply
+
+
+class _Found(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+class _Bounds(NamedTuple):
+    min: Tensor
+    max: Tensor
+
+
+# Before 2.7, dynamo builds torch's own named results with the wrong first field.
+_OLD_DYNAMO = torch.__version__ < "2.7"
+
+
+def _named(name: str, first: Tensor, second: Tensor) -> Any:
+    if _OLD_DYNAMO and torch.compiler.is_dynamo_compiling():
+        return _Bounds(first, second) if name == "aminmax" else _Found(first, second)
+    return getattr(torch.return_types, name)((first, second))
 
 
 def amax(
@@ -62,7 +82,7 @@ def aminmax(
     if aliases:
         dims, keepdim = resolve_aliases("aminmax", dims, keepdim, aliases)
     low, high = apply(SIGNATURES["aminmax"], input, dims, keepdim, None, (), out, backend)
-    return torch.return_types.aminmax((low, high))
+    return _named("aminmax", low, high)
 
 
 def argmax(
@@ -135,7 +155,7 @@ def max(
 ) -> Any:
     """The largest element; with `dims`, values and indices; with a tensor, elementwise."""
     results = _search("max", input, dims, keepdim, other, out, backend, aliases)
-    return results[0] if len(results) == 1 else torch.return_types.max((results[0], results[1]))
+    return results[0] if len(results) == 1 else _named("max", *results)
 
 
 @overload
@@ -178,7 +198,7 @@ def min(
 ) -> Any:
     """The smallest element; with `dims`, values and indices; with a tensor, elementwise."""
     results = _search("min", input, dims, keepdim, other, out, backend, aliases)
-    return results[0] if len(results) == 1 else torch.return_types.min((results[0], results[1]))
+    return results[0] if len(results) == 1 else _named("min", *results)
 
 
 def _search(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from reduce_runtime._arguments import SIGNATURES, Signature
+from reduce_runtime._arguments import SIGNATURES
 from reduce_runtime._checks import check_call
 from reduce_runtime._gate import run
 from reduce_runtime._registry import chosen
@@ -35,11 +35,6 @@ def resolve_aliases(
     return dims, keepdim
 
 
-def _backend(name: str | None) -> str | None:
-    """A compiled graph asks for the chosen backend each time it runs."""
-    return name if name is not None or is_compiling() else chosen.get()
-
-
 def apply_masked(
     name: str,
     input: Tensor,
@@ -50,23 +45,9 @@ def apply_masked(
     out: Tensor | None,
     backend: str | None,
 ) -> Tensor:
-    signature, backend = SIGNATURES[name], _backend(backend)
-    return run(*check_call(signature, input, dims, keepdim, dtype, (), out, backend, where=where))[
-        0
-    ]
-
-
-def apply_several(
-    signature: Signature,
-    inputs: Sequence[Tensor],
-    dims: Dims,
-    keepdim: bool,
-    dtype: torch.dtype | None,
-    params: tuple[float, ...],
-    out: Any,
-    backend: str | None,
-) -> tuple[Tensor, ...]:
-    first, others, backend = inputs[0], tuple(inputs[1:]), _backend(backend)
-    return run(
-        *check_call(signature, first, dims, keepdim, dtype, params, out, backend, others=others)
+    if backend is None and not is_compiling():
+        backend = chosen.get()
+    checked = check_call(
+        SIGNATURES[name], input, dims, keepdim, dtype, (), out, backend, where=where
     )
+    return run(*checked)[0]

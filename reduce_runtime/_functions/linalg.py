@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from reduce_runtime._arguments import NORMS, SIGNATURES, check_number, check_tensor
-from reduce_runtime._functions.forms import Dims, apply_several, resolve_aliases
+from reduce_runtime._functions.forms import Dims, resolve_aliases
 from reduce_runtime._gate import apply
 
 # Looked up here, since dynamo cannot guard on a key of inf.
@@ -68,4 +68,4 @@ def vecdot(
     check_tensor("vecdot", "y", y)
     if x.dtype != y.dtype:
         raise RuntimeError(f"vecdot(): x is {x.dtype} and y is {y.dtype}; they must have one dtype")
-    return apply_several(SIGNATURES["vecdot"], (x, y), dims, False, None, (), out, backend)[0]
+    return apply(SIGNATURES["vecdot"], x, dims, False, None, (), out, backend, (y,))[0]

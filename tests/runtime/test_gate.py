@@ -54,3 +54,27 @@ def test_results_are_new_tensors_of_the_current_mode():
     second = rr.sum(x + 1, 1)
     assert (first.is_inference(), second.is_inference()) == (True, False)
     assert (first.tolist(), second.tolist()) == ([11] * 3, [22] * 3)
+
+
+def test_out_is_written_in_place_and_autograd_notices(x):
+    out = torch.zeros(2, 1)
+    assert rr.sum(x, 1, True, out=out) is out
+    assert (out.tolist(), out._version) == ([[3], [12]], 1)
+
+
+def test_out_that_is_not_as_a_new_result_would_be(x):
+    assert rr.sum(x, 1, True, out=torch._neg_view(torch.zeros(2, 1))).tolist() == [[3], [12]]
+    assert rr.sum(x, 1, True, out=torch.zeros(2, 1).double()).tolist() == [[3], [12]]
+    freed = torch.zeros(2, 1)
+    freed.untyped_storage().resize_(4)
+    with pytest.raises(RuntimeError, match="storage"):
+        rr.sum(x, 1, True, out=freed)
+    big = torch.ones(3000, 200)
+    assert rr.sum(big, 1, out=big.view(-1)[-3000:]).tolist() == [200] * 3000
+
+
+def test_a_second_input_is_guarded_like_the_first(x):
+    assert rr.vecdot(x, x).tolist() == [5, 50]
+    assert rr.vecdot(x, torch._neg_view(x)).tolist() == [-5, -50]
+    assert rr.vecdot(x, x.T.contiguous().T).tolist() == [5, 50]
+    assert rr.vecdot(x, x.clone().requires_grad_()).requires_grad
