@@ -131,7 +131,7 @@ def choose_tile(launch: Launch, gpu: Gpu, aligned: bool) -> Tile:
     loads = min(
         floor_pow2(4 * gpu.loads // registers),
         _elements_per_thread(program) // vector,
-        gpu.loads * (2 if vector < 4 else 1),
+        gpu.loads * max(1, (4 if program.simple and not gathers else 2) // vector),
     )
     # Lanes that read neighbouring vectors coalesce best, but then each load costs five levels of
     # shuffles. That is within a GPU's means only for a whole vector and a one-operation combine.
@@ -153,7 +153,7 @@ def choose_tile(launch: Launch, gpu: Gpu, aligned: bool) -> Tile:
     few = plan.outputs < gpu.warps * (gpu.limits.width if cheap else gpu.multiprocessors)
     segments = gpu.warps if steps > 1 and (columns or few) else 1
     ragged = launch.length % along != 0
-    masks_cost = ragged or not program.simple
+    masks_cost = ragged or vector == 1 or not program.simple
     reaches_whole_step = steps > 1 or launch.length == vectors * along
     return Tile(
         warps=gpu.warps,
@@ -167,6 +167,7 @@ def choose_tile(launch: Launch, gpu: Gpu, aligned: bool) -> Tile:
         abreast=abreast,
         vector=vector,
         depth=_depth(program, gpu, across) if steps > 1 else 0,
+        dense=not columns and set(plan.reduced[-1].strides[: len(program.inputs)]) == {1},
         ragged=ragged,
         unmasked=masks_cost and reaches_whole_step and not (program.consumes or gathers),
         wide=(gathers and launch.stop >= 2**31) or (len(plan.kept) > 1 and plan.outputs >= 2**31),

@@ -44,8 +44,8 @@ def _locate(
     for tensor in tensors:
         last = sum((size - 1) * s for size, s in zip(tensor.shape, tensor.stride(), strict=True))
         if 0 <= low - tensor.data_ptr() <= (last + 1) * tensor.element_size() - (high - low):
-            elements = np.frombuffer((ctypes.c_char * (high - low)).from_address(low), dtype)
-            return elements, (addresses - np.uint64(low)) // np.uint64(dtype.itemsize)
+            elements = np.ctypeslib.as_array((ctypes.c_uint8 * (high - low)).from_address(low))
+            return elements.view(dtype), (addresses - np.uint64(low)) // np.uint64(dtype.itemsize)
     raise RuntimeError(f"cuda-sim: a {access} of {low:#x} to {high:#x} is outside its tensor")
 
 

@@ -4,8 +4,8 @@ A state is a tuple of tensors of shape (outputs, segments, n). Positions count f
 the program's block. `end` is (last, unit, tail): the position of the range's last element, the
 count that an element stands for, and the count that the last one does.
 """
-# mypy: disable-error-code="no-untyped-def"
-# Triton reads annotations, has no unpacking in tuples, and no zip.
+# mypy: disable-error-code="no-untyped-def, assignment, misc, var-annotated, annotation-unchecked"
+# Triton reads annotations, grows tuples as it unrolls loops, and has neither * in them nor zip.
 # ruff: noqa: RUF005
 
 import triton
@@ -133,8 +133,11 @@ def _load_and_fold(
     source, at, room, end, scope, CODE: tl.constexpr, TILE: tl.constexpr, MASKED: tl.constexpr
 ):
     """The state of the step at position `at` of each segment."""
-    rows, reduced, origin, place, lane = source
-    place += at // TILE.along
+    rows, reduced, origin, by_thread, by_load, lane = source
+    # `by_load` is a constant in each register. Added last, it costs none across the steps.
+    by_thread += at // TILE.along
+    place = by_thread + by_load
+    index = origin + by_thread + by_load
     position = place * TILE.along
     if not TILE.columns:
         position += lane
@@ -143,8 +146,8 @@ def _load_and_fold(
         # Past the end, read the last vector again. ptxas would spread masked loads through the
         # arithmetic, and leave only two or three in flight.
         present = place <= end[0] // TILE.along
-        place = tl.minimum(place, end[0] // TILE.along)
-    offsets = _offsets(origin + place, reduced, TILE.along > 1, TILE.wide)
+        index = origin + tl.minimum(place, end[0] // TILE.along)
+    offsets = _offsets(index, reduced, TILE.dense, TILE.wide)
     loaded = ()
     for k in tl.static_range(len(rows)):
         pointers = rows[k] + offsets[k] * TILE.vector + lane
@@ -245,15 +248,23 @@ def reduce_blocks(
     group = thread // (TILE.spread * TILE.abreast)
     row = load // (TILE.repeats * TILE.run) * TILE.groups + group % TILE.groups
     row = row * TILE.abreast + thread % TILE.abreast
-    place = load // TILE.run % TILE.repeats * TILE.spread + thread // TILE.abreast % TILE.spread
-    place = place * TILE.run + load % TILE.run + group // TILE.groups * (span // TILE.along)
+    by_load = load // TILE.run % TILE.repeats * (TILE.spread * TILE.run) + load % TILE.run
+    by_thread = thread // TILE.abreast % TILE.spread * TILE.run
+    by_thread += group // TILE.groups * (span // TILE.along)
     # Rows past the last read the last again, and are not stored.
     row = tl.minimum(tile * (TILE.outputs // TILE.across) + row, height // TILE.across - 1)
     offsets = _offsets(row, kept, TILE.across > 1, TILE.wide)
     rows = ()
     for k in tl.static_range(len(inputs)):
         rows += (inputs[k] + offsets[k] * TILE.vector,)
-    source = (rows, reduced, start + origin // TILE.along, place, element % TILE.vector)
+    source = (
+        rows,
+        reduced,
+        start + origin // TILE.along,
+        by_thread,
+        by_load,
+        element % TILE.vector,
+    )
 
     room = last - tl.arange(0, TILE.segments)[None, :, None] * span
     if TILE.depth == 0:

@@ -33,6 +33,8 @@ class Tile:
     vector: int
     #: Slots of the binary counter that joins the steps. With none there is one step.
     depth: int
+    #: Every input's innermost reduced stride is 1, whether or not it is aligned for vectors.
+    dense: bool
     #: The range may end inside a vector.
     ragged: bool
     #: Steps that lie wholly inside the range take a second copy of the code, without masks.
