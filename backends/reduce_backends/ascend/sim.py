@@ -16,7 +16,7 @@ from reduce_kernels.ascendc import source
 from reduce_runtime.plugin import Kernel, Tensors
 
 #: So small that short inputs take several tiles and are split across cores.
-SMALL_CHIP = Chip(cores=3, buffer_bytes=64 * 1024)
+SMALL_CHIP = Chip(cores=3, buffer_bytes=72 * 1024)
 
 Drift = Literal["down", "none", "up", "mixed"]
 _DRIFTS: dict[Drift, int] = {"down": -1, "none": 0, "up": 1, "mixed": 2}

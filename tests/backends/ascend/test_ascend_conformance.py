@@ -15,7 +15,7 @@ def test_the_quick_corpus():
     assert main(["conform", "--quick", "--backend", "ascend-sim", "--jobs", "1", *required]) == 0
 
 
-@pytest.mark.parametrize(("chip", "drift"), [(ATLAS_A2, "up"), (Chip(1, 32 * 1024), "down")])
+@pytest.mark.parametrize(("chip", "drift"), [(ATLAS_A2, "up"), (Chip(1, 48 * 1024), "down")])
 def test_the_quick_corpus_on_other_chips(chip, drift, monkeypatch):
     backend = ModelBackend(chip, drift)
     backend.name = f"ascend-sim-{chip.cores}"
