@@ -44,6 +44,11 @@ class Target:
     device: str
 
 
+def use_threads(count: int) -> None:
+    if torch.get_num_threads() != count:  # on torch 2.5, setting it rebuilds a pool: 10 ms
+        torch.set_num_threads(count)
+
+
 def _tensors(returned: Any) -> tuple[Tensor, ...]:
     return (returned,) if isinstance(returned, Tensor) else tuple(returned)
 
@@ -77,7 +82,8 @@ class Trial:
     @classmethod
     def of(cls, case: Case) -> Trial:
         second = case.reduction.startswith("nan")  # these would skip a NaN
-        return cls(case.operation, case.inputs(), case.dims, case.layout, case.out, 3, second)
+        inputs = case.inputs()
+        return cls(case.operation, inputs, case.dims, case.layout, case.out, second_guard=second)
 
     def expected(self) -> tuple[Tensor, ...]:
         with warnings.catch_warnings():
@@ -88,7 +94,7 @@ class Trial:
     def run(self, target: Target, like: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """The target's outputs, on the CPU. They have the shapes and dtypes of `like`."""
         threads = torch.get_num_threads()
-        torch.set_num_threads(self.threads)
+        use_threads(self.threads)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -97,7 +103,7 @@ class Trial:
                     return self._run_native(torch.device(target.device))
                 return self._run_backend(target.backend, torch.device(target.device), like)
         finally:
-            torch.set_num_threads(threads)
+            use_threads(threads)
 
     def _placed(self, device: torch.device) -> list[Any]:
         return [

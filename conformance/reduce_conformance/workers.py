@@ -10,7 +10,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
-from reduce_conformance.trial import Fault
+from reduce_conformance.trial import Fault, Trial, use_threads
 
 _T = TypeVar("_T")
 
@@ -24,6 +24,7 @@ def _serve(connection: Connection, environment: dict[str, str]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers
     os.environ.clear()
     os.environ.update(environment)
+    use_threads(Trial.threads)
     connection.send_bytes(pickle.dumps((None, None)))
     while True:
         try:
