@@ -16,6 +16,8 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def raw(tensor: Tensor) -> np.ndarray:
     """A CPU tensor's elements as opaque bytes, which no NaN or missing NumPy dtype can upset."""
+    if tensor.dtype == torch.bool:
+        tensor = tensor.view(torch.uint8)  # a copy of bools would turn any nonzero byte into 1
     dense = torch.empty(tensor.numel(), dtype=tensor.dtype)
     dense.view(tensor.shape).copy_(tensor)
     data = dense.view(torch.uint8).numpy()

@@ -46,7 +46,7 @@ class _Backend(pytest.Collector):
             raise pytest.UsageError(str(error)) from None
         limits = found.limits(torch.device(self.target.device))
         self.cases = corpus.cases(option.conform_quick, option.conform_large, limits)
-        self.worker = Worker(runner.TIMEOUT)
+        self.worker = Worker(self.target.device, runner.TIMEOUT)
         #: The reductions that have had a failure shrunk.
         self.shown: set[str] = set()
 

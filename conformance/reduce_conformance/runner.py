@@ -128,7 +128,7 @@ def run_cases(
     groups = defaultdict(list)
     for case in cases:
         groups[case.operation, case.dtype].append(case)
-    workers = [Worker(timeout) for _ in range(jobs)]
+    workers = [Worker(target.device, timeout) for _ in range(jobs)]
     idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
     for worker in workers:
         idle.put(worker)

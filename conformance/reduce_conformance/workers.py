@@ -14,9 +14,6 @@ from reduce_conformance.trial import Fault, Trial, use_threads
 
 _T = TypeVar("_T")
 
-# Forking from a server that has imported torch and touched no device or thread pool is safe, and
-# replaces a dead worker in milliseconds.
-_CONTEXT = multiprocessing.get_context("forkserver")
 _START_SECONDS = 600
 
 
@@ -44,8 +41,12 @@ def _serve(connection: Connection, environment: dict[str, str]) -> None:
 class Worker:
     """Runs one function at a time. The process starts when it is needed, and again if it dies."""
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, device: str, timeout: float) -> None:
         self.timeout = timeout
+        # Forking from a server that has only imported torch replaces a dead worker quickly. But
+        # that import may load a vendor's driver, which need not survive a fork.
+        method = "forkserver" if device.startswith("cpu") else "spawn"
+        self._context: Any = multiprocessing.get_context(method)
         self._process: Any = None
 
     def call(self, function: Callable[..., _T], *arguments: Any) -> _T:
@@ -57,9 +58,9 @@ class Worker:
         return self._receive(self.timeout)
 
     def _start(self) -> None:
-        _CONTEXT.set_forkserver_preload(["reduce_conformance.runner"])
-        self._connection, theirs = _CONTEXT.Pipe()
-        process = _CONTEXT.Process(target=_serve, args=(theirs, dict(os.environ)))
+        self._context.set_forkserver_preload(["reduce_conformance.runner"])
+        self._connection, theirs = self._context.Pipe()
+        process = self._context.Process(target=_serve, args=(theirs, dict(os.environ)))
         process.start()
         self._process = process
         theirs.close()

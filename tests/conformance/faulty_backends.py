@@ -198,6 +198,13 @@ def zeros_unwritten(launch, inputs, outputs):
 
 
 @faulty
+def true_as_255(launch, inputs, outputs):
+    run(launch, inputs, outputs)
+    if outputs[0].dtype == torch.bool:
+        outputs[0].view(torch.uint8).mul_(255)
+
+
+@faulty
 def narrow_offsets(launch, inputs, outputs):
     def load(x):
         width = x.element_size()

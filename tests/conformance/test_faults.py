@@ -7,7 +7,9 @@ import sys
 import pytest
 
 from reduce_conformance import runner
-from reduce_conformance.trial import Fault
+from reduce_conformance.case import Case
+from reduce_conformance.trial import Fault, Target
+from reduce_conformance.workers import Worker
 
 pytestmark = pytest.mark.usefixtures("faulty")
 
@@ -33,6 +35,7 @@ FAULTS = [
     ("write-past-the-end", "sum/float32/*", "guards", 1),
     ("scratch-in-the-input", "sum/float32/*", "guards", 1),
     ("zeros-unwritten", "sum/float32/3xr0/*", "bits", 0),
+    ("true-as-255", "any/float32/*", "bits", 1),
     ("wrong-at-a-limit", "sum/float32/3xr778/*", "bits", 778),
 ]
 
@@ -97,3 +100,13 @@ def test_an_error_or_a_fallback_is_neither_a_pass_nor_unsupported(conform, backe
     (result,) = run.results.values()
     assert (run.status, result["outcome"]) == (1, "fail")
     assert reason in result["failed"]["exception"]
+
+
+def test_a_worker_for_an_accelerator_starts_afresh_and_reports_a_crash():
+    worker, required = Worker("cuda", runner.TIMEOUT), runner.Required.parse([])
+    case = Case.parse("sum/float32/3xr7/wide/contiguous")
+    try:
+        assert runner.run_case(case, Target("reference", "cpu"), worker, required).outcome == "pass"
+        assert "crash" in runner.run_case(case, Target("crashing", "cpu"), worker, required).failed
+    finally:
+        worker.stop()
