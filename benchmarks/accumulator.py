@@ -15,7 +15,7 @@ import torch
 
 import reduce_runtime as rr
 
-TARGET, ELEMENTS, ROUNDS = 0.8, 1 << 26, 9
+TARGET, ELEMENTS, ROUNDS = 0.8, 1 << 28, 7
 
 #: The reduction, the shape of one position along dim 0, a chunk's length, and how much longer each
 #: chunk is than the one before. Where they grow, no length occurs twice in the whole run.

@@ -15,7 +15,8 @@ from torch.compiler import is_compiling
 from reduce_runtime import _execute
 from reduce_runtime._accumulator import blocks, checkpoint
 from reduce_runtime._accumulator.request import Form, bind, difference, parse
-from reduce_runtime._accumulator.stretch import Stretch, home, rows_at_risk, step_for
+from reduce_runtime._accumulator.stack import Stack, rows_at_risk
+from reduce_runtime._accumulator.stretch import Stretch, home, step_for
 from reduce_runtime._arguments import check_tensor
 from reduce_runtime._reduction import Reduction
 from reduce_runtime._registry import chosen, find
@@ -85,23 +86,25 @@ class Accumulator:
         if not step.reach:
             self._held = held._replace(stop=stop, form=form, device=device)
             return self
-        needed = (chunk.storage_offset() + step.reach) * chunk.element_size()
+        needed = (chunk.storage_offset() + step.reach) * step.itemsize
         if chunk.untyped_storage().nbytes() < needed or not chunk.data_ptr():
             raise RuntimeError("update(): the storage is smaller than the chunk; was it freed?")
         if not step.stacked:
             self._held = Stretch(held.start, stop, form, device, step.loosely(held, chunk))
             return self
 
-        stack = step.stack_for(held)
-        first, rows = rows_at_risk(origin, position, end)
-        spare = [field.narrow_copy(0, first, rows) for field in stack] if rows else ()
+        stack = held.stack
+        if stack is None or end - origin >= stack.room or stack.device != step.device:
+            stack = Stack(form, held.blocks(step.device), end - origin, step.device)
+        rows = rows_at_risk(origin, position, end)
+        saved = stack.save(rows) if rows else []
         try:
-            step.push(step.inputs(chunk), stack, origin, position)
+            step.push(step.inputs(chunk), stack.fields, origin, position)
             self._held = Stretch(held.start, stop, form, device, (), stack)
         except BaseException:  # out of memory, say, or an interrupt
             self._held = held
-            for field, copy in zip(stack, spare, strict=False):
-                field[first : first + rows] = copy
+            if rows:
+                stack.restore(rows, saved)
             raise
         return self
 

@@ -168,13 +168,19 @@ class Form:
 
 def bind(request: Request, shape: tuple[int, ...], dtype: torch.dtype) -> Form:
     """The form of a stream that has a chunk of this shape and dtype."""
-    dims = request.call((1,) * len(shape), dtype).dims
+    axis = _axis(request, len(shape), dtype)
+    return _bind(request, _resized(shape, axis, 0), dtype, axis)
+
+
+@functools.lru_cache(maxsize=256)
+def _axis(request: Request, rank: int, dtype: torch.dtype) -> int:
+    dims = request.call((1,) * rank, dtype).dims
     if not dims:
         raise RuntimeError(
-            f"{request} has no dim to stream along in a {len(shape)}-d chunk; reduce at least one "
-            "dim, and pass a single value as value[None]"
+            f"{request} has no dim to stream along in a {rank}-d chunk; reduce at least one dim, "
+            "and pass a single value as value[None]"
         )
-    return _bind(request, _resized(shape, dims[0], 0), dtype, dims[0])
+    return dims[0]
 
 
 @functools.lru_cache(maxsize=256)

@@ -12,8 +12,10 @@ import torch
 from reduce_runtime import _execute
 from reduce_runtime._accumulator.blocks import Block, extend, new_state
 from reduce_runtime._accumulator.request import Form, Request, bind
-from reduce_runtime._backend import Tensors
+from reduce_runtime._accumulator.stack import Stack
+from reduce_runtime._backend import Backend, Tensors
 from reduce_runtime._planner import aligned_blocks
+from reduce_runtime._program import Program
 from reduce_runtime._specialize import Source, specialize
 
 CPU = torch.device("cpu")
@@ -34,16 +36,14 @@ class Stretch(NamedTuple):
     device: torch.device = CPU
     #: The states are either `loose`, and never written again, or the first rows of `stack`.
     loose: Sequence[Block] = ()
-    stack: Tensors = ()
+    stack: Stack | None = None
 
     def blocks(self, device: torch.device, copy: bool = False) -> list[Block]:
         """The states. Without `copy`, the next update may overwrite them."""
         blocks = list(self.loose)
         if self.form and self.stack:
             spans = aligned_blocks(self.start * self.form.step, self.stop * self.form.step)
-            rows = zip(
-                *(field.view(len(field), -1)[: len(spans)] for field in self.stack), strict=True
-            )
+            rows = self.stack.states(len(spans))
             blocks = [Block(*span, row) for span, row in zip(spans, rows, strict=True)]
         return [block.to(device, copy) for block in blocks]
 
@@ -53,13 +53,13 @@ def home(form: Form, device: torch.device, backend: str | None) -> torch.device:
     return CPU if _execute.select(backend, device, form.program.emitting)[1] else device
 
 
-def _count_blocks(start: int, stop: int) -> int:
-    """`len(aligned_blocks(start, stop))`: blocks grow up to the roundest position, then shrink."""
-    if stop <= start:
-        return 0
-    low = (start ^ stop).bit_length() - 1
-    peak = stop >> low << low
-    return (peak - start).bit_count() + (stop - peak).bit_count()
+@functools.lru_cache(maxsize=256)
+def _choose(
+    form: Form, device: torch.device, conjugated: bool, negated: bool, backend: str | None
+) -> tuple[Program, Backend, bool]:
+    source = Source(form.dtype, conjugated, negated, form.call.dtype)
+    program = specialize(form.call.reduction, (source,)).program.emitting
+    return program, *_execute.select(backend, device, program)
 
 
 class Step:
@@ -78,10 +78,9 @@ class Step:
     ) -> None:
         self.form = form = bind(request, tuple(shape), dtype)
         self.device, self.backend, self.length = device, backend, shape[form.axis]
-        source = Source(dtype, conjugated, negated, form.call.dtype)
-        program = specialize(form.call.reduction, (source,)).program.emitting
-        runner, self.through_cpu = _execute.select(backend, device, program)
+        program, runner, self.through_cpu = _choose(form, device, conjugated, negated, backend)
         self.reach = _execute.span(shape, strides)
+        self.itemsize = dtype.itemsize
         self.as_is = not (dtype.is_complex or negated)
         self.stacked = form.outputs * program.state_bytes <= STACKED_BYTES
         views = (tuple(2 * s for s in strides),) * 2 if dtype.is_complex else (strides,)
@@ -107,28 +106,5 @@ class Step:
             _execute.prepare(launch, self.backend)(inputs, [f.view(form.kept) for f in state])
             yield Block(start, size, state)
 
-    def stack_for(self, held: Stretch) -> Tensors:
-        """The states of `held` on a stack with room for the chunk: its own, if that will do."""
-        form, stack = self.form, held.stack
-        rows = 2 * ((held.stop + self.length - held.start) * form.step).bit_length()
-        if stack and stack[0].shape[0] >= rows and stack[0].device == self.device:
-            return stack
-        with torch.inference_mode(False):  # later updates write it, in either mode
-            stack = [
-                torch.empty((rows, *form.kept), dtype=field.dtype, device=self.device)
-                for field in form.program.state
-            ]
-        states = zip(*(block.state for block in held.blocks(self.device)), strict=True)
-        for field, old in zip(stack, states, strict=False):
-            field.view(rows, -1)[: len(old)] = torch.stack(old)
-        return stack
-
 
 step_for = functools.lru_cache(maxsize=1024)(Step)
-
-
-def rows_at_risk(origin: int, position: int, stop: int) -> tuple[int, int]:
-    """The first and the number of the rows that a push from `position` to `stop` may overwrite."""
-    low = (position ^ stop).bit_length()
-    safe = _count_blocks(origin, position >> low << low)
-    return safe, _count_blocks(origin, position) - safe

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import reduce_runtime as rr
 from helpers import assert_same_bits, values
 from reduce_conformance import reference
-from reduce_runtime._accumulator import stretch
+from reduce_runtime._accumulator import stack, stretch
 from reduce_runtime._planner import aligned_blocks
 from streams import CASES, TANGLE, case_id, one_shot
 
@@ -153,15 +153,15 @@ def test_it_holds_one_state_per_aligned_block_and_no_chunk():
     sizes = [field.untyped_storage().nbytes() for block in held.loose for field in block.state]
     assert sizes == [4 * 300_000] * 3  # 11 is 8 + 2 + 1
     small = fed("sum", [torch.ones(37)] * 30)
-    assert small._held.stack[0].numel() <= 2 * (37 * 30).bit_length()
+    assert small._held.stack.fields[0].numel() <= 2 * (37 * 30).bit_length()
 
 
 def test_rows_that_are_not_at_risk_survive_a_push():
     for origin, position, stop in itertools.combinations_with_replacement(range(26), 3):
-        first, rows = stretch.rows_at_risk(origin, position, stop)
         before = aligned_blocks(origin, position)
-        assert first + rows == len(before)
-        assert before[:first] == aligned_blocks(origin, stop)[:first]
+        rows = stack.rows_at_risk(origin, position, stop) or slice(len(before), len(before))
+        assert rows.stop == len(before)
+        assert before[: rows.start] == aligned_blocks(origin, stop)[: rows.start]
 
 
 @pytest.mark.usefixtures("storage")
