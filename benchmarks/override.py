@@ -57,7 +57,7 @@ def perceptron(width: int, batch: int) -> Callable[[], Any]:
     images, labels = torch.randn(batch, 784), torch.randint(10, (batch,))
 
     def steps() -> None:
-        for _ in range(20):
+        for _ in range(10):
             optimizer.zero_grad()
             F.cross_entropy(model(images), labels).backward()
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)

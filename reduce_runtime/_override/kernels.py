@@ -176,8 +176,9 @@ def _server(spelling: Callable[..., Any], above_autograd: bool) -> Maker:
         outs = [argument.name for argument in operator._schema.arguments if argument.is_out]
 
         def serve(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            device = (args[0][0] if type(args[0]) is list else args[0]).device.type
-            if device == "meta" or (above_autograd and is_fake(args[0])):
+            first = args[0][0] if type(args[0]) is list else args[0]
+            device = "cpu" if first.is_cpu else first.device.type
+            if device == "meta" or (above_autograd and is_fake(first)):
                 return NotImplemented
             backend = _registry.chosen.get() or _backend_for(device)
             if backend is None:
@@ -193,11 +194,12 @@ def _server(spelling: Callable[..., Any], above_autograd: bool) -> Maker:
         def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
             if _inside.reduction:
                 return original.call_boxed(keyset, *args, **kwargs)
-            _inside.reduction, grad_enabled = True, is_grad_enabled()
+            # Below autograd the call is recorded already, and can take the gate's fast path.
+            _inside.reduction, paused = True, not above_autograd and is_grad_enabled()
             try:
                 try:
-                    # Below autograd the call is recorded already, and can take the fast path.
-                    _set_grad_enabled(grad_enabled and above_autograd)
+                    if paused:
+                        _set_grad_enabled(False)
                     with DisableTorchFunction():
                         result = serve(args, kwargs)
                 except (RuntimeError, TypeError, ValueError, IndexError) as error:
@@ -216,7 +218,8 @@ def _server(spelling: Callable[..., Any], above_autograd: bool) -> Maker:
                 return result
             finally:
                 _inside.reduction = False
-                _set_grad_enabled(grad_enabled)
+                if paused:
+                    _set_grad_enabled(True)
 
         return kernel
 

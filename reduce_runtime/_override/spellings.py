@@ -23,10 +23,11 @@ aten = torch.ops.aten
 
 #: The values of a loss's `reduction` argument.
 NONE, MEAN, SUM = range(3)
+_INFINITIES = (math.inf, -math.inf)
 
 
 def _norm(x: Tensor, p: float | None = 2, *args: Any, **kwargs: Any) -> Tensor:
-    if x.is_complex() and p in (math.inf, -math.inf):
+    if p in _INFINITIES and x.is_complex():
         # It looks for the elements whose abs equals the result, and ours may differ in a bit.
         raise NotImplementedError("torch's gradient of a complex infinity norm needs its own abs")
     return rr.vector_norm(x, 2 if p is None else p, *args, **kwargs)
@@ -88,7 +89,7 @@ def _loss(name: str) -> Callable[..., Any]:
 
 
 def _nll_loss(
-    name: str,
+    unreduced: Callable[..., Any],
     input: Tensor,
     target: Tensor,
     weight: Tensor | None,
@@ -101,7 +102,7 @@ def _nll_loss(
     """Ignored targets are left out, not added as zeros, so padding cannot move the bits."""
     if reduction == NONE:
         return NotImplemented
-    losses, _ = getattr(aten, name).default(input, target, weight, NONE, ignore_index)
+    losses, _ = unreduced(input, target, weight, NONE, ignore_index)
     target = target.long() if target.ndim == losses.ndim else target.long().squeeze()
     kept = target != ignore_index
     final = rr.sum if reduction == SUM else rr.mean
@@ -132,7 +133,8 @@ _LOSSES = (
 SPELLINGS: dict[str, Callable[..., Any]] = {
     **{name: getattr(rr, name) for name in _SAME_NAME},
     **{name: _loss(name) for name in _LOSSES},
-    **{name: partial(_nll_loss, name) for name in ("nll_loss_forward", "nll_loss2d_forward")},
+    "nll_loss_forward": partial(_nll_loss, aten.nll_loss_forward.default),
+    "nll_loss2d_forward": partial(_nll_loss, aten.nll_loss2d_forward.default),
     "linalg_vector_norm": _norm,
     "linalg_vecdot": rr.vecdot,
     "norm": _norm,
