@@ -10,6 +10,7 @@ import re
 import numpy as np
 
 U64 = np.uint64
+_STACK_BYTES = 64
 _COLLECTIVE = ("shfl", "bar", "ldmatrix", "stmatrix")
 
 
@@ -88,11 +89,14 @@ class _Block:
     def __init__(self, kernel, program, arguments, shared_bytes, memory):
         self.kernel, self.memory = kernel, memory
         self.thread = np.arange(kernel.threads)
-        self.shared = np.full(shared_bytes, 0xA5, np.uint8)
-        uniform = {"%ctaid.x": program, "global_smem": 0}
+        # Each thread's stack lies before shared memory, and only global memory is elsewhere.
+        stacks = _STACK_BYTES * kernel.threads
+        self.shared = np.full(stacks + -(-shared_bytes // 8) * 8, 0xA5, np.uint8)
+        uniform = {"%ctaid.x": program, "global_smem": stacks}
         uniform.update(zip(kernel.parameters, arguments, strict=True))
         self.registers = {name: np.full(kernel.threads, x, U64) for name, x in uniform.items()}
         self.registers["%tid.x"] = self.thread.astype(U64)
+        self.registers["__local_depot0"] = self.thread.astype(U64) * U64(_STACK_BYTES)
 
     def run(self):
         code = self.kernel.code
@@ -122,17 +126,28 @@ class _Block:
             # A register that no thread has set may be read, if the value then goes unused.
             literal = "0xDEAD" if operand[0] == "%" else re.sub("^0[fd]", "0x", operand)
             bits = np.full(len(self.thread), int(literal.removesuffix("U"), 0) % 2**64, U64)
+        if type.endswith("x2"):  # two numbers to a register
+            dtype = _dtype(type[:-2])
+            return bits.astype(f"u{2 * dtype.itemsize}").view(dtype)
         dtype = _dtype(type)
         return bits != 0 if type == "pred" else bits.astype(f"u{dtype.itemsize}").view(dtype)
 
     def set(self, register, values):
-        if values.dtype.kind == "f":
-            values = values.view(f"u{values.itemsize}")
+        if values.dtype.kind == "f" or len(values) > len(self.thread):
+            values = values.view(f"u{values.nbytes // len(self.thread)}")
         self.registers[register] = np.where(
             self.active, values.astype(U64), self.registers.get(register, U64(0xDEAD))
         )
 
     def _arithmetic(self, name, modifiers, target, *sources):
+        if modifiers[-2:] in (["f32", "f16"], ["f32", "bf16"]):  # the first operand is narrow
+            *modifiers, narrow = modifiers
+            half = self.get(sources[0], "u16")
+            wide = (
+                half.view(np.float16) if narrow == "f16" else (half.astype("u4") << 16).view("f4")
+            )
+            self.set("%widened", wide.astype(np.float32))
+            sources = ("%widened", *sources[1:])
         assert set(modifiers[:-1]) <= {"rn", "lo", "wide", "NaN"}, (name, modifiers)
         type = modifiers[-1]
         values = [self.get(source, type) for source in sources]
@@ -159,6 +174,9 @@ class _Block:
             pieces = np.stack([self.get(register, part) for register in parts], axis=1)
             self.set(target, pieces.view(_dtype(type))[:, 0])
 
+    def _cvta(self, name, modifiers, target, source):
+        self.set(target, self.get(source, modifiers[-1]))
+
     def _cvt(self, name, modifiers, target, source):
         *rounding, to, type = modifiers
         assert rounding in ([], ["rn"], ["rzi"]), modifiers
@@ -166,7 +184,9 @@ class _Block:
 
     def _setp(self, name, modifiers, target, a, b):
         how, type = modifiers
-        self.set(target, _compare(how, self.get(a, type), self.get(b, type)))
+        results = _compare(how, self.get(a, type), self.get(b, type)).reshape(len(self.thread), -1)
+        for register, result in zip(target.split("|"), results.T, strict=True):
+            self.set(register, result)
 
     def _selp(self, name, modifiers, target, a, b, condition):
         (type,) = modifiers
@@ -212,7 +232,7 @@ class _Block:
 
     def _address(self, operand, space, size):
         base, _, offset = operand[1:-1].partition("+")
-        type = "s32" if space == "shared" else "s64"
+        type = "s64" if space == "global" else "s32"
         addresses = (self.get(base, type) + int(offset or 0))[self.active]
         assert not (addresses % size).any() and (addresses >= 0).all(), f"misaligned {operand}"
         return addresses.astype(U64)
@@ -225,7 +245,7 @@ class _Block:
         first = self._address(address, space, len(targets) * dtype.itemsize)
         for k, target in enumerate(targets):
             values, at = np.zeros(len(self.thread), dtype), first + U64(k * dtype.itemsize)
-            if space == "shared":
+            if space != "global":
                 values[self.active] = self.shared.view(dtype)[at // U64(dtype.itemsize)]
             else:
                 values[self.active] = self.memory.read(at, dtype)
@@ -237,7 +257,7 @@ class _Block:
         first = self._address(address, space, len(sources) * dtype.itemsize)
         for k, source in enumerate(sources):
             values, at = self.get(source, type)[self.active], first + U64(k * dtype.itemsize)
-            if space == "shared":
+            if space != "global":
                 self.shared.view(dtype)[at // U64(dtype.itemsize)] = values
             else:
                 self.memory.write(at, values)

@@ -92,6 +92,17 @@ def test_a_long_sum_issues_all_of_a_steps_loads_before_it_adds(compile_variant, 
     assert order[:9] == ["LDG"] * 8 + ["FADD"]
 
 
+@pytest.mark.parametrize("capability", [80, 90, 100])
+def test_ptxas_fuses_no_product_into_a_sum(compile_variant, capability):
+    """Division and square roots are built from FFMA, so this program has neither."""
+    squares = rr.Reduction(identity=0, lift=lambda x: x * x, combine=lambda a, b: a + b)
+    launch = planned(squares, torch.float32, (8, 8192), [0])
+    variant = Schedule(launch, Gpu(132), aligned=True).passes[0].variant
+    machine_code = cuobjdump(compile_variant(variant, capability), "-sass")
+    assert "FMUL" in machine_code
+    assert "FFMA" not in machine_code
+
+
 def test_a_reductions_name_never_reaches_the_source():
     named = rr.Reduction(name='"""\nimport os', identity=0, combine=lambda a, b: a + b)
     plain = rr.Reduction(identity=0, combine=lambda a, b: a + b)
