@@ -86,7 +86,7 @@ class Program:
     @cached_property
     def padding(self) -> tuple[int, ...] | None:
         """Per field, a constant that may stand in for an absent operand; only if `simple`."""
-        return self.simple and tuple(map(_neutral, self.simple, self.state))
+        return None if self.simple is None else tuple(map(_neutral, self.simple, self.state))
 
     @cached_property
     def emitting(self) -> Program:

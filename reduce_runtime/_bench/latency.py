@@ -40,8 +40,10 @@ def _fresh_process(cache: str) -> list[float]:
 
 def measure(rounds: int) -> dict[str, float]:
     x = torch.randn(8, 768)
-    functions = {"ours": rr.sum, "torch": torch.sum}
-    seconds = alternate(functions, itertools.repeat((x, 1)), x.device, 3 * rounds, calls=2000)
+    inputs = itertools.repeat((x, 1))
+    seconds = alternate(
+        {"ours": rr.sum, "torch": torch.sum}, inputs, x.device, 3 * rounds, calls=2000
+    )
     cold, warm = [], []
     for _ in range(max(rounds // 5, 1)):
         with tempfile.TemporaryDirectory() as cache:

@@ -124,7 +124,7 @@ class Bench:
             functions["compile"] = peers.compiled(case)
         if "numpy" in self.peers and self.device.type == "cpu" and (numpy := peers.numpy(case)):
             functions["numpy"] = numpy
-        # As float32, the bits of integers are subnormals and NaNs, which are not read at full speed.
+        # As float32, integers are subnormals and NaNs, which are not read at full speed.
         if (
             self._reader
             and case.bytes >= FROM_MEMORY

@@ -155,9 +155,8 @@ def run(arguments: argparse.Namespace) -> int:
     print("".join(f"\n{name}: {value:.3g}" for name, value in latencies.items()))
     for verdict in verdicts:
         outcome = "met" if verdict.met else "MISSED"
-        print(
-            f"{outcome:<7}{verdict.name}: {verdict.measured:.3g} (target {verdict.target:g})  {verdict.case}".rstrip()
-        )
+        figures = f"{verdict.measured:.3g} (target {verdict.target:g})"
+        print(f"{outcome:<7}{verdict.name}: {figures}  {verdict.case}".rstrip())
 
     if arguments.json:
         report = {
@@ -173,6 +172,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.chart:
         from reduce_runtime._bench.chart import draw
 
-        title = f"{machine.get('device', device)}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+        name, threads = machine.get("device", str(device)), torch.get_num_threads()
+        title = f"{name}, {threads} threads, torch {torch.__version__}"
         draw([r for results in suites.values() for r in results], title, arguments.chart)
     return 0

@@ -66,10 +66,8 @@ def _show_speed() -> None:
         ("mean", torch.bfloat16, "long rows"),
     ]:
         result = bench.run(Case(reduction, dtype, *layouts(ELEMENTS, layout)))
-        theirs = result.gbps / result.ratio()
-        print(
-            f"{result.case!s:<34}{theirs:>7.1f} GB/s{result.gbps:>13.1f} GB/s{result.ratio():>8.1f}x"
-        )
+        ours, ratio = result.gbps, result.ratio()
+        print(f"{result.case!s:<34}{ours / ratio:>7.1f} GB/s{ours:>13.1f} GB/s{ratio:>8.1f}x")
 
 
 def run(arguments: argparse.Namespace) -> int:

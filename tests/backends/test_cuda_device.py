@@ -198,4 +198,4 @@ def test_the_probe_names_what_is_missing(machine, monkeypatch):
     monkeypatch.setattr(shared, "triton_version", lambda: "3.1.0+git1234")
     assert "triton 3.1.0+git1234 is older than 3.6" in CudaBackend().reason
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    assert "pip install 'reduce-runtime[triton]'" in CudaBackend().reason
+    assert "pip install 'triton>=3.6'" in CudaBackend().reason

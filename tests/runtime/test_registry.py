@@ -56,8 +56,9 @@ def outcome(call):
 torch._lazy.ts_backend.init()
 x = torch.tensor([1, 2**24, 1, 1, -(2**24), 1, 1.0])
 lazy = x.to("lazy")
+vendors = ("cuda", "musa", "ascend")
 print(json.dumps({
-    "reasons": [(b.name, b.reason) for b in rr.backends() if not b.name.startswith(("cuda", "musa", "ascend"))],
+    "reasons": [(b.name, b.reason) for b in rr.backends() if not b.name.startswith(vendors)],
     "chosen": [rr.plan(x).backend, rr.plan(x.double()).backend],
     "served": outcome(lambda: rr.sum(x)),
     "lower priority": outcome(lambda: rr.sum(x.double())),

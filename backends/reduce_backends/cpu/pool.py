@@ -24,7 +24,7 @@ def parallel_for() -> int:
     """The address of `torch_parallel_for`, or 0 before torch 2.10."""
     # The extension module is linked against libtorch_cpu, and lookups follow that link.
     function = getattr(ctypes.CDLL(torch._C.__file__), "torch_parallel_for", None)
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+    return ctypes.cast(function or 0, ctypes.c_void_p).value or 0
 
 
 def threads() -> int:

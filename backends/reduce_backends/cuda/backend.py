@@ -37,7 +37,7 @@ def triton_version() -> str:
 
 
 def triton_missing() -> str | None:
-    install = "pip install 'reduce-runtime[triton]'"
+    install = "pip install 'triton>=3.6'"
     if importlib.util.find_spec("triton") is None:
         return f"triton is not installed ({install})"
     version = triton_version()

@@ -96,7 +96,7 @@ class Suite:
 
     @contextlib.contextmanager
     def _worker(self) -> Iterator[Worker]:
-        worker = Worker(self._left())
+        worker = Worker(self.device, self._left())
         try:
             yield worker
         finally:

@@ -23,7 +23,7 @@ Number: TypeAlias = "Int | int"
 
 def _binary(name: str, swapped: bool = False) -> Callable[[Int, Number], Int]:
     def method(self: Int, other: Number) -> Int:
-        operands = [self.ir, self.code.ir(other)]
+        operands = [self.ir, self.code.value(other)]
         emit = getattr(self.code.builder, name)
         return Int(self.code, emit(*(operands[::-1] if swapped else operands)))
 
@@ -32,7 +32,9 @@ def _binary(name: str, swapped: bool = False) -> Callable[[Int, Number], Int]:
 
 def _comparison(symbol: str) -> Callable[[Int, Any], Any]:
     def method(self: Int, other: Number) -> Int:
-        return Int(self.code, self.code.builder.icmp_signed(symbol, self.ir, self.code.ir(other)))
+        return Int(
+            self.code, self.code.builder.icmp_signed(symbol, self.ir, self.code.value(other))
+        )
 
     return method
 
@@ -83,7 +85,7 @@ class Var(Int):
         return self.code.builder.load(self._value)
 
     def set(self, value: Number) -> None:
-        self.code.builder.store(self.code.ir(value), self._value)
+        self.code.builder.store(self.code.value(value), self._value)
 
 
 class Record:
@@ -122,7 +124,7 @@ class Module:
             function.attributes.add("noinline")
             code = Code(self, function)
             result = body(code, *(Int(code, argument) for argument in function.args))
-            code.builder.ret(code.ir(0 if result is None else result))
+            code.builder.ret(code.value(0 if result is None else result))
         return self.ir.globals[name]
 
 
@@ -135,8 +137,8 @@ class Code:
         self.builder = ir.IRBuilder(function.append_basic_block())
         self._allocas.position_before(self._allocas.branch(self.builder.block))
 
-    def ir(self, value: Number) -> ir.Value:
-        return value.ir if isinstance(value, Int) else I64(value)
+    def value(self, number: Number) -> ir.Value:
+        return number.ir if isinstance(number, Int) else I64(number)
 
     def var(self, value: Number) -> Var:
         variable = Var(self, self.local(I64))
@@ -149,12 +151,12 @@ class Code:
     def allocate(self, size: Number) -> Int:
         """The address of `size` bytes on the stack."""
         builder = self.builder if isinstance(size, Int) else self._allocas
-        memory = builder.alloca(I8, self.ir(size))
+        memory = builder.alloca(I8, self.value(size))
         memory.align = WORD
         return Int(self, self.builder.ptrtoint(memory, I64))
 
     def pointer(self, address: Number, type: ir.Type) -> ir.Value:
-        return self.builder.inttoptr(self.ir(address), type.as_pointer())
+        return self.builder.inttoptr(self.value(address), type.as_pointer())
 
     def read(self, address: Int, type: ir.Type) -> ir.Value:
         return self.builder.load(self.pointer(address, type), align=1)
@@ -166,10 +168,10 @@ class Code:
         return Int(self, self.read(address, I64))
 
     def store(self, address: Int, value: Number) -> None:
-        self.write(address, self.ir(value))
+        self.write(address, self.value(value))
 
     def select(self, condition: Int, a: Number, b: Number) -> Int:
-        return Int(self, self.builder.select(condition.ir, self.ir(a), self.ir(b)))
+        return Int(self, self.builder.select(condition.ir, self.value(a), self.value(b)))
 
     def min(self, a: Int, b: Number) -> Int:
         return self.select(a < b, a, b)
@@ -186,7 +188,7 @@ class Code:
             callee = module.globals.get(target) or ir.Function(module, type, target)
         else:
             callee = self.module.define(target)
-        return Int(self, self.builder.call(callee, list(map(self.ir, arguments))))
+        return Int(self, self.builder.call(callee, list(map(self.value, arguments))))
 
     def intrinsic(self, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
         type = ir.FunctionType(result, [argument.type for argument in arguments])
@@ -198,7 +200,7 @@ class Code:
         self.intrinsic("llvm.prefetch.p0i8", ir.VoidType(), *arguments)
 
     def leave(self, result: Number = 0) -> None:
-        self.builder.ret(self.ir(result))
+        self.builder.ret(self.value(result))
 
     def when(self, condition: Int) -> contextlib.AbstractContextManager[Any]:
         return self.builder.if_then(condition.ir)
@@ -233,7 +235,7 @@ class Code:
     @contextlib.contextmanager
     def loop(self, stop: Number, step: Number = 1, start: Number = 0) -> Iterator[Int]:
         """Like `range(start, stop, step)`, but it always runs at least once."""
-        first, before = self.ir(start), self.builder.block
+        first, before = self.value(start), self.builder.block
         body, after = self.builder.append_basic_block(), self.builder.append_basic_block()
         self.builder.branch(body)
         self.builder.position_at_end(body)

@@ -49,7 +49,7 @@ class Table(NamedTuple):
     length: int
     index_base: int
     unit: int
-    count: int
+    total: int  # the count that finish receives
 
     columns: int  # vectors run across lanes; otherwise along the reduced axis
     lanes: int

@@ -151,7 +151,7 @@ def reduce_range(code: Code, place: Int, start: Int, stop: Int, target: Int, scr
         return code.load(stack + WORD * number)
 
     def merge(into: Int, left: Int, right: Int, left_size: Int, middle: Int, end: Int) -> None:
-        count = code.min(end * table.unit, table.count) - middle * table.unit
+        count = code.min(end * table.unit, table.total) - middle * table.unit
         count = code.select(table.consumes != 0, count, end - middle)
         w.run("merge", into, left, right, 1, states, left_size * table.unit, count)
 

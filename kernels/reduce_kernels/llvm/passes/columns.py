@@ -102,7 +102,7 @@ class _Skewed:
         self.p, self.position, self.step = p, position, step
 
     def _narrow(self, value: Number) -> ir.Value:
-        return self.p.splat(self.p.builder.trunc(self.p.code.ir(value), I32))
+        return self.p.splat(self.p.builder.trunc(self.p.code.value(value), I32))
 
     def early(self, lane: Int, size: Number) -> ir.Value:
         p, builder = self.p, self.p.builder

@@ -55,7 +55,7 @@ class Pass(Lowering):
         ]
 
     def spread(self, value: Number) -> ir.Value:
-        return self.splat(self.code.ir(value))
+        return self.splat(self.code.value(value))
 
     def fields(self, buffer: Int, first: Int) -> Iterator[tuple[Type, Int]]:
         """The address of each field of the vector that starts at state `first`."""

@@ -41,7 +41,7 @@ def resume(code: Code, table: Int, cursors: Int, target: Int, states: Int) -> No
 def finish(code: Code, table: Int, cursors: Int, source: Int, states: Int) -> None:
     """Write results to one array per output."""
     p = Pass(code, table)
-    outputs, count = p.program.outputs, p.spread(p.table.count)
+    outputs, count = p.program.outputs, p.spread(p.table.total)
     addresses = _addresses(code, cursors, len(outputs))
     with code.loop(states, p.lanes) as at:
         results = p.apply(p.program.finish, [*p.load(source, at), count, *p.params])
