@@ -38,7 +38,7 @@ def test_passes_use_whole_vectors_and_exact_arithmetic(name):
         text = assembly(passes.build(program_for(reduction, dtype), Variant(target, True)), target)
         assert re.search(wide_add, text)
         assert not re.search(INEXACT, text)
-        assert not re.search(r"\b(callq?|bl)\s", text), "a library call would not be linked"
+        assert not re.search(r"\t(callq?|bl)\s", text), "a library call would not be linked"
 
 
 @pytest.mark.parametrize("name", TARGETS)

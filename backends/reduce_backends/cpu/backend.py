@@ -5,13 +5,13 @@ from __future__ import annotations
 import ctypes
 import functools
 import platform
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from reduce_backends.cpu import layout, pool, tiling
-from reduce_kernels.llvm.table import STACK_BYTES
 from reduce_kernels.llvm.target import Target, Variant
 from reduce_runtime.plugin import (
     Backend,
@@ -31,6 +31,19 @@ _address = torch.Tensor.data_ptr
 
 def _workspace(size: int) -> torch.Tensor:
     return torch.empty(size, dtype=torch.uint8, device=_CPU)
+
+
+class _Kept(threading.local):
+    """Each calling thread's workspace. Allocating one takes as long as summing 100 KB."""
+
+    BYTES = 1 << 20
+
+    def __init__(self) -> None:
+        self.memory = _workspace(self.BYTES)
+        self.address = self.memory.data_ptr()
+
+
+_kept = _Kept()
 
 
 class CpuBackend(Backend):
@@ -66,9 +79,7 @@ class CpuBackend(Backend):
         tiled = tiling.tile(launch, self.target.vector, pool.threads())
         workspace = layout.lay_out(launch, tiled, self.target.vector).workspace_bytes
         block = tiled.block or ceil_pow2(launch.length)
-        return Split(
-            block, ceil_div(launch.length, block), workspace if workspace > STACK_BYTES else 0
-        )
+        return Split(block, ceil_div(launch.length, block), workspace)
 
     def prepare(self, launch: Launch) -> Kernel:
         return self._prepare(launch, pushes=False)
@@ -91,11 +102,11 @@ class CpuBackend(Backend):
             head = head._replace(parallel_for=pool.parallel_for())
             words = (*head, *compiled.passes, *arrays)
             memory = (ctypes.c_int64 * len(words))(*words)
-            return memory, ctypes.addressof(memory), workspace if workspace > STACK_BYTES else 0
+            return memory, ctypes.addressof(memory), workspace if workspace > _Kept.BYTES else 0
 
         def kernel(inputs: Tensors, outputs: Tensors, origin: int = 0, position: int = 0) -> None:
             _, table, size = table_for(1 if serial else pool.threads())
-            at = 0
+            at = _kept.address
             if size:
                 workspace = _workspace(size)
                 at = workspace.data_ptr()
@@ -108,6 +119,6 @@ class CpuBackend(Backend):
 
         def small(inputs: Tensors, outputs: Tensors) -> None:
             """The commonest call, for which the generality above costs more than the reduction."""
-            entry(held[1], 0, 0, 0, inputs[0].data_ptr(), outputs[0].data_ptr())
+            entry(held[1], _kept.address, 0, 0, inputs[0].data_ptr(), outputs[0].data_ptr())
 
         return small

@@ -21,9 +21,6 @@ from reduce_kernels.llvm.table import (
 )
 from reduce_runtime.plugin import Launch, ceil_div, floor_pow2
 
-#: Of distances from 1 to 16 KiB, this read fastest from memory.
-PREFETCH_BYTES = 8192
-
 
 class Layout(NamedTuple):
     #: The address of torch's pool is still 0.
@@ -65,6 +62,7 @@ def _buffers(launch: Launch, tiling: Tiling, vector: int, slot: int) -> tuple[in
 def _operand(launch: Launch, tiling: Tiling, k: int, width: int, staging_at: int) -> Operand:
     plan = launch.plan
     *outer, run = plan.reduced
+    ahead = tiling.reading.ahead_bytes
     lane_stride = width * plan.kept[tiling.lane].strides[k]
     layer_stride = 0 if tiling.layer is None else width * plan.kept[tiling.layer].strides[k]
     # A prefetch aims at what the same loop will read later, so a whole number of its periods on.
@@ -73,7 +71,7 @@ def _operand(launch: Launch, tiling: Tiling, k: int, width: int, staging_at: int
     elif tiling.columns or tiling.prefold.block:
         period = width * run.strides[k] * FOLD
     else:
-        period = lane_stride if lane_stride < PREFETCH_BYTES else 0
+        period = lane_stride if lane_stride < ahead else 0
     # A copy aims at the same place in the next piece, or else in the next tile.
     if outer:
         copy_ahead = width * outer[-1].strides[k] * ceil_div(tiling.piece, run.size)
@@ -85,7 +83,7 @@ def _operand(launch: Launch, tiling: Tiling, k: int, width: int, staging_at: int
         lane_stride=lane_stride,
         layer_stride=layer_stride,
         staging_at=staging_at,
-        read_ahead=round_up(PREFETCH_BYTES, period or 1),
+        read_ahead=round_up(ahead, period or 1),
         copy_ahead=copy_ahead,
     )
 
@@ -163,6 +161,7 @@ def lay_out(launch: Launch, tiling: Tiling, vector: int, pushes: bool = False) -
         pads=whole_rows and program.padding is not None and not program.consumes,
         block=block,
         workers=tiling.workers,
+        streams=tiling.reading.streams,
         prefold=prefold.block,
         line=prefold.line,
         lines=prefold.lines,

@@ -22,6 +22,23 @@ MOST_ROWS = 1024
 SPLIT_LENGTH = 512
 
 
+class Reading(NamedTuple):
+    """How dense rows are best read from memory."""
+
+    #: The processor's own prefetcher runs ahead of each stream, so several keep more in flight.
+    streams: int
+    #: How far ahead of each stream a pass prefetches.
+    ahead_bytes: int
+    #: The states that are folded before any is halved, during which nothing is read.
+    folded_bytes: int
+
+
+#: By the lanes of a vector. Each is the fastest found on one processor: Zen 3 and Zen 5.
+READING = {8: Reading(4, 512, 65536), 16: Reading(1, 8192, BUFFER_BYTES)}
+#: For every other walk.
+ONE_STREAM = READING[16]
+
+
 class Prefold(NamedTuple):
     """The sizes of `reduce_kernels.llvm.transposed`; see `Table`."""
 
@@ -48,6 +65,7 @@ class Tiling:
     tile_layers: int = 1
     piece: int = 0
     dense: bool = False
+    reading: Reading = ONE_STREAM
     prefold: Prefold = _NO_PREFOLD
     tiles: int = 1
     #: The split's block, or 0 if the reduced range is not split.
@@ -153,6 +171,8 @@ def _rows(launch: Launch, vector: int, workers: int) -> Tiling:
     staged = min(folded, max(floor_pow2(BUFFER_BYTES // _element_bytes(launch)), step))
     # A step that straddles two runs is copied alone, which pays only if such steps are few.
     dense = _is_dense(launch, run) and (len(plan.reduced) == 1 or run.size >= 4 * step)
+    reading = READING[vector] if dense else ONE_STREAM
+    folded *= reading.folded_bytes // BUFFER_BYTES
     room = folded if dense else staged
     rows = min(room // length, staged // min(floor_pow2(length), step // 2))
     # Lanes that lie between one output's elements should be fetched along with them.
@@ -168,7 +188,7 @@ def _rows(launch: Launch, vector: int, workers: int) -> Tiling:
     rows = max(1, min(rows, MOST_ROWS, lanes.size))
     chunk = ceil_pow2(length) if rows * length <= folded else floor_pow2(folded // rows)
     piece = step if dense else max(floor_pow2(staged // rows), step)
-    return Tiling(workers, lane, rows, chunk, piece=piece, dense=dense)
+    return Tiling(workers, lane, rows, chunk, piece=piece, dense=dense, reading=reading)
 
 
 def _prefolded(launch: Launch, vector: int, workers: int) -> Tiling | None:

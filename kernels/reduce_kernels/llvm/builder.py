@@ -84,6 +84,10 @@ class Var(Int):
     def ir(self) -> ir.Value:
         return self.code.builder.load(self._value)
 
+    def now(self) -> Int:
+        """Its present value, whatever it is set to later."""
+        return Int(self.code, self.ir)
+
     def set(self, value: Number) -> None:
         self.code.builder.store(self.code.value(value), self._value)
 

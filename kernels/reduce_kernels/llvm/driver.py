@@ -9,7 +9,7 @@ from llvmlite import ir
 
 from reduce_kernels.llvm.builder import I8, I32, I64, WORD, Code, Int, Module, Record, size_of
 from reduce_kernels.llvm.staging import enter_tile
-from reduce_kernels.llvm.table import CACHE_LINE, STACK_BYTES, Table
+from reduce_kernels.llvm.table import Table
 from reduce_kernels.llvm.target import Variant
 from reduce_kernels.llvm.transposed import prefold, prefold_tasks
 from reduce_kernels.llvm.tree import next_block, reduce_range
@@ -42,8 +42,7 @@ def entry(code: Code, _self: Int, arguments: Int, count: Int) -> Int:
 def run(code: Code, at: Int, workspace: Int, origin: Int, position: Int, addresses: Int) -> Int:
     """Returns 0, or the status with which torch's pool failed."""
     table, frame = Record(Table, at), Record(Frame, code.allocate(size_of(Frame)))
-    own = code.allocate(STACK_BYTES + CACHE_LINE).round_up(CACHE_LINE)
-    frame.table, frame.workspace = at, code.select(workspace != 0, workspace, own)
+    frame.table, frame.workspace = at, workspace
     frame.addresses, frame.origin, frame.position = addresses, origin, position
 
     def phase(task: Callable[..., None], tasks: Int) -> None:

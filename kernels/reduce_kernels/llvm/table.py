@@ -10,9 +10,6 @@ CACHE_LINE = 64
 #: A fold turns this many neighbouring elements into one state, in registers.
 FOLD = 8
 
-#: A call that needs no more workspace than this takes it from the thread's stack.
-STACK_BYTES = 16384
-
 #: The functions that a program's module exports, in the order that follows the Table.
 PASSES = (
     "lift",
@@ -63,6 +60,7 @@ class Table(NamedTuple):
     pads: int  # the ragged end of a row may be padded to a power of two
     block: int  # the most that one task takes, or 0 if it takes them all
     workers: int
+    streams: int  # places that a fold along the reduced axis reads from by turns
 
     # A transposed view is first folded into states of `prefold` elements; see `transposed`.
     prefold: int

@@ -112,7 +112,7 @@ def reduce_block(code: Code, place: Int, target: Int, position: Int, size: Int, 
     code.first_of(choices, from_inputs)
 
     with code.while_(lambda: left > 1):
-        rows = (code.select(pitch != 0, pitch, left), left + 0)  # read before it is halved
+        rows = (code.select(pitch != 0, pitch, left), left.now())
         left.set(left >> 1)
         into, count = code.select(left == 1, target, work), level * table.unit
         with code.either(columns) as (down, along):

@@ -11,6 +11,7 @@ import reduce_runtime as rr
 from helpers import assert_same_bits, values
 from reduce_backends.cpu import CpuBackend, jit, tiling
 from reduce_conformance.reference import ReferenceBackend
+from reduce_kernels.llvm.target import Target
 from reduce_runtime import _definitions as defs
 from reduce_runtime._planner import aligned_blocks
 from reduce_runtime.plugin import Backend, Launch, program_for
@@ -103,6 +104,22 @@ def test_the_native_push_equals_the_default_one():
             position += length
             held = len(aligned_blocks(origin, position))
             assert_same_bits(*([field[:held] for field in stack] for stack in stacks))
+
+
+@dataclasses.dataclass(frozen=True)
+class Lanes(Target):
+    """LLVM splits a vector that is wider than the registers."""
+
+    vector: int = 0
+
+
+def test_the_other_vector_width():
+    backend, rng = CpuBackend(), random.Random(0)
+    (other,) = set(tiling.READING) - {jit.host().vector}
+    backend.target = Lanes(*dataclasses.astuple(jit.host()), other)
+    for program in [program_for(defs.SUM, torch.bfloat16), launches.scramble()]:
+        for _ in range(100):
+            check(backend, *launches.random_launch(rng, program))
 
 
 @pytest.mark.skipif(not jit.host().has("avx2"), reason="needs an x86-64 processor with AVX2")

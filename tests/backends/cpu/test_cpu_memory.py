@@ -56,7 +56,7 @@ def test_no_read_or_write_strays(which, monkeypatch):
         expected = launches.run(cpu, launch, inputs)
         with monkeypatch.context() as patch:
             patch.setattr(layout, "_Arena", Spaced)
-            patch.setattr(backend, "STACK_BYTES", 0)
+            patch.setattr(backend._Kept, "BYTES", 0)
             patch.setattr(backend, "_workspace", workspace)
             outputs = [guarded(torch.zeros_like(output)) for output in expected]
             gaps.clear()
@@ -66,8 +66,9 @@ def test_no_read_or_write_strays(which, monkeypatch):
         assert all((memory[gap : gap + 64] == 0xA5).all() for gap in gaps), launch
 
 
+@pytest.mark.parametrize("vector", tiling.READING)
 @pytest.mark.parametrize("threads", [1, 2, 64])
-def test_the_workspace_is_at_most_a_hundredth_of_the_input_and_a_mebibyte_a_thread(threads):
+def test_the_workspace_is_at_most_a_hundredth_of_the_input_and_a_mebibyte_a_thread(threads, vector):
     suites = [SUITES[name](16_000_000) for name in SUITES]
     layouts = {case.layout for case in itertools.chain(*suites)}
     programs = [
@@ -80,7 +81,7 @@ def test_the_workspace_is_at_most_a_hundredth_of_the_input_and_a_mebibyte_a_thre
         x = x.permute(shape.order) if shape.order else x
         kept = [size for dim, size in enumerate(x.shape) if dim not in shape.dims]
         launch = Launch.over(program, [x], [x.new_empty(kept)] * len(program.outputs), shape.dims)
-        size = layout.lay_out(launch, tiling.tile(launch, 16, threads), 16).workspace_bytes
+        size = layout.lay_out(launch, tiling.tile(launch, vector, threads), vector).workspace_bytes
         assert size <= x.nbytes // 100 + threads * 2**20, (shape, program.name, x.dtype)
 
 

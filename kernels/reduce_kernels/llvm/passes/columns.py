@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from llvmlite import ir
 
 from reduce_kernels.llvm.builder import (
@@ -11,9 +13,11 @@ from reduce_kernels.llvm.builder import (
     Int,
     Number,
 )
-from reduce_kernels.llvm.passes.context import Pass, State
-from reduce_kernels.llvm.table import FOLD
+from reduce_kernels.llvm.passes.context import Pass, Source, State
+from reduce_kernels.llvm.table import CACHE_LINE, FOLD
 from reduce_runtime.plugin import Type
+
+_PAGE = 4096
 
 
 def lift(
@@ -32,6 +36,8 @@ def lift(
     builder, sources = code.builder, p.sources(cursors)
     with code.loop(layers) as layer, code.loop(rows) as row, code.loop(width, p.lanes) as lane:
         starts = [s.address + layer * s.layer_stride + row * s.row_stride for s in sources]
+        for s, start in zip(sources, starts, strict=True):
+            code.prefetch(start + s.ahead + lane * s.dtype.itemsize)
         inputs = [
             p.elements(start + lane * s.dtype.itemsize, s.dtype)
             for s, start in zip(sources, starts, strict=True)
@@ -40,6 +46,27 @@ def lift(
         steps = builder.and_(lanes, p.spread(index_mask))
         state = p.lift(inputs, builder.add(p.spread(index + row), steps))
         p.store(buffer, (row * layers + layer) * width + lane, state)
+
+
+def _prefetcher(p: Pass, source: Source, width: Int) -> Callable[[Int, Int], None]:
+    """`prefetch(start, lane)` asks for as many lines as one step of a fold across rows reads.
+
+    Rows that abut, several to a page, look like no stream to the processor if they are taken by
+    turns. So those are asked for in address order.
+    """
+    code, size, stride = p.code, source.dtype.itemsize, source.row_stride
+    sharing = max(CACHE_LINE // (p.lanes * size), 1)  # vectors in a line
+    in_order = (stride <= width * size) & (stride <= _PAGE // 2)
+    pace = code.select(in_order, FOLD * size, size)
+    turn = code.select(in_order, 0, stride)
+    gap = code.select(in_order, p.lanes * size, stride) * sharing
+
+    def prefetch(start: Int, lane: Int) -> None:
+        first = start + source.ahead + lane * pace + (lane // p.lanes & sharing - 1) * turn
+        for line in range(FOLD // sharing):
+            code.prefetch(first + gap * line)
+
+    return prefetch
 
 
 def fold_columns(
@@ -55,6 +82,7 @@ def fold_columns(
     """States [row][layer][lane], each of FOLD neighbouring rows of the inputs."""
     p = Pass(code, table)
     sources = p.sources(cursors)
+    prefetchers = [_prefetcher(p, source, width) for source in sources]
     with code.loop(layers) as layer, code.loop(rows) as row:
         starts = [s.address + layer * s.layer_stride + row * FOLD * s.row_stride for s in sources]
         first, base = (row * layers + layer) * width, p.spread(index + row * FOLD)
@@ -63,6 +91,8 @@ def fold_columns(
             return code.builder.add(base, code.builder.zext(relative, base.type))
 
         with code.loop(width, p.lanes) as lane:
+            for prefetch, start in zip(prefetchers, starts, strict=True):
+                prefetch(start, lane)
 
             def leaf(k: int) -> State:
                 pairs = zip(sources, starts, strict=True)
@@ -132,8 +162,11 @@ def fold_skewed(
     """fold_columns for skewed lanes, which are `step` apart in index too."""
     p = Pass(code, table)
     skewed, sources = _Skewed(p, position, step), p.sources(cursors)
+    prefetchers = [_prefetcher(p, source, width) for source in sources]
     offsets = code.builder.mul(p.vector(I64)(list(range(p.lanes))), p.spread(step))
     with code.loop(rows) as row, code.loop(width, p.lanes) as lane:
+        for prefetch, source in zip(prefetchers, sources, strict=True):
+            prefetch(source.address + row * FOLD * source.row_stride, lane)
         sizes = [1 << level for level in range(FOLD.bit_length() - 1)]
         early = {size: skewed.early(lane, size) for size in sizes}
         last = {size: p.load(carries, width * level + lane) for level, size in enumerate(sizes)}

@@ -81,7 +81,6 @@ class Pass(Lowering):
     def column(self, source: Source, start: Int, row: Number, lane: Int) -> ir.Value:
         """One row's vector of a fold across rows."""
         address = start + source.row_stride * row + lane * source.dtype.itemsize
-        self.code.prefetch(address + source.ahead)
         return self.elements(address, source.dtype)
 
     def lift(self, inputs: State, index: ir.Value, *widen: Widen) -> State:
@@ -102,4 +101,12 @@ class Pass(Lowering):
         return self.combine(a, b, self.unit * half, self.unit * half, widen)
 
     def pick(self, a: State, b: State, lanes: Sequence[int]) -> State:
-        return [self.code.shuffle(x, y, lanes) for x, y in zip(a, b, strict=True)]
+        return [self.deal(x, y, lanes) for x, y in zip(a, b, strict=True)]
+
+    def deal(self, a: ir.Value, b: ir.Value, lanes: Sequence[int]) -> ir.Value:
+        """A shuffle that LLVM cannot turn into x86's horizontal add, which takes twice as long."""
+        dealt = self.code.shuffle(a, b, lanes)
+        if not self.target.is_x86 or isinstance(a.type.element, ir.IntType):
+            return dealt
+        name = f"llvm.arithmetic.fence.v{self.lanes}{a.type.element.intrinsic_name}"
+        return self.code.intrinsic(name, dealt.type, dealt)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 import torch
@@ -20,6 +21,23 @@ from reduce_runtime.plugin import Type
 
 #: The address in each input of the vector that begins this many elements into a step.
 Addresses: TypeAlias = "Callable[[int], list[Int]]"
+
+
+@contextlib.contextmanager
+def _interleaved(
+    code: Code, rows: Int, width: Int, step: int, streams: Int
+) -> Iterator[tuple[Int, Int]]:
+    """Every step of every row, taken by turns from `streams` places that lie far apart."""
+    by_rows = rows >= streams
+    row_jump = code.select(by_rows, rows.ceil_div(streams), 0)
+    jump = code.select(by_rows, 0, width.ceil_div(streams).round_up(step))
+    first_rows, firsts = code.select(by_rows, row_jump, rows), code.select(by_rows, width, jump)
+    with code.loop(first_rows) as first_row, code.loop(firsts, step) as first:
+        row, at = code.var(first_row), code.var(first)
+        with code.while_(lambda: (row < rows) & (at < width)):
+            yield row.now(), at.now()
+            row.set(row + row_jump)
+            at.set(at + jump)
 
 
 def fold_rows(
@@ -42,7 +60,7 @@ def fold_rows(
     builder, sources, step = code.builder, p.sources(cursors), FOLD * p.lanes
 
     def walk(fold: Callable[[Pass, Addresses, Widen], State]) -> None:
-        with code.loop(rows) as row, code.loop(width, step) as at:
+        with _interleaved(code, rows, width, step, p.table.streams) as (row, at):
             starts = [s.address + row * s.row_stride + at * s.dtype.itemsize for s in sources]
             for s, start in zip(sources, starts, strict=True):
                 for line in range(0, step * s.dtype.itemsize, CACHE_LINE):
@@ -156,7 +174,7 @@ def _fold_neighbours(
                 halves = [p.from_bits(half, Type.F32) for half in (even, odd)]
             else:
                 a, b = (p.elements(at, dtype) for at in both)
-                halves = [code.shuffle(a, b, [k + odd for k in evens]) for odd in (0, 1)]
+                halves = [p.deal(a, b, [k + odd for k in evens]) for odd in (0, 1)]
             for side, half in zip(sides, halves, strict=True):
                 side.append(half)
         states = []
