@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, empty_like
 from torch._C import (
     _are_functorch_transforms_active,
     _has_torch_function_unary,
@@ -13,7 +13,7 @@ from torch._C import (
     _len_torch_dispatch_stack,
 )
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from reduce_runtime import _execute, _torch
 from reduce_runtime._arguments import Signature
@@ -25,13 +25,13 @@ from reduce_runtime._shortcut import find as find_shortcut
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _SEQUENCES = (tuple, list)
-_INT = frozenset([int])
+_all_ints = frozenset([int]).issuperset
 
 
 def is_plain(tensor: Any) -> bool:
     """Whether nothing in torch wants to see, record or transform operations on this tensor."""
     return type(tensor) in _PLAIN_TYPES and not (
-        is_compiling()
+        is_dynamo_compiling()
         or (tensor.requires_grad and torch.is_grad_enabled())
         or _has_torch_function_unary(tensor)
         or _len_torch_dispatch_stack()
@@ -69,14 +69,15 @@ def apply(
     else:
         if backend is None:
             backend = chosen.get()
-        # Only exact ints may be looked up: 1.0 and True are equal to 1, and must not pass for it.
+        # Only exact types may be looked up: 1.0 and True are equal to 1, and must not pass for it.
         kind = type(dims)
-        exact = (
-            kind is int or dims is None or (kind in _SEQUENCES and _INT.issuperset(map(type, dims)))
-        )
         shortcut = None
         try:
-            if exact and (not others or _alike(others, input)):
+            if (
+                (kind is int or dims is None or (kind in _SEQUENCES and _all_ints(map(type, dims))))
+                and type(keepdim) is bool
+                and (not others or _alike(others, input))
+            ):
                 found = find_shortcut(
                     signature,
                     1 + len(others),
@@ -88,14 +89,16 @@ def apply(
                     keepdim,
                     dtype,
                     backend,
-                    *params,
+                    params,
+                    params and tuple(map(type, params)),
                 )
                 if found and found.reads(input) and (not others or all(map(found.reads, others))):
                     shortcut = found
         except (TypeError, RuntimeError):
             pass  # bad or unhashable arguments, or no strided memory: the checks below tell
         if shortcut and out is None:
-            results = shortcut.allocate()
+            model = shortcut.model
+            results = shortcut.allocate() if model is None else (empty_like(model),)
             shortcut.kernel((input, *others) if others else (input,), results)
             return results
         if shortcut and not others and is_plain(out) and shortcut.writes(out, input):

@@ -21,6 +21,8 @@ from reduce_runtime._specialize import Source, specialize
 class Shortcut:
     kernel: Kernel
     allocate: Callable[[], tuple[Tensor, ...]]
+    #: A small lone result on the CPU. `empty_like` has no keywords to parse, and so is quicker.
+    model: Tensor | None
     #: The bytes of an element, and of the whole of an input.
     width: int
     reach: int
@@ -49,7 +51,7 @@ class Shortcut:
         )
 
 
-@functools.lru_cache(maxsize=1024, typed=True)
+@functools.lru_cache(maxsize=1024)
 def find(
     signature: Signature,
     inputs: int,
@@ -58,12 +60,16 @@ def find(
     input_dtype: torch.dtype,
     cpu_or_device: Any,
     dims: Any,
-    keepdim: Any,
+    keepdim: bool,
     dtype: Any,
     backend: str | None,
-    *params: Any,
+    params: tuple[Any, ...],
+    param_types: tuple[type, ...],
 ) -> Shortcut | None:
-    """For `inputs` tensors that are all alike. True stands for the CPU, as it hashes faster."""
+    """For `inputs` tensors that are all alike. True stands for the CPU, as it hashes faster.
+
+    `param_types` keeps equal numbers of different types apart, at less cost than a typed cache.
+    """
     device = torch.device("cpu") if cpu_or_device is True else cpu_or_device
     call = signature.check(shape, input_dtype, dims, keepdim, dtype, params, backend)
     typed = specialize(call.reduction, (Source(input_dtype, taken_as=call.dtype),) * inputs)
@@ -71,23 +77,18 @@ def find(
         return None
     launch = _execute.fresh_launch(call, typed.program, device, tuple(shape), (strides,) * inputs)
     result_shape = call.result_shape(shape)
+
+    def allocate() -> tuple[Tensor, ...]:
+        return tuple(
+            [torch.empty(size=result_shape, dtype=d, device=device) for d in typed.results]
+        )
+
+    small = device.type == "cpu" and len(typed.results) == 1 and math.prod(result_shape) <= 1024
     return Shortcut(
         kernel=_execute.prepare(launch, backend),
-        allocate=_allocator(result_shape, typed.results, device),
+        allocate=allocate,
+        model=allocate()[0] if small else None,
         width=input_dtype.itemsize,
         reach=input_dtype.itemsize * _execute.span(shape, strides),
         result=(result_shape, typed.results[0], device) if len(typed.results) == 1 else None,
     )
-
-
-def _allocator(
-    shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...], device: torch.device
-) -> Callable[[], tuple[Tensor, ...]]:
-    def allocate() -> tuple[Tensor, ...]:
-        return tuple([torch.empty(size=shape, dtype=dtype, device=device) for dtype in dtypes])
-
-    if device.type != "cpu" or len(dtypes) > 1 or math.prod(shape) > 1024:
-        return allocate
-    # With no keywords to parse, this saves a sixth of a small call.
-    (model,), empty_like = allocate(), torch.empty_like
-    return lambda: (empty_like(model),)

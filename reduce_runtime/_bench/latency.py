@@ -42,7 +42,7 @@ def measure(rounds: int) -> dict[str, float]:
     x = torch.randn(8, 768)
     inputs = itertools.repeat((x, 1))
     seconds = alternate(
-        {"ours": rr.sum, "torch": torch.sum}, inputs, x.device, 3 * rounds, calls=2000
+        {"ours": rr.sum, "torch": torch.sum}, inputs, x.device, 20 * rounds, calls=300
     )
     cold, warm = [], []
     for _ in range(max(rounds // 5, 1)):

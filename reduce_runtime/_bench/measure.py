@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -33,7 +34,7 @@ class WrongResult(Exception):
 @dataclass(frozen=True)
 class Result:
     case: Case
-    #: The median for "ours" and for each peer, of which a bare "read" is one.
+    #: For "ours" and for each peer, of which a bare "read" is one.
     seconds: dict[str, float]
 
     @property
@@ -51,7 +52,10 @@ def alternate(
     rounds: int,
     calls: int = 1,
 ) -> dict[str, float]:
-    """Each function's median seconds a call. They take turns, so that all meet the same noise."""
+    """Seconds a call: the first function's median, and for each other, that times its median ratio.
+
+    They take turns and are compared within a round, since a shared machine changes speed.
+    """
     wait = getattr(torch, device.type).synchronize
     samples: dict[str, list[float]] = {name: [] for name in functions}
     for _ in range(rounds + 1):
@@ -63,7 +67,11 @@ def alternate(
                 function(*arguments)
             wait(device)
             samples[name].append((time.perf_counter() - start) / calls)
-    return {name: statistics.median(times[1:]) for name, times in samples.items()}
+    first = next(iter(samples.values()))[1:]
+    return {
+        name: statistics.median(first) * statistics.median(map(operator.truediv, times[1:], first))
+        for name, times in samples.items()
+    }
 
 
 class Bench:

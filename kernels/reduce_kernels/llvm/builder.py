@@ -6,6 +6,7 @@ Addresses are plain integers, which reads the same with typed and with opaque po
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -19,6 +20,10 @@ from reduce_runtime.plugin import Program
 I1, I8, I32, I64 = map(ir.IntType, (1, 8, 32, 64))
 
 Number: TypeAlias = "Int | int"
+
+# llvmlite spells each of these objects once, and that is much of the time to compile.
+_constant = functools.cache(I64)
+_pointer_to = functools.cache(ir.PointerType)
 
 
 def _binary(name: str, swapped: bool = False) -> Callable[[Int, Number], Int]:
@@ -142,7 +147,7 @@ class Code:
         self._allocas.position_before(self._allocas.branch(self.builder.block))
 
     def value(self, number: Number) -> ir.Value:
-        return number.ir if isinstance(number, Int) else I64(number)
+        return number.ir if isinstance(number, Int) else _constant(number)
 
     def var(self, value: Number) -> Var:
         variable = Var(self, self.local(I64))
@@ -160,7 +165,7 @@ class Code:
         return Int(self, self.builder.ptrtoint(memory, I64))
 
     def pointer(self, address: Number, type: ir.Type) -> ir.Value:
-        return self.builder.inttoptr(self.value(address), type.as_pointer())
+        return self.builder.inttoptr(self.value(address), _pointer_to(type))
 
     def read(self, address: Int, type: ir.Type) -> ir.Value:
         return self.builder.load(self.pointer(address, type), align=1)
