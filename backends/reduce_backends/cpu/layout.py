@@ -62,12 +62,14 @@ def _buffers(launch: Launch, tiling: Tiling, vector: int, slot: int) -> tuple[in
 def _operand(launch: Launch, tiling: Tiling, k: int, width: int, staging_at: int) -> Operand:
     plan = launch.plan
     *outer, run = plan.reduced
-    ahead = tiling.reading.ahead_bytes
+    ahead = tiling.along or tiling.reading.ahead_bytes
     lane_stride = width * plan.kept[tiling.lane].strides[k]
     layer_stride = 0 if tiling.layer is None else width * plan.kept[tiling.layer].strides[k]
     # A prefetch aims at what the same loop will read later, so a whole number of its periods on.
     if tiling.tile_layers > 1:
         period = layer_stride
+    elif tiling.columns and tiling.along:
+        period = 0
     elif tiling.columns or tiling.prefold.block:
         period = width * run.strides[k] * FOLD
     else:

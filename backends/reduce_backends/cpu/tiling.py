@@ -20,6 +20,8 @@ TASKS_PER_WORKER = 16
 MOST_ROWS = 1024
 #: Below this length, threads share out the outputs; blocks would be too short to split.
 SPLIT_LENGTH = 512
+#: The processor's prefetcher gets up to speed within a row of this size.
+LONG_ROW_BYTES = 4096
 
 
 class Reading(NamedTuple):
@@ -66,6 +68,8 @@ class Tiling:
     piece: int = 0
     dense: bool = False
     reading: Reading = ONE_STREAM
+    #: How far along their own rows columns prefetch, or 0 if they aim at later rows.
+    along: int = 0
     prefold: Prefold = _NO_PREFOLD
     tiles: int = 1
     #: The split's block, or 0 if the reduced range is not split.
@@ -148,7 +152,14 @@ def _columns(launch: Launch, vector: int, workers: int) -> Tiling | None:
         parts = round_up(parts, workers)
     tile_lanes = _part(lanes.size, parts, vector)
     width = round_up(tile_lanes, vector)
-    tiling = Tiling(workers, lane, tile_lanes, FOLD * floor_pow2(states // width), columns=True)
+    chunk, along = FOLD * floor_pow2(states // width), 0
+    # Long rows are streams already. And where rows are few, there are no later ones to aim at.
+    if lanes.size * _element_bytes(launch) >= LONG_ROW_BYTES:
+        if length < FOLD:
+            along = ONE_STREAM.ahead_bytes // length
+        elif length < 4 * FOLD or READING[vector].streams > 1:
+            along = READING[8].ahead_bytes
+    tiling = Tiling(workers, lane, tile_lanes, chunk, columns=True, along=along)
     if lane == 0:
         return tiling
     # Small matrices go several to a tile, which shares the cost of walking it.

@@ -219,7 +219,9 @@ def fetch_padded(code: Code, place: Int, element: Int, size: Int) -> Int:
     with code.loop(w.table.inputs) as k:
         operand, cursor = w.operand(k), w.cursor(k)
         cursor.address = cursor.tile + element * operand.width
-        cursor.row_stride, cursor.ahead = operand.lane_stride, operand.read_ahead
+        cursor.row_stride = operand.lane_stride
+        # After a row's whole steps, all that is near has been read.
+        cursor.ahead = code.select(element == 0, operand.read_ahead, operand.copy_ahead)
         reach = cursor.address + (rows - 1) * operand.lane_stride + size * operand.width
         with code.when(reach > w.base(k) + operand.span):
             code.leave(0)
@@ -234,8 +236,12 @@ def exchange(code: Code, place: Int, states: Int, row: Int, writing: Int) -> Non
     w = Worker(code, place)
     first, stop = w.table.inputs, w.table.inputs + w.table.outputs
     cursors, count, out = w.cursor(first).at, w.place.layers * w.place.width, writing != 0
+    whole_vectors = (w.place.layers == 1) & (w.place.lanes == w.place.width)
     with code.loop(stop, start=first) as k:
-        w.cursor(k).address = place + w.operand(k).staging_at
+        operand = w.operand(k)
+        in_place = whole_vectors & (operand.lane_stride == operand.width)
+        own, staging = w.cursor(k).tile + row * operand.span, place + operand.staging_at
+        w.cursor(k).address = code.select(in_place, own, staging)
     with code.when(out):
         w.run("finish", cursors, states, count)
     with code.loop(stop, start=first) as k:
@@ -244,6 +250,7 @@ def exchange(code: Code, place: Int, states: Int, row: Int, writing: Int) -> Non
         tensor = (w.cursor(k).tile + row * operand.span, operand.layer_stride, operand.lane_stride)
         target = [code.select(out, a, b) for a, b in zip(tensor, staged, strict=True)]
         source = [code.select(out, b, a) for a, b in zip(tensor, staged, strict=True)]
-        code.call(copy, operand.width, w.place.layers, w.place.lanes, *target, *source, 0)
+        with code.when(staged[0] != tensor[0]):
+            code.call(copy, operand.width, w.place.layers, w.place.lanes, *target, *source, 0)
     with code.when(~out):
         w.run("resume", cursors, states, count)

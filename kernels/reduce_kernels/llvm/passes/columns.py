@@ -34,7 +34,7 @@ def lift(
     """States [row][layer][lane], each lifted at `index + row + (lane & index_mask)`."""
     p = Pass(code, table)
     builder, sources = code.builder, p.sources(cursors)
-    with code.loop(layers) as layer, code.loop(rows) as row, code.loop(width, p.lanes) as lane:
+    with code.loop(layers) as layer, code.loop(width, p.lanes) as lane, code.loop(rows) as row:
         starts = [s.address + layer * s.layer_stride + row * s.row_stride for s in sources]
         for s, start in zip(sources, starts, strict=True):
             code.prefetch(start + s.ahead + lane * s.dtype.itemsize)
