@@ -80,6 +80,11 @@ class Launch:
     def length(self) -> int:
         return self.stop - self.start
 
+    @property
+    def elements(self) -> int:
+        """What combine's counts add up to. Only finish sees `count`."""
+        return min(self.count, self.length * self.unit) if self.program.consumes else self.length
+
     @cached_property
     def plan(self) -> Plan:
         whole = self.length == math.prod(self.shape[dim] for dim in self.dims)

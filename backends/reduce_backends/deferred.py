@@ -9,7 +9,7 @@ from typing import Literal
 
 import torch
 
-from reduce_runtime.plugin import Backend, Kernel, Launch, Limits, Program, Split, Type
+from reduce_runtime.plugin import Backend, Kernel, Launch, Limits, Op, Program, Push, Split, Type
 
 
 class Deferred(Backend):
@@ -34,6 +34,10 @@ class Deferred(Backend):
     def types(self) -> Collection[Type]:  # type: ignore[override]
         return self._backend.types
 
+    @cached_property
+    def ops(self) -> Collection[Op]:  # type: ignore[override]
+        return self._backend.ops
+
     def probe(self) -> str | None:
         return self._backend.probe()
 
@@ -51,3 +55,6 @@ class Deferred(Backend):
 
     def prepare(self, launch: Launch) -> Kernel:
         return self._backend.prepare(launch)
+
+    def prepare_push(self, launch: Launch) -> Push:
+        return self._backend.prepare_push(launch)

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-import importlib
 import os
 import platform
 import shlex
-import shutil
 import subprocess
 import tempfile
 import threading
@@ -26,6 +24,10 @@ os.register_at_fork(after_in_child=_locks.clear)
 
 class BuildError(RuntimeError):
     """A compiler could not be run, refused the source, or made a library that does not load."""
+
+
+class LaunchError(RuntimeError):
+    """The runtime refused a built kernel, or an emulator found a fault in it."""
 
 
 @dataclass(frozen=True)
@@ -105,47 +107,3 @@ def _open(content: bytes) -> ctypes.CDLL:
             return ctypes.CDLL(file.name)
         except OSError as error:
             raise BuildError(f"the compiled kernels do not load: {error}") from error
-
-
-def host_compiler() -> Compiler | None:
-    """The C++ compiler that emulators are built with: `CXX`, else `c++`."""
-    program, *arguments = shlex.split(os.environ.get("CXX", "")) or ["c++"]
-    path = shutil.which(program)
-    return Compiler((os.path.abspath(path), *arguments)) if path else None
-
-
-NO_HOST_COMPILER = "no C++ compiler was found; install g++ or clang++, or set CXX to one"
-
-
-def find_sdk(variables: Sequence[str], compiler: str, default: str) -> Path:
-    """The folder that holds `compiler`, a relative path such as `bin/mcc`.
-
-    It is the first of the environment `variables` that is set, else the one whose compiler is on
-    PATH, else `default`. FileNotFoundError says what was tried.
-    """
-    program = Path(compiler)
-    for variable in variables:
-        if value := os.environ.get(variable):
-            if not Path(value, program).is_file():
-                raise FileNotFoundError(f"{variable} is {value}, which has no {program}")
-            return Path(value).absolute()
-    if found := shutil.which(program.name):
-        path = Path(found).resolve()
-        if path.parts[-len(program.parts) :] == program.parts:
-            return path.parents[len(program.parts) - 1]
-    if Path(default, program).is_file():
-        return Path(default)
-    raise FileNotFoundError(
-        f"{program.name} is neither on PATH nor under {default}; set {variables[0]}"
-    )
-
-
-def import_failure(package: str) -> str | None:
-    """Import a vendor's package, or say why that fails."""
-    try:
-        importlib.import_module(package)
-    except Exception as error:  # without their SDK, these packages raise errors of every class
-        if isinstance(error, ModuleNotFoundError) and error.name == package:
-            return f"{package} is not installed"
-        return f"{package} fails to import ({type(error).__name__}: {error})"
-    return None

@@ -37,7 +37,7 @@ def test_large_sums_fill_an_h100_in_two_launches(dtype, gibibytes, height, dim):
     assert len(work.passes) <= 2
     assert work.passes[0].programs >= 12 * H100.multiprocessors
     assert work.passes[0].variant.tile.vector * dtype.itemsize == 16
-    assert work.scratch_bytes <= size / 100
+    assert work.scratch.size <= size / 100
 
 
 def test_a_transposed_full_sum_is_read_as_columns():

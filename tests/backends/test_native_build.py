@@ -6,10 +6,8 @@ import pytest
 from reduce_backends.native_build import (
     BuildError,
     Compiler,
-    find_sdk,
-    host_compiler,
-    import_failure,
 )
+from reduce_backends.toolchain import Sdk, host_compiler, import_failure
 
 ARGUMENTS = ["-shared", "-fPIC", "main.cpp"]
 SOURCES = {
@@ -67,9 +65,7 @@ def test_errors_carry_their_cause(tmp_path):
 
 
 def test_an_sdk_is_found_by_variable_then_path_then_default(tmp_path, monkeypatch):
-    def find():
-        return find_sdk(["KIT_HOME", "KIT_PATH"], "bin/kitc", str(tmp_path / "default"))
-
+    find = Sdk("the kit", ("KIT_HOME", "KIT_PATH"), "bin/kitc", str(tmp_path / "default")).find
     monkeypatch.setenv("PATH", str(tmp_path / "links"))
     with pytest.raises(FileNotFoundError, match=r"kitc is neither on PATH nor .*set KIT_HOME"):
         find()

@@ -12,6 +12,7 @@ from functools import cached_property, lru_cache
 import torch
 
 from reduce_backends.ascend.tiling import BufferOverflow, Chip, Tiling, tile
+from reduce_backends.native_build import LaunchError
 from reduce_kernels.ascendc import source
 from reduce_runtime.plugin import (
     LOAD_TYPES,
@@ -24,10 +25,6 @@ from reduce_runtime.plugin import (
     Tensors,
     Type,
 )
-
-
-class LaunchError(RuntimeError):
-    """The runtime refused a kernel, or the model found that it breaks a rule of the chip."""
 
 
 @dataclass(frozen=True)
@@ -86,14 +83,12 @@ class Launcher(Backend):
     def prepare(self, launch: Launch) -> Kernel:
         program, device, tilings = launch.program, launch.device, self._tilings(launch)
         label = f"{program.name}: backend {self.name!r}"
-        elements = (
-            min(launch.count, launch.length * launch.unit) if program.consumes else launch.length
-        )
         stages = []
         for tiling in tilings:
             library = self._library(tiling.launch.program, tiling.axis_room)
             cores = min(tiling.tasks, self.chip(device).cores)
-            stages.append(self.bind(Stage(label, library, tiling.pack(elements), cores), device))
+            stage = Stage(label, library, tiling.pack(launch.elements), cores)
+            stages.append(self.bind(stage, device))
         if len(stages) == 1:
             return stages[0]
         emit, merge = stages

@@ -6,15 +6,15 @@ import ctypes
 import importlib
 import re
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from reduce_backends import self_test
-from reduce_backends.ascend.launcher import Launcher, LaunchError, Stage
+from reduce_backends.ascend.launcher import Launcher, Stage
 from reduce_backends.ascend.tiling import BUFFER_BYTES, Chip
-from reduce_backends.native_build import Compiler, find_sdk, import_failure
+from reduce_backends.native_build import LaunchError
+from reduce_backends.toolchain import Sdk, import_failure
+from reduce_backends.vendor_built import VendorBuilt
 from reduce_kernels.ascendc import source
 from reduce_runtime.plugin import Kernel, Program, Tensors
 
@@ -27,47 +27,29 @@ _VECTOR_CORES, _BUFFER_PER_CORE = 201, 204
 _PLAIN_FORMATS = (0, 1, 2, 30)
 
 
-def _find_cann() -> Path:
-    return find_sdk(["ASCEND_HOME_PATH"], _COMPILER, "/usr/local/Ascend/cann")
-
-
-class AscendBackend(Launcher):
+class AscendBackend(Launcher, VendorBuilt):
     name = "ascend"
     device_type = "npu"
+    sdk = Sdk("CANN", ("ASCEND_HOME_PATH",), _COMPILER, "/usr/local/Ascend/cann")
 
     @cached_property
     def _torch_npu(self) -> Any:
         return importlib.import_module("torch_npu")
 
     @cached_property
-    def _cann(self) -> Path:
-        return _find_cann()
-
-    @cached_property
-    def compiler(self) -> Compiler:
-        return Compiler((str(self._cann / _COMPILER),))
-
-    @cached_property
     def _acl(self) -> ctypes.CDLL:
-        return ctypes.CDLL(str(self._cann / "lib64" / "libascendcl.so"))
+        return ctypes.CDLL(str(self.home / "lib64" / "libascendcl.so"))
 
-    def probe(self) -> str | None:
-        missing = []
+    def missing_card(self) -> str | None:
         if why := import_failure("torch_npu"):
-            missing.append(why)
-        elif not self._torch_npu.npu.is_available():
-            missing.append("no Ascend card is visible")
-        try:
-            _find_cann()
-        except FileNotFoundError as error:
-            missing.append(f"CANN was not found ({error})")
-        return "; ".join(missing) or None
+            return why
+        return None if self._torch_npu.npu.is_available() else "no Ascend card is visible"
 
     def unsupported(self, program: Program, device: torch.device) -> str | None:
         name = self._torch_npu.npu.get_device_name(device.index)
         if not _DAV_2201.match(name):
             return f"its kernels are for Atlas A2 and A3, and {device} is an {name}"
-        return super().unsupported(program, device) or self_test.failure(self, device)
+        return super().unsupported(program, device)
 
     def describe(self, device: torch.device) -> dict[str, str]:
         return {
@@ -88,7 +70,7 @@ class AscendBackend(Launcher):
     def load(self, files: dict[str, str]) -> ctypes.CDLL:
         arguments = [
             *(source.KERNEL, "--npu-arch=dav-2201", "-O2", "-shared", "-fPIC"),
-            *(f"-I{self._cann / 'include'}", f"-L{self._cann / 'lib64'}", "-lascendcl"),
+            *(f"-I{self.home / 'include'}", f"-L{self.home / 'lib64'}", "-lascendcl"),
         ]
         return self.compiler.load(arguments, files)
 

@@ -11,7 +11,7 @@ import torch
 
 from reduce_backends.ascend.launcher import Launcher, Stage
 from reduce_backends.ascend.tiling import Chip
-from reduce_backends.native_build import NO_HOST_COMPILER, BuildError, Compiler, host_compiler
+from reduce_backends.toolchain import HostBuilt
 from reduce_kernels.ascendc import source
 from reduce_runtime.plugin import Kernel, Tensors
 
@@ -59,18 +59,13 @@ def for_host_compiler(text: str) -> str:
     return re.sub(r"(\w+)<<<(.*?)>>>", r"model::Launch(\1, \2)", text)
 
 
-class ModelBackend(Launcher):
+class ModelBackend(HostBuilt, Launcher):
     """Runs on CPU tensors. `drift` moves the results of Div and Sqrt by one ulp."""
 
     name = "ascend-sim"
-    device_type = "cpu"
-    kind = "emulation"
 
     def __init__(self, chip: Chip = SMALL_CHIP, drift: Drift = "mixed") -> None:
         self._chip, self._drift = chip, _DRIFTS[drift]
-
-    def probe(self) -> str | None:
-        return None if host_compiler() else NO_HOST_COMPILER
 
     def describe(self, device: torch.device) -> dict[str, str]:
         cores, kib = self._chip.cores, self._chip.buffer_bytes // 1024
@@ -78,12 +73,6 @@ class ModelBackend(Launcher):
 
     def chip(self, device: torch.device) -> Chip:
         return self._chip
-
-    @cached_property
-    def compiler(self) -> Compiler:
-        if (found := host_compiler()) is None:
-            raise BuildError(NO_HOST_COMPILER)
-        return found
 
     @cached_property
     def runtime(self) -> dict[str, str | bytes]:

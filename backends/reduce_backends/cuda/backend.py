@@ -8,16 +8,14 @@ import importlib.metadata
 import importlib.util
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
+from reduce_backends.cuda.passes import Pass, Schedule
+from reduce_backends.cuda.tiling import VECTOR_BYTES, Gpu
+from reduce_kernels.triton.variant import Variant
 from reduce_runtime.plugin import Backend, Kernel, Launch, Split, Tensors
-
-if TYPE_CHECKING:
-    from reduce_backends.cuda.passes import Pass
-    from reduce_backends.cuda.tiling import Gpu
-    from reduce_kernels.triton.variant import Variant
 
 #: `grid(inputs, outputs, stream)` starts one grid of a kernel on these addresses.
 Grid: TypeAlias = Callable[[tuple[int, ...], tuple[int, ...], Any], None]
@@ -68,22 +66,17 @@ class TritonBackend(Backend):
         return torch.empty(size, dtype=torch.uint8, device=device)
 
     def split(self, launch: Launch) -> Split:
-        from reduce_backends.cuda.passes import Schedule
-
         work = Schedule(launch, self.gpu(launch), aligned=True)
-        return Split(work.split.block, work.split.blocks, work.scratch_bytes)
+        return Split(work.split.block, work.split.blocks, work.scratch.size)
 
     def prepare(self, launch: Launch) -> Kernel:
-        from reduce_backends.cuda.passes import Schedule
-        from reduce_backends.cuda.tiling import VECTOR_BYTES
-
         gpu, device, allocate = self.gpu(launch), launch.device, self.allocate
         address = torch.Tensor.data_ptr
 
         @functools.cache
         def loaded(aligned: bool) -> tuple[int, list[tuple[tuple[int, ...], list[Grid]]]]:
             work = Schedule(launch, gpu, aligned)
-            return work.scratch_bytes, [(one.fields, grids(one)) for one in work.passes]
+            return work.scratch.size, [(one.fields, grids(one)) for one in work.passes]
 
         def grids(one: Pass) -> list[Grid]:
             return [

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from reduce_backends.cuda.backend import Grid, Run, TritonBackend, triton_missing, triton_version
+from reduce_backends.cuda.tiling import Gpu
+from reduce_kernels.triton.variant import Variant
 from reduce_runtime.plugin import Kernel, Launch, Limits, Program, Tensors
-
-if TYPE_CHECKING:
-    from reduce_backends.cuda.tiling import Gpu
-    from reduce_kernels.triton.variant import Variant
 
 # Triton supports nothing older, and nothing older has a maximum in which NaN wins.
 _OLDEST_CAPABILITY = 80
@@ -26,8 +24,6 @@ def _capability(device: torch.device) -> int:
 
 @functools.cache
 def _gpu(device: torch.device) -> Gpu:
-    from reduce_backends.cuda.tiling import Gpu
-
     return Gpu(torch.cuda.get_device_properties(device).multi_processor_count)
 
 

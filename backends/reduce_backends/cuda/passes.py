@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from reduce_backends.cuda.tiling import VECTOR_BYTES, Gpu, choose_split, choose_tile, stride
+from reduce_backends.cuda.tiling import Gpu, choose_split, choose_tile, stride
+from reduce_backends.scratch import Scratch
 from reduce_kernels.triton.lowering import lower, signed
 from reduce_kernels.triton.variant import Variant
-from reduce_runtime.plugin import Axis, Launch, Program, Split, ceil_div
+from reduce_runtime.plugin import Axis, Launch, Split, ceil_div
 
 
 @dataclass(frozen=True)
@@ -70,29 +71,19 @@ class Schedule:
 
     def __init__(self, launch: Launch, gpu: Gpu, aligned: bool) -> None:
         self.passes: list[Pass] = []
-        self.scratch_bytes = 0
+        self.scratch = Scratch()
         self._gpu = gpu
-        total = launch.length
-        if launch.program.consumes:
-            total = min(launch.length * launch.unit, launch.count)
+        total = launch.elements
         if block := _transposed_block(launch, gpu):
             self.split = Split(block, launch.length // block, 0)
-            fields = self._reserve(launch.program, launch.plan.outputs * self.split.blocks)
+            fields = self.scratch.reserve(launch.program, launch.plan.outputs * self.split.blocks)
             self._add(_blocks_as_outputs(launch, block), block, aligned, fields)
             self._add(launch.merging(self.split), total, True, ())
         else:
             self.split = self._add(launch, total, aligned, ())
 
-    def _reserve(self, program: Program, states: int) -> tuple[int, ...]:
-        fields = []
-        for field in program.state:
-            fields.append(self.scratch_bytes)
-            size = states * field.dtype.itemsize
-            self.scratch_bytes += ceil_div(size, VECTOR_BYTES) * VECTOR_BYTES
-        return tuple(fields)
-
     def _add(self, launch: Launch, total: int, aligned: bool, results: tuple[int, ...]) -> Split:
-        """`total` is what combine's counts add up to. Only finish sees `launch.count`."""
+        """`total` is the first launch's `elements`."""
         program, plan, fields = launch.program, launch.plan, results
         tile = choose_tile(launch, self._gpu, aligned)
         split = choose_split(launch, self._gpu, tile)
@@ -101,7 +92,8 @@ class Schedule:
         # A few blocks merge as columns, and many as rows.
         blocks_first = split.blocks < min(plan.outputs, 4 * self._gpu.lanes)
         if split.blocks > 1:
-            program, fields = program.emitting, self._reserve(program, split.blocks * plan.outputs)
+            fields = self.scratch.reserve(program, split.blocks * plan.outputs)
+            program = program.emitting
             strides = [_row_major(sizes, 1 if blocks_first else split.blocks)] * len(fields)
         tiles = ceil_div(plan.outputs, tile.outputs)
         arguments = {

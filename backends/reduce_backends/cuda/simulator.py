@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from reduce_backends.cuda.backend import Grid, Run, TritonBackend, triton_missing, triton_version
+from reduce_backends.cuda.tiling import TINY, Gpu
+from reduce_backends.cuda.worker import Memory, interpreter
+from reduce_kernels.triton.variant import Variant
 from reduce_runtime.plugin import Kernel, Launch, Limits
-
-if TYPE_CHECKING:
-    from reduce_backends.cuda.tiling import Gpu
-    from reduce_backends.cuda.worker import Memory
-    from reduce_kernels.triton.variant import Variant
 
 # The interpreter's cost is per operation, not per element, so larger inputs get a real GPU's tiles.
 _MOST_ELEMENTS_FOR_TINY = 320
@@ -29,24 +27,18 @@ class CudaSimBackend(TritonBackend):
         return triton_missing()
 
     def limits(self, device: torch.device) -> Limits:
-        from reduce_backends.cuda.tiling import TINY
-
         return TINY.limits
 
     def describe(self, device: torch.device) -> dict[str, str]:
         return {"device": "Triton's interpreter", "triton": triton_version()}
 
     def gpu(self, launch: Launch) -> Gpu:
-        from reduce_backends.cuda.tiling import TINY, Gpu
-
         tiny = launch.length * launch.plan.outputs <= _MOST_ELEMENTS_FOR_TINY
         return TINY if tiny else Gpu(multiprocessors=1)
 
     def grid(
         self, variant: Variant, device: torch.device, programs: int, arguments: tuple[Any, ...]
     ) -> Grid:
-        from reduce_backends.cuda.worker import interpreter
-
         def grid(inputs: tuple[int, ...], outputs: tuple[int, ...], memory: Memory) -> None:
             interpreter.run((variant, programs, (inputs, outputs, *arguments)), memory)
 
@@ -58,6 +50,4 @@ class CudaSimBackend(TritonBackend):
         return stream.scratch[-1]
 
     def bind(self, run: Run, device: torch.device) -> Kernel:
-        from reduce_backends.cuda.worker import Memory
-
         return lambda inputs, outputs: run(inputs, outputs, Memory(inputs, outputs))

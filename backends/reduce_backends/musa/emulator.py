@@ -7,9 +7,10 @@ from functools import cached_property
 
 import torch
 
-from reduce_backends.musa.launcher import Launcher, LaunchError
+from reduce_backends.musa.launcher import Launcher
 from reduce_backends.musa.tiling import Card
-from reduce_backends.native_build import NO_HOST_COMPILER, BuildError, Compiler, host_compiler
+from reduce_backends.native_build import LaunchError
+from reduce_backends.toolchain import HostBuilt
 from reduce_kernels.musa import source
 from reduce_runtime.plugin import BITS_DTYPES, Kernel, Launch, Tensors
 
@@ -33,7 +34,7 @@ class Stream(ctypes.Structure):
         return f"warps of {self.warp_size} in {order} order"
 
 
-class EmulatorBackend(Launcher):
+class EmulatorBackend(HostBuilt, Launcher):
     """Runs every launch at both warp sizes and in both orders, and requires the same bits."""
 
     name = "musa-sim"
@@ -43,20 +44,11 @@ class EmulatorBackend(Launcher):
         self._card = card
         self.streams = [Stream(size, order) for size in (32, 128) for order in (False, True)]
 
-    def probe(self) -> str | None:
-        return None if host_compiler() else NO_HOST_COMPILER
-
     def describe(self, device: torch.device) -> dict[str, str]:
         return {"device": "emulator, warps of 32 and 128", "compiler": self.compiler.version}
 
     def card(self, device: torch.device) -> Card:
         return self._card
-
-    @cached_property
-    def compiler(self) -> Compiler:
-        if compiler := host_compiler():
-            return compiler
-        raise BuildError(NO_HOST_COMPILER)
 
     @cached_property
     def runtime(self) -> dict[str, str | bytes]:

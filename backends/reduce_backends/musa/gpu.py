@@ -4,25 +4,21 @@ from __future__ import annotations
 
 import abc
 import ctypes
-from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from reduce_backends import self_test
 from reduce_backends.musa.launcher import Launcher
 from reduce_backends.musa.tiling import Card
-from reduce_backends.native_build import Compiler, find_sdk, import_failure
+from reduce_backends.toolchain import Sdk, import_failure
+from reduce_backends.vendor_built import VendorBuilt
 from reduce_kernels.musa import source
-from reduce_runtime.plugin import Kernel, Launch, Program, Tensors
+from reduce_runtime.plugin import Kernel, Launch, Tensors
 
 
-class GpuBackend(Launcher):
+class GpuBackend(Launcher, VendorBuilt):
     """torch.musa mirrors torch.cuda, so one class drives both."""
 
-    #: `find_sdk`'s arguments.
-    sdk_search: tuple[tuple[str, ...], str, str]
     #: "musa" or "cuda": the name of torch's module, and the prefix of its streams' handle.
     vendor: str
 
@@ -39,27 +35,8 @@ class GpuBackend(Launcher):
     def module(self) -> Any:
         return getattr(torch, self.vendor)
 
-    @cached_property
-    def sdk(self) -> Path:
-        return find_sdk(*self.sdk_search)
-
-    @cached_property
-    def compiler(self) -> Compiler:
-        return Compiler((str(self.sdk / self.sdk_search[1]),))
-
     def missing_card(self) -> str | None:
         return None if self.module.is_available() else f"no {self.vendor.upper()} card is visible"
-
-    def probe(self) -> str | None:
-        missing = [why] if (why := self.missing_card()) else []
-        try:
-            find_sdk(*self.sdk_search)
-        except FileNotFoundError as error:
-            missing.append(f"the {self.vendor.upper()} SDK was not found ({error})")
-        return "; ".join(missing) or None
-
-    def unsupported(self, program: Program, device: torch.device) -> str | None:
-        return super().unsupported(program, device) or self_test.failure(self, device)
 
     def describe(self, device: torch.device) -> dict[str, str]:
         properties = self.module.get_device_properties(device.index)
@@ -89,7 +66,7 @@ class GpuBackend(Launcher):
 
 class MusaBackend(GpuBackend):
     name = vendor = "musa"
-    sdk_search = (("MUSA_HOME", "MUSA_PATH"), "bin/mcc", "/usr/local/musa")
+    sdk = Sdk("the MUSA SDK", ("MUSA_HOME", "MUSA_PATH"), "bin/mcc", "/usr/local/musa")
 
     def missing_card(self) -> str | None:
         return import_failure("torch_musa") or super().missing_card()
@@ -101,11 +78,11 @@ class MusaBackend(GpuBackend):
 
     def arguments(self, major: int, minor: int) -> list[str]:
         # As in torch_musa's own extension builder, lib64 counts only if it exists.
-        libraries = self.sdk / ("lib64" if (self.sdk / "lib64").is_dir() else "lib")
+        libraries = self.home / ("lib64" if (self.home / "lib64").is_dir() else "lib")
         return [
             *("-x", "musa", source.MAIN, "-std=c++17", "-O2", "-fPIC", "-shared"),
             *(f"--offload-arch=mp_{major}{minor}", "-ffp-contract=off", "-fno-strict-aliasing"),
-            *(f"-I{self.sdk / 'include'}", f"-L{libraries}", "-lmusart"),
+            *(f"-I{self.home / 'include'}", f"-L{libraries}", "-lmusart"),
             *("-Xlinker", f"-rpath={libraries}"),
         ]
 
@@ -113,7 +90,7 @@ class MusaBackend(GpuBackend):
 class NvccBackend(GpuBackend):
     name = "musa-nvcc"
     vendor = "cuda"
-    sdk_search = (("CUDA_HOME", "CUDA_PATH"), "bin/nvcc", "/usr/local/cuda")
+    sdk = Sdk("the CUDA SDK", ("CUDA_HOME", "CUDA_PATH"), "bin/nvcc", "/usr/local/cuda")
 
     @property
     def headers(self) -> dict[str, str]:

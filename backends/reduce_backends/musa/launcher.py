@@ -12,17 +12,15 @@ import torch
 
 from reduce_backends.musa import geometry
 from reduce_backends.musa.tiling import MAX_STATE_BYTES, Card, padded_state_bytes, tile
+from reduce_backends.native_build import LaunchError
+from reduce_backends.scratch import Scratch
 from reduce_kernels.musa import source
-from reduce_runtime.plugin import Backend, Launch, Limits, Program, Split, Tensors, ceil_div
+from reduce_runtime.plugin import Backend, Launch, Limits, Program, Split, Tensors
 
 #: `run(inputs, outputs, stream)` queues a launch's kernels on the current device.
 Run = Callable[[Tensors, Tensors, int], None]
 #: `reduce_launch` in reduce.mu.
 _Entry = Callable[[bytes, bytes, int, int], bytes | None]
-
-
-class LaunchError(RuntimeError):
-    """The runtime refused a kernel, or the emulator found a fault in it."""
 
 
 @dataclass(frozen=True)
@@ -92,22 +90,16 @@ class Launcher(Backend):
         return self._entries[key]
 
     def _stages(self, launch: Launch) -> tuple[list[_Stage], int]:
-        card, stages, end = self.card(launch.device), [], 0
-        total = launch.length
-        if launch.program.consumes:
-            total = min(launch.count, total * launch.unit)
+        card, stages, scratch, total = self.card(launch.device), [], Scratch(), launch.elements
         while True:
             program, tiling = launch.program, tile(launch, card)
             more = tiling.split.blocks > 1
-            offsets, slots = [], more * tiling.split.blocks * launch.plan.outputs
-            for field in program.state:
-                offsets.append(end)
-                end += ceil_div(slots * field.dtype.itemsize, 16) * 16
+            offsets = scratch.reserve(program, more * tiling.split.blocks * launch.plan.outputs)
             entry = self._entry(program, tiling.variant, launch.device)
             pointers = struct.Struct(f"{len(program.inputs + program.outputs) + len(offsets)}P")
             words = geometry.pack(launch, tiling, total)
-            stages.append(_Stage(entry, words, pointers, tiling.grid, tuple(offsets)))
+            stages.append(_Stage(entry, words, pointers, tiling.grid, offsets))
             if not more:
-                return stages, end
+                return stages, scratch.size
             columns = tiling.variant.skeleton == "columns"
             launch = launch.merging(tiling.split, blocks_first=columns)

@@ -14,10 +14,10 @@ import torch
 import reduce_runtime as rr
 from helpers import assert_same_bits, values
 from reduce_backends import native_build
-from reduce_backends.ascend.launcher import LaunchError
 from reduce_backends.ascend.npu import AscendBackend
 from reduce_backends.ascend.sim import ModelBackend
 from reduce_backends.ascend.tiling import Chip
+from reduce_backends.native_build import LaunchError
 from reduce_runtime._definitions import AMAX, SUM
 from reduce_runtime.plugin import Launch, program_for
 

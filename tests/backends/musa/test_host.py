@@ -20,8 +20,8 @@ from musa_helpers import SUM
 from reduce_backends.musa import reduce_runtime_backends
 from reduce_backends.musa.emulator import EmulatorBackend, Stream
 from reduce_backends.musa.gpu import MusaBackend
-from reduce_backends.musa.launcher import LaunchError
-from reduce_backends.native_build import BuildError, host_compiler
+from reduce_backends.native_build import BuildError, LaunchError
+from reduce_backends.toolchain import host_compiler
 from reduce_runtime import _execute, _registry
 from reduce_runtime.plugin import Launch
 

@@ -7,9 +7,10 @@ import torch
 
 from ascend_helpers import check
 from helpers import values
-from reduce_backends.ascend.launcher import LaunchError, Stage
+from reduce_backends.ascend.launcher import Stage
 from reduce_backends.ascend.sim import ModelBackend
 from reduce_backends.ascend.tiling import Chip
+from reduce_backends.native_build import LaunchError
 from reduce_kernels.ascendc import source
 from reduce_runtime._definitions import SUM
 from reduce_runtime.plugin import program_for

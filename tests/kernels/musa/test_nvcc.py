@@ -8,9 +8,8 @@ import torch
 
 from musa_helpers import FINGERPRINT, SUM, run, shape_only
 from reduce_backends.musa.gpu import NvccBackend
-from reduce_backends.musa.launcher import LaunchError
 from reduce_backends.musa.tiling import Card, tile
-from reduce_backends.native_build import BuildError
+from reduce_backends.native_build import BuildError, LaunchError
 from reduce_kernels.musa import source
 from reduce_runtime import _definitions as builtin
 from reduce_runtime.plugin import program_for
