@@ -23,8 +23,8 @@ Tensors: TypeAlias = Sequence[torch.Tensor]
 #: and no output overlaps another operand. It may be called often, and from several threads.
 Kernel: TypeAlias = Callable[[Tensors, Tensors], None]
 
-#: `push(inputs, stack, origin, position)`; see `Backend.prepare_push`.
-Push: TypeAlias = Callable[[Tensors, Tensors, int, int], None]
+#: `push(inputs, stack, origin, position, length)`; see `Backend.prepare_push`.
+Push: TypeAlias = Callable[[Tensors, Tensors, int, int, int], None]
 
 
 class Backend(abc.ABC):
@@ -81,17 +81,23 @@ class Backend(abc.ABC):
         The launch's program emits states, and its outputs are one row of the stack: one
         contiguous tensor per field, of shape (rows, *kept). The first rows hold the states of
         `aligned_blocks(origin, position)`, and afterwards those of `aligned_blocks(origin,
-        position + launch.length)`. There are at least `2 * n.bit_length()` rows, n being the
-        elements from `origin` on. This default needs only `prepare`; override it for speed.
+        position + length)`. There are at least `2 * n.bit_length()` rows, n being the elements
+        from `origin` on. This default needs only `prepare`; override it for speed.
+
+        `length` is at most the launch's, so that chunks of many lengths share one function. If it
+        is less, the inputs are shorter along the first reduced dim, which is in `plan.reduced[0]`.
         """
         merge = launch.program.consuming.emitting
 
-        def push(inputs: Tensors, stack: Tensors, origin: int, position: int) -> None:
-            held = aligned_blocks(origin, position)
-            for start, size in aligned_blocks(position, position + launch.length):
+        def push(inputs: Tensors, stack: Tensors, origin: int, position: int, length: int) -> None:
+            held, chunk = (
+                aligned_blocks(origin, position),
+                replace(launch, shape=(*inputs[0].shape,)),
+            )
+            for start, size in aligned_blocks(position, position + length):
                 first = start - position
                 piece = replace(
-                    launch, start=first, stop=first + size, count=size, index_base=position
+                    chunk, start=first, stop=first + size, count=size, index_base=position
                 )
                 self.prepare(piece)(inputs, [field[len(held)] for field in stack])
                 while held and held[-1][1] == size and start & size:

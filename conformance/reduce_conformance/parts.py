@@ -213,7 +213,7 @@ def _push(
         Launch.over(program, inputs, [field[0] for field in stack], dims, params=params)
     )
     for position in (_FIRST_INDEX, _FIRST_INDEX + length):
-        push(inputs, stack, _FIRST_INDEX, position)
+        push(inputs, stack, _FIRST_INDEX, position, length)
     held = len(aligned_blocks(_FIRST_INDEX, _FIRST_INDEX + 2 * length))
     states = [field[:held].movedim(0, -1) for field in stack]
     return [a.copy_(b) for a, b in zip(out, states, strict=True)] if out else states

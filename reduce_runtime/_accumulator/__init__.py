@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from reduce_runtime import _execute
 from reduce_runtime._accumulator import blocks, checkpoint
@@ -65,30 +65,28 @@ class Accumulator:
 
     def update(self, chunk: Tensor) -> Accumulator:
         """Take in the next chunk, which may be on any device and is not kept."""
-        if is_compiling():
+        if is_dynamo_compiling():
             return torch.compiler.disable(self.update)(chunk)
-        if type(chunk) is not Tensor or chunk.requires_grad or not _is_dense(chunk):
+        held, backend = self._held, self._backend or chosen.get()
+        step, device = held.step, held.device
+        # A large chunk has just emptied the caches, so each line that a like chunk skips counts.
+        if not (step and (length := step.measure(chunk, backend))):
             chunk = plain("update", chunk)
-        held, request, backend = self._held, self._request, self._backend or chosen.get()
-        device = chunk.device
-        while True:
-            flags = chunk.is_conj(), chunk.is_neg(), backend
-            step = step_for(request, chunk.shape, chunk.stride(), chunk.dtype, chunk.device, *flags)
-            if not step.through_cpu:
-                break
-            chunk = chunk.cpu()
-        form, stop = step.form, held.stop + step.length
-        if held.form is not form:
+            form, device = bind(self._request, tuple(chunk.shape), chunk.dtype), chunk.device
             self._check_fits("the chunk", form, RuntimeError)
+            if not _execute.has_memory(chunk):
+                raise RuntimeError("update(): the storage is smaller than the chunk; was it freed?")
+            if (step := step_for(form, chunk, backend)).through_cpu:
+                chunk = chunk.cpu()
+                step = step_for(form, chunk, backend)
+            length = chunk.shape[form.axis]
+        form, stop = step.form, held.stop + length
         origin, position, end = held.start * form.step, held.stop * form.step, stop * form.step
         if end >> 63:
             raise OverflowError(f"update(): a stream holds under 2^63 elements, not {end}")
-        if not step.reach:
-            self._held = held._replace(stop=stop, form=form, device=device)
+        if end == position or not form.outputs:
+            self._held = held._replace(stop=stop, form=form, device=device, step=None)
             return self
-        needed = (chunk.storage_offset() + step.reach) * step.itemsize
-        if chunk.untyped_storage().nbytes() < needed or not chunk.data_ptr():
-            raise RuntimeError("update(): the storage is smaller than the chunk; was it freed?")
         if not step.stacked:
             self._held = Stretch(held.start, stop, form, device, step.loosely(held, chunk))
             return self
@@ -99,8 +97,10 @@ class Accumulator:
         rows = rows_at_risk(origin, position, end)
         saved = stack.save(rows) if rows else []
         try:
-            step.push(step.inputs(chunk), stack.fields, origin, position)
-            self._held = Stretch(held.start, stop, form, device, (), stack)
+            inputs = (chunk,) if step.as_is else _execute.operands([chunk])
+            step.push(inputs, stack.fields, origin, position, end - position)
+            again = step if device == step.device else None
+            self._held = Stretch(held.start, stop, form, device, (), stack, again)
         except BaseException:  # out of memory, say, or an interrupt
             self._held = held
             if rows:
@@ -218,7 +218,7 @@ def check_adjacent(left: str, stop: int, right: str, start: int) -> None:
 
 def result_of_nothing(form: Form, length: int, device: torch.device, backend: str | None) -> Any:
     """The result, or the error, of the one-shot call on a whole that has no elements."""
-    shape = tuple(length if dim == form.axis else size for dim, size in enumerate(form.shape))
+    shape = form.chunk(length)
     call = replace(form.request.call(shape, form.dtype), backend=backend)
     nothing = torch.empty(shape, dtype=form.dtype, device=device)
     return form.request.wrap(_execute.execute(call, [nothing]))

@@ -142,6 +142,10 @@ class Form:
     def axis(self) -> int:
         return self.call.dims[0]
 
+    def chunk(self, length: int) -> tuple[int, ...]:
+        """The shape of a chunk of this length."""
+        return _resized(self.shape, self.axis, length)
+
     @cached_property
     def step(self) -> int:
         """How many elements of each output one position along `axis` holds."""

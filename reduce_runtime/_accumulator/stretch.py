@@ -5,16 +5,16 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from reduce_runtime import _execute
 from reduce_runtime._accumulator.blocks import Block, extend, new_state
-from reduce_runtime._accumulator.request import Form, Request, bind
+from reduce_runtime._accumulator.request import Form
 from reduce_runtime._accumulator.stack import Stack
 from reduce_runtime._backend import Backend, Tensors
-from reduce_runtime._planner import aligned_blocks
+from reduce_runtime._planner import aligned_blocks, ceil_pow2
 from reduce_runtime._program import Program
 from reduce_runtime._specialize import Source, specialize
 
@@ -37,6 +37,8 @@ class Stretch(NamedTuple):
     #: The states are either `loose`, and never written again, or the first rows of `stack`.
     loose: Sequence[Block] = ()
     stack: Stack | None = None
+    #: What pushed the last chunk onto `stack`, and will likely do for the next.
+    step: Step | None = None
 
     def blocks(self, device: torch.device, copy: bool = False) -> list[Block]:
         """The states. Without `copy`, the next update may overwrite them."""
@@ -62,49 +64,71 @@ def _choose(
     return program, *_execute.select(backend, device, program)
 
 
-class Step:
-    """All the work of an update that depends on neither addresses, data nor position."""
+def _layout(chunk: torch.Tensor, backend: str | None) -> tuple[Any, ...]:
+    """All that decides how a chunk is read, but its shape. True is the CPU, and quick to get."""
+    device = chunk.is_cpu or chunk.device
+    return chunk.stride(), chunk.dtype, device, chunk.is_conj(), chunk.is_neg(), backend
 
-    def __init__(
-        self,
-        request: Request,
-        shape: torch.Size,
-        strides: tuple[int, ...],
-        dtype: torch.dtype,
-        device: torch.device,
-        conjugated: bool,
-        negated: bool,
-        backend: str | None,
-    ) -> None:
-        self.form = form = bind(request, tuple(shape), dtype)
-        self.device, self.backend, self.length = device, backend, shape[form.axis]
-        program, runner, self.through_cpu = _choose(form, device, conjugated, negated, backend)
-        self.reach = _execute.span(shape, strides)
-        self.itemsize = dtype.itemsize
+
+class Step:
+    """The work of an update that chunks of one layout and of similar lengths share."""
+
+    def __init__(self, form: Form, layout: tuple[Any, ...], shortest: int, longest: int) -> None:
+        strides, dtype, device, conjugated, negated, self.backend = self.layout = layout
+        self.form, self.shortest, self.longest = form, shortest, longest
+        self.device = device = CPU if device is True else device
+        program, runner, self.through_cpu = _choose(form, device, conjugated, negated, self.backend)
         self.as_is = not (dtype.is_complex or negated)
         self.stacked = form.outputs * program.state_bytes <= STACKED_BYTES
+        self._axis, self._others = form.axis, list(form.shape)
+        del self._others[form.axis]
+        self._width, self._stride = dtype.itemsize, strides[form.axis]
+        self._reach = _execute.span(form.chunk(1), strides) - self._stride
         views = (tuple(2 * s for s in strides),) * 2 if dtype.is_complex else (strides,)
-        self.launch = _execute.fresh_launch(form.call, program, device, tuple(shape), views)
-        if self.stacked and self.reach and not self.through_cpu:
+        self.launch = _execute.fresh_launch(form.call, program, device, form.chunk(longest), views)
+        if self.stacked and 0 not in self.launch.shape and not self.through_cpu:
             self.push = runner.prepare_push(self.launch)
 
-    def inputs(self, chunk: torch.Tensor) -> Tensors:
-        return (chunk,) if self.as_is else _execute.operands([chunk])
+    def measure(self, chunk: Any, backend: str | None) -> int:
+        """The length of a plain chunk that this step can read, or else 0."""
+        if type(chunk) is not torch.Tensor or chunk.requires_grad:
+            return 0
+        try:
+            if _layout(chunk, backend) != self.layout:
+                return 0
+            others = list(chunk.shape)
+            length = others.pop(self._axis)
+            reach = (chunk.storage_offset() + self._reach + length * self._stride) * self._width
+            stored = chunk.data_ptr() and reach <= chunk.untyped_storage().nbytes()
+        except RuntimeError:  # it has no strided memory
+            return 0
+        fits = others == self._others and self.shortest <= length <= self.longest
+        return length if stored and fits else 0
 
     def loosely(self, held: Stretch, chunk: torch.Tensor) -> Sequence[Block]:
         """The blocks of `held` and the chunk together."""
-        pieces = self._pieces(self.inputs(chunk), held.stop * self.form.step)
+        pieces = self._pieces(_execute.operands([chunk]), held.stop * self.form.step)
         return extend(self.form, held.blocks(self.device, bool(held.stack)), pieces, self.backend)
 
     def _pieces(self, inputs: Tensors, position: int) -> Iterator[Block]:
-        form, whole = self.form, self.launch
+        form, whole = self.form, replace(self.launch, shape=tuple(inputs[0].shape))
         base = position if whole.program.uses_index else 0  # so that launches repeat
-        for start, size in aligned_blocks(position, position + whole.length):
+        for start, size in aligned_blocks(position, position + whole.shape[form.axis] * form.step):
             first = start - position
-            launch = replace(whole, start=first, stop=first + size, index_base=base)
+            launch = replace(whole, start=first, stop=first + size, count=size, index_base=base)
             state = new_state(form.program, form.outputs, self.device)
             _execute.prepare(launch, self.backend)(inputs, [f.view(form.kept) for f in state])
             yield Block(start, size, state)
 
 
-step_for = functools.lru_cache(maxsize=1024)(Step)
+steps = functools.lru_cache(maxsize=1024)(Step)
+
+
+def step_for(form: Form, chunk: torch.Tensor, backend: str | None) -> Step:
+    length, strides = chunk.shape[form.axis], chunk.stride()
+    shortest = longest = length
+    # Otherwise the planner may walk another reduced dim outside the one whose length varies.
+    if length and all(0 < strides[dim] <= strides[form.axis] for dim in form.call.dims[1:]):
+        longest = ceil_pow2(length)
+        shortest = longest // 2 + 1
+    return steps(form, _layout(chunk, backend), shortest, longest)

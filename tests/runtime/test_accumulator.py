@@ -22,9 +22,9 @@ def storage(request, monkeypatch):
     """Both ways of holding states, without the large outputs that the second is for."""
     if request.param == "loose":
         monkeypatch.setattr(stretch, "STACKED_BYTES", -1)
-    stretch.step_for.cache_clear()
+    stretch.steps.cache_clear()
     yield
-    stretch.step_for.cache_clear()
+    stretch.steps.cache_clear()
 
 
 @pytest.fixture(autouse=True)
@@ -156,6 +156,13 @@ def test_it_holds_one_state_per_aligned_block_and_no_chunk():
     assert small._held.stack.fields[0].numel() <= 2 * (37 * 30).bit_length()
 
 
+def test_chunks_of_ever_new_lengths_share_their_preparation():
+    whole, lengths = values((sum(range(100, 250)), 3)), list(range(100, 250))
+    stretch.steps.cache_clear()
+    assert_same_bits(fed("var", whole.split(lengths)).result(), rr.var(whole, 0))
+    assert stretch.steps.cache_info().misses == 2
+
+
 def test_rows_that_are_not_at_risk_survive_a_push():
     for origin, position, stop in itertools.combinations_with_replacement(range(26), 3):
         before = aligned_blocks(origin, position)
@@ -199,18 +206,19 @@ def freed():
         (lambda: torch.ones(2, 4), RuntimeError, r"\(\*, 3\), got .* \(\*, 4\)"),
         (lambda: torch.ones(0, 4), RuntimeError, "does not fit"),
         (lambda: torch.ones(3), RuntimeError, "does not fit"),
-        (lambda: torch.ones(2, 3).double(), RuntimeError, "float32.*float64"),
+        (lambda: torch.ones(4, 3)[:, :2], RuntimeError, "does not fit"),
+        (lambda: torch.ones(4, 3).double(), RuntimeError, "float32.*float64"),
         (lambda: torch.tensor(1.0), RuntimeError, r"value\[None\]"),
-        (lambda: torch.ones(2, 3, requires_grad=True), RuntimeError, "detach"),
-        (lambda: torch.ones(2, 3, device="meta"), TypeError, "meta"),
-        (lambda: torch.ones(2, 3).to_sparse(), NotImplementedError, "dense"),
+        (lambda: torch.ones(4, 3, requires_grad=True), RuntimeError, "detach"),
+        (lambda: torch.ones(4, 3, device="meta"), TypeError, "meta"),
+        (lambda: torch.ones(4, 3).to_sparse(), NotImplementedError, "dense"),
         (lambda: [[1.0, 2.0, 3.0]], TypeError, "must be a Tensor"),
         (freed, RuntimeError, "freed"),
     ],
 )
 def test_a_chunk_that_does_not_fit_is_refused(make, error, message):
     whole = values((9, 3))
-    accumulator = fed("sum", [whole[:5]])
+    accumulator = fed("sum", [whole[:1], whole[1:5]])
     with pytest.raises(error, match=message):
         accumulator.update(make())
     assert_same_bits(accumulator.update(whole[5:]).result(), rr.sum(whole, 0))

@@ -85,7 +85,13 @@ class CpuBackend(Backend):
         return self._prepare(launch, pushes=False)
 
     def prepare_push(self, launch: Launch) -> Push:
-        return self._prepare(launch, pushes=True)
+        kernel, plan, most = self._prepare(launch, pushes=True), launch.plan, launch.length
+        each = plan.reduce // plan.reduced[0].size
+
+        def push(inputs: Tensors, stack: Tensors, origin: int, position: int, length: int) -> None:
+            kernel(inputs, stack, origin, position, (most - length) // each)
+
+        return push
 
     def _prepare(self, launch: Launch, pushes: bool) -> Callable[..., None]:
         from reduce_backends.cpu import jit
@@ -104,13 +110,16 @@ class CpuBackend(Backend):
             memory = (ctypes.c_int64 * len(words))(*words)
             return memory, ctypes.addressof(memory), workspace if workspace > _Kept.BYTES else 0
 
-        def kernel(inputs: Tensors, outputs: Tensors, origin: int = 0, position: int = 0) -> None:
+        def kernel(
+            inputs: Tensors, outputs: Tensors, origin: int = 0, position: int = 0, short: int = 0
+        ) -> None:
             _, table, size = table_for(1 if serial else pool.threads())
             at = _kept.address
             if size:
                 workspace = _workspace(size)
                 at = workspace.data_ptr()
-            if entry(table, at, origin, position, *map(_address, inputs), *map(_address, outputs)):
+            addresses = map(_address, (*inputs, *outputs))
+            if entry(table, at, origin, position, short, *addresses):
                 raise RuntimeError("torch's thread pool failed to run a reduction")
 
         if pushes or not serial or len(program.inputs + program.outputs) > 2 or table_for(1)[2]:
@@ -119,6 +128,6 @@ class CpuBackend(Backend):
 
         def small(inputs: Tensors, outputs: Tensors) -> None:
             """The commonest call, for which the generality above costs more than the reduction."""
-            entry(held[1], _kept.address, 0, 0, inputs[0].data_ptr(), outputs[0].data_ptr())
+            entry(held[1], _kept.address, 0, 0, 0, inputs[0].data_ptr(), outputs[0].data_ptr())
 
         return small

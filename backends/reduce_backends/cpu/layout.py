@@ -148,6 +148,7 @@ def lay_out(launch: Launch, tiling: Tiling, vector: int, pushes: bool = False) -
         pushes=pushes,
         start=launch.start,
         length=length,
+        slice=plan.reduce // plan.reduced[0].size,
         index_base=0 if pushes else launch.index_base,
         unit=launch.unit if program.consumes else 1,
         total=launch.count,

@@ -148,8 +148,12 @@ def _columns(launch: Launch, vector: int, workers: int) -> Tiling | None:
         return None
     most = states if length >= FOLD else max(states // ceil_pow2(length), vector)
     parts = ceil_div(lanes.size, most)
-    if parts > 1 or (lane == 0 and length < SPLIT_LENGTH):
+    if parts > 1:
         parts = round_up(parts, workers)
+    elif lane == 0 and workers > 1:
+        # Threads share out the lanes as far as there are too few whole blocks to go round.
+        blocks = length // launch.split(limits(workers, vector), 1).block
+        parts = ceil_div(workers, max(blocks, 1))
     tile_lanes = _part(lanes.size, parts, vector)
     width = round_up(tile_lanes, vector)
     chunk, along = FOLD * floor_pow2(states // width), 0

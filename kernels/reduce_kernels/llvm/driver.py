@@ -26,7 +26,7 @@ def build(variant: Variant) -> ir.Module:
 
 
 def entry(code: Code, _self: Int, arguments: Int, count: Int) -> Int:
-    """A METH_FASTCALL function: `entry(table, workspace, origin, position, *addresses) -> status`.
+    """METH_FASTCALL: `entry(table, workspace, origin, position, short, *addresses) -> status`.
 
     Through ctypes, passing these few integers took a third as long as all of torch's small sum.
     """
@@ -34,16 +34,19 @@ def entry(code: Code, _self: Int, arguments: Int, count: Int) -> Int:
     with code.loop(count * WORD, WORD) as at:
         code.store(numbers + at, code.call("PyLong_AsVoidPtr", code.load(arguments + at)))
     thread = code.call("PyEval_SaveThread")
-    status = code.call(run, *(code.load(numbers + WORD * k) for k in range(4)), numbers + WORD * 4)
+    status = code.call(run, *(code.load(numbers + WORD * k) for k in range(5)), numbers + WORD * 5)
     code.call("PyEval_RestoreThread", thread)
     return code.call("PyLong_FromLong", status)
 
 
-def run(code: Code, at: Int, workspace: Int, origin: Int, position: Int, addresses: Int) -> Int:
+def run(
+    code: Code, at: Int, workspace: Int, origin: Int, position: Int, short: Int, addresses: Int
+) -> Int:
     """Returns 0, or the status with which torch's pool failed."""
     table, frame = Record(Table, at), Record(Frame, code.allocate(size_of(Frame)))
     frame.table, frame.workspace = at, workspace
     frame.addresses, frame.origin, frame.position = addresses, origin, position
+    frame.short, frame.stop = short, position + table.length - short * table.slice
 
     def phase(task: Callable[..., None], tasks: Int) -> None:
         address = Int(code, code.builder.ptrtoint(code.module.define(task), I64))
@@ -55,7 +58,7 @@ def run(code: Code, at: Int, workspace: Int, origin: Int, position: Int, address
         with code.when(table.prefold != 0):
             phase(prefold, prefold_tasks(table))
     with code.when(table.block != 0):
-        cuts, start, stop = code.var(0), code.var(position), position + table.length
+        cuts, start, stop = code.var(0), code.var(position), frame.stop
         with code.while_(lambda: start < stop):
             code.store(frame.workspace + table.cuts_at + WORD * cuts, start)
             start.set(start + next_block(code, start, stop, table.block))
@@ -126,7 +129,7 @@ def split_task(code: Code, place: Int, task: Int) -> None:
     w = Worker(code, place)
     tile, cut = task // w.frame.cuts, task % w.frame.cuts
     start = code.load(w.frame.workspace + w.table.cuts_at + WORD * cut)
-    size = next_block(code, start, w.frame.position + w.table.length, w.table.block)
+    size = next_block(code, start, w.frame.stop, w.table.block)
     code.call(enter_tile, place, tile)
     target = _scratch(w, tile) + cut * w.table.slot_bytes
     code.call(reduce_range, place, start, start + size, target, 0)
@@ -137,4 +140,4 @@ def tile_task(code: Code, place: Int, tile: Int) -> None:
     w = Worker(code, place)
     start, scratch = w.frame.position, code.select(w.table.block != 0, _scratch(w, tile), 0)
     code.call(enter_tile, place, tile)
-    code.call(reduce_range, place, start, start + w.table.length, 0, scratch)
+    code.call(reduce_range, place, start, w.frame.stop, 0, scratch)

@@ -193,7 +193,7 @@ def fetch(code: Code, place: Int, element: Int, size: Int) -> None:
             (layers - 1) * operand.layer_stride + (size - 1) * stride + padded * width,
             (lanes * size).round_up(fold_step) * width,
         )
-        safe = address + reach <= w.base(k) + operand.span
+        safe = address + reach <= w.end(k)
         abutting = (operand.lane_stride == size * width) & safe
         as_rows = ~columns & (stride == width) & ((size >= fold_step) | abutting)
         as_columns = columns & (operand.lane_stride == width) & safe
@@ -223,7 +223,7 @@ def fetch_padded(code: Code, place: Int, element: Int, size: Int) -> Int:
         # After a row's whole steps, all that is near has been read.
         cursor.ahead = code.select(element == 0, operand.read_ahead, operand.copy_ahead)
         reach = cursor.address + (rows - 1) * operand.lane_stride + size * operand.width
-        with code.when(reach > w.base(k) + operand.span):
+        with code.when(reach > w.end(k)):
             code.leave(0)
     return rows
 

@@ -43,7 +43,8 @@ class Table(NamedTuple):
     consumes: int
     pushes: int  # the outputs are the rows of a caller's stack
     start: int
-    length: int
+    length: int  # a push may take fewer
+    slice: int  # elements in one step of the outermost reduced axis
     index_base: int
     unit: int
     total: int  # the count that finish receives

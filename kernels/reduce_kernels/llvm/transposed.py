@@ -83,7 +83,7 @@ def fold_window(code: Code, place: Int, first: Int, start: Int, sheet_end: Int, 
             cursor.address, cursor.row_stride = code.call(locate, place, k, at), stride
             cursor.ahead = operand.read_ahead
             reach = cursor.address + (rows - 1) * stride + width * operand.width
-            rows.set(code.select(reach <= w.base(k) + operand.span, rows, 0))
+            rows.set(code.select(reach <= w.end(k), rows, 0))
         with code.when(rows == 0):
             rows.set(FOLD)
             code.call(stage_rows, place, at, sheet_end, lanes)

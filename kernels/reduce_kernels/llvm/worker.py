@@ -16,6 +16,8 @@ class Frame(NamedTuple):
     # those from `origin` up to there. Both are 0 unless the launch pushes.
     origin: int
     position: int
+    stop: int
+    short: int  # steps of the outermost reduced axis that the inputs lack
     cuts: int  # how many blocks the range is split into
     task: int  # address of the function that runs a task of the current phase
     tasks: int
@@ -39,6 +41,11 @@ class Worker:
 
     def base(self, k: Number) -> Int:
         return self.code.load(self.frame.addresses + WORD * k)
+
+    def end(self, k: Number) -> Int:
+        """The address after input `k`'s last element."""
+        _, stride = self.reduced(self.table.reduced_rank - 1, k)
+        return self.base(k) + self.operand(k).span - self.frame.short * stride
 
     def reduced(self, depth: Number, k: Number) -> tuple[Int, Int]:
         """A reduced axis's size and its stride in input `k`; depth 0 is the innermost."""

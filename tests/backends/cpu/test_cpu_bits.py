@@ -98,9 +98,11 @@ def test_the_native_push_equals_the_default_one():
             length = rng.choice([1, rng.randint(1, 200), rng.randint(1, 60_000 // width)])
             inputs = [values((length, width), dtype, length) for dtype in program.inputs]
             launch = Launch.over(program, inputs, [field[0] for field in stacks[0]], [0])
+            most = rng.choice([length, rng.randint(length, 2 * length)])
+            launch = dataclasses.replace(launch, shape=(most, width), stop=most, count=most)
             torch.set_num_threads(rng.choice([1, 2, 3]))
-            CPU.prepare_push(launch)(inputs, stacks[0], origin, position)
-            Backend.prepare_push(REFERENCE, launch)(inputs, stacks[1], origin, position)
+            CPU.prepare_push(launch)(inputs, stacks[0], origin, position, length)
+            Backend.prepare_push(REFERENCE, launch)(inputs, stacks[1], origin, position, length)
             position += length
             held = len(aligned_blocks(origin, position))
             assert_same_bits(*([field[:held] for field in stack] for stack in stacks))

@@ -66,6 +66,22 @@ def test_no_read_or_write_strays(which, monkeypatch):
         assert all((memory[gap : gap + 64] == 0xA5).all() for gap in gaps), launch
 
 
+@pytest.mark.parametrize("name", ["sum", "amax"])
+def test_a_chunk_shorter_than_its_launch_is_not_read_past_its_end(name):
+    rng = random.Random(0)
+    for _ in range(200):
+        torch.set_num_threads(rng.choice([1, 2]))
+        before, after = rng.choice([[], [], [3], [19]]), rng.choice([[], [3], [20], [2, 5]])
+        whole = values((*before, rng.choice([40, 300, 9000]), *[n + 1 for n in after]))
+        whole = whole[(..., *(slice(n) for n in after))] if rng.random() < 0.5 else whole
+        axis = len(before)
+        dims = [axis, *(dim for dim in range(axis + 1, whole.dim()) if rng.random() < 0.5)]
+        accumulator = rr.Accumulator(name, dims)
+        for chunk in whole.tensor_split(sorted(rng.sample(range(1, whole.shape[axis]), 2)), axis):
+            accumulator.update(guarded(chunk))
+        assert_same_bits(accumulator.result(), getattr(rr, name)(whole, dims))
+
+
 @pytest.mark.parametrize("vector", tiling.READING)
 @pytest.mark.parametrize("threads", [1, 2, 64])
 def test_the_workspace_is_at_most_a_hundredth_of_the_input_and_a_mebibyte_a_thread(threads, vector):
