@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -30,6 +31,10 @@ def script(page):
 
 @pytest.mark.parametrize("page", list(filter(script, PAGES)), ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
+    if "rr.override(" in script(page) and not hasattr(torch.library, "get_kernel"):
+        pytest.skip("this torch is too old for the override")
+    if '"cuda-sim"' in script(page):
+        pytest.importorskip("triton", minversion="3.6")
     # As a module, because the harness's worker processes would run a main script again.
     (tmp_path / "page.py").write_text(script(page))
     command = [sys.executable, "-c", "import page"]

@@ -38,7 +38,7 @@ def test_a_model_agrees_with_stock_torch_and_its_loss_and_norm_keep_their_bits(c
     example = runpy.run_path(str(Path(__file__).parents[1] / "examples/language_model.py"))
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        model, tokens = TinyLlama(), torch.randint(300, (2, 90))
+        model, tokens = TinyLlama(), torch.randint(300, (2, 1000))
     assert example["compare"](model, tokens)
     printed = capsys.readouterr().out
     assert all(f"  {name}\n" in printed for name in ("mean", "sum", "nll_loss_forward"))

@@ -123,7 +123,7 @@ def _register(undo: contextlib.ExitStack, entries: list[tuple[str, str, Maker]])
                 undo.callback(libraries[namespace]._destroy)
             operator = torch._library.utils.lookup_op(qualified)
             kernel = untraced(make(operator, original))
-            libraries[namespace].impl(operator, kernel, key, with_keyset=True)
+            libraries[namespace].impl(operator, kernel, key, with_keyset=True, allow_override=True)
 
 
 def _install_reductions(undo: contextlib.ExitStack) -> None:

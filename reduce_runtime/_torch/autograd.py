@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
 
 from reduce_runtime._torch import derivatives
 from reduce_runtime._torch.derivatives import Site
@@ -25,7 +26,9 @@ def _below_autograd(inputs: Sequence[Tensor], mask: Tensor | None, options: Opti
         return REDUCE(inputs, mask, *options)
 
 
-class Reduce(torch.autograd.Function):
+class Reduce(_SingleLevelFunction):
+    """Not a Function, whose `apply` would start again from the outermost transform."""
+
     @staticmethod
     def forward(
         ctx: Any, options: Options, grad_enabled: bool, mask: Tensor | None, *inputs: Tensor
@@ -120,8 +123,7 @@ def _record(inputs: list[Tensor], mask: Tensor | None, *arguments: Any) -> list[
     )
     if not (reverse or forward):
         return _below_autograd(inputs, mask, options)
-    # Past Function.apply, which would start again from the outermost transform.
-    node: Any = super(torch.autograd.Function, Reduce)
+    node: Any = Reduce
     with enable_single_level_autograd_function():
         return list(node.apply(options, grad_enabled, mask, *inputs))
 

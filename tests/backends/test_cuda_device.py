@@ -27,7 +27,7 @@ from reduce_backends.cuda.worker import Memory
 from reduce_runtime import _definitions as definitions
 from reduce_runtime.plugin import program_for
 
-triton = pytest.importorskip("triton")
+triton = pytest.importorskip("triton", minversion="3.6")
 
 CAPABILITIES = [(9, 0), (8, 0), (7, 5)]
 SUM = program_for(definitions.SUM, torch.float32)

@@ -18,7 +18,7 @@ from reduce_runtime import _definitions as definitions
 from reduce_runtime.cli import main
 from reduce_runtime.plugin import program_for
 
-pytest.importorskip("triton")
+pytest.importorskip("triton", minversion="3.6")
 
 SIM = simulator.CudaSimBackend()
 TREE = program_for(WITNESS, torch.float32)

@@ -17,7 +17,7 @@ from reduce_conformance.gpu.suite import PARTS, Suite
 from reduce_conformance.trial import Fault
 from reduce_runtime.cli import main
 
-pytest.importorskip("triton")
+pytest.importorskip("triton", minversion="3.6")
 
 
 def suite(seconds=600):

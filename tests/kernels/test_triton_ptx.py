@@ -15,7 +15,7 @@ from reduce_runtime import _definitions as definitions
 from reduce_runtime.plugin import program_for
 from reduce_runtime.scalar import sqrt
 
-triton = pytest.importorskip("triton")
+triton = pytest.importorskip("triton", minversion="3.6")
 
 #: Invites each thing that the contract forbids.
 TEMPTING = rr.Reduction(

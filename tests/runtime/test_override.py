@@ -370,6 +370,9 @@ def test_a_program_that_turns_the_compiler_back_on_is_reported():
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_export_works_meanwhile(strict):
+    if strict and torch.__version__ < "2.10":
+        pytest.skip("this torch cannot export strictly while it is forced to run eagerly")
+
     class Model(torch.nn.Module):
         def forward(self, x):
             return x.sum(), torch.linalg.vecdot(x, torch.ones_like(x))
