@@ -141,15 +141,20 @@ class Lowering:
         builder, symbol = self.builder, "<" if node.op is Op.MIN else ">"
         if not node.type.is_float:
             return builder.select(builder.icmp_signed(symbol, a, b), a, b)
-        # One instruction each on x86. The two differ only for a NaN or for zeros of both signs;
-        # or-ing their bits keeps the NaN and gives -0.0, and a maximum takes the signs' and.
-        bits = self.bits(node.type.dtype.itemsize)
+        # In a tree of maxima, the inner negations cancel.
+        if node.op is Op.MAX:
+            return builder.fneg(self._minimum(builder.fneg(a), builder.fneg(b), node.type))
+        return self._minimum(a, b, node.type)
+
+    def _minimum(self, a: ir.Value, b: ir.Value, type: Type) -> ir.Value:
+        """Each select is one instruction on x86.
+
+        The two differ only for a NaN or for zeros of both signs. Or-ing their bits keeps the NaN,
+        and gives -0.0.
+        """
+        builder, bits = self.builder, self.bits(type.dtype.itemsize)
         one, other = (
-            builder.bitcast(builder.select(builder.fcmp_ordered(symbol, x, y), x, y), bits)
+            builder.bitcast(builder.select(builder.fcmp_ordered("<", x, y), x, y), bits)
             for x, y in ((a, b), (b, a))
         )
-        result = builder.or_(one, other)
-        if node.op is Op.MAX:
-            sign = self.splat(bits.element(1 << bits.element.width - 1))
-            result = builder.xor(result, builder.and_(builder.xor(one, other), sign))
-        return builder.bitcast(result, a.type)
+        return builder.bitcast(builder.or_(one, other), a.type)

@@ -134,8 +134,22 @@ def fold_padded(
         p.store(buffer, row * size // FOLD, _fold_neighbours(p, addresses, widen, pad))
 
 
+def _is_packed(p: Pass) -> bool:
+    """Whether a 32-bit word holds two elements, of which a shift or a mask widens either."""
+    return all(dtype == torch.bfloat16 for dtype in p.program.inputs)
+
+
+def _unpack(p: Pass, words: ir.Value, odd: int) -> ir.Value:
+    if odd:
+        return p.from_bits(p.builder.and_(words, p.splat(I32(-(1 << 16)))), Type.F32)
+    return p.from_bits(p.builder.shl(words, p.splat(I32(16))), Type.F32)
+
+
 def _fold_in_any_order(p: Pass, addresses: Addresses, widen: Widen) -> State:
     def leaf(k: int) -> State:
+        if _is_packed(p):
+            words = [p.read(at, Type.I32) for at in addresses((k & -2) * p.lanes)]
+            return p.lift([_unpack(p, word, k & 1) for word in words], None)
         return p.lift(list(map(p.elements, addresses(k * p.lanes), p.program.inputs)), None)
 
     return p.tree(leaf, widen)
@@ -154,7 +168,7 @@ def _fold_neighbours(
     """
     code, lanes = p.code, p.lanes
     local = [base + k for g in range(0, lanes, 4) for base in (g, g + lanes) for k in (0, 2)]
-    packed = all(dtype == torch.bfloat16 for dtype in p.program.inputs)
+    packed = _is_packed(p)
 
     def pairs(first: int) -> tuple[State, list[int]]:
         """The first level splits the elements themselves, which are fewer than the fields."""
@@ -163,15 +177,13 @@ def _fold_neighbours(
         for *both, dtype in zip(
             addresses(first), addresses(first + lanes), p.program.inputs, strict=True
         ):
-            if packed:  # a word holds both of a pair, and a shift or a mask widens either
+            if packed:
                 if pad:
                     a, b = (code.read(at, ir.VectorType(I32, lanes // 2)) for at in both)
                     words = code.shuffle(a, b, range(lanes))
                 else:
                     words = p.read(both[0], Type.I32)
-                even = code.builder.shl(words, p.splat(I32(16)))
-                odd = code.builder.and_(words, p.splat(I32(-(1 << 16))))
-                halves = [p.from_bits(half, Type.F32) for half in (even, odd)]
+                halves = [_unpack(p, words, odd) for odd in (0, 1)]
             else:
                 a, b = (p.elements(at, dtype) for at in both)
                 halves = [p.deal(a, b, [k + odd for k in evens]) for odd in (0, 1)]
