@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 
@@ -44,3 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UsageError as error:
         print(f"reduce-runtime {argv[0]}: {error}", file=sys.stderr)
         return 2
+    except BrokenPipeError:  # its reader has left, as `head` does
+        if argv[0] == "run":
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
