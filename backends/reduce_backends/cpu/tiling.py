@@ -169,7 +169,7 @@ def _columns(launch: Launch, vector: int, workers: int) -> Tiling | None:
     # Small matrices go several to a tile, which shares the cost of walking it.
     layers = min(
         states // (width * max(length // FOLD, FOLD // 2)),
-        2 * BUFFER_BYTES // (tile_lanes * length * _element_bytes(launch)),
+        BUFFER_BYTES // (tile_lanes * length * _element_bytes(launch)),
         plan.kept[lane - 1].size // workers,
     )
     return replace(tiling, layer=lane - 1, tile_layers=max(layers, 1))
