@@ -17,7 +17,8 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 conform: $(READY)
-	$(BIN)/reduce-runtime conform
+	$(BIN)/reduce-runtime conform --large
+	$(BIN)/reduce-runtime conform --backend cuda-sim --backend musa-sim --backend ascend-sim
 
 gpu-check: $(READY)
 	$(BIN)/reduce-runtime gpu-check
