@@ -37,6 +37,11 @@ def test_quick_conformance():
     assert main([*command, "--require", "everything"]) == 0
 
 
+def test_a_comparison_of_parameters_alone_is_broadcast_as_bool():
+    x = values((3, 5))
+    assert_same_bits(rr.vector_norm(x, 3, 1, backend="cuda-sim"), rr.vector_norm(x, 3, 1))
+
+
 @settings(max_examples=40)
 @given(st.data())
 def test_any_view_range_and_index_base(data):

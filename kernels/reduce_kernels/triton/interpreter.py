@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import sys
 import traceback
+from collections.abc import Callable
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any
@@ -58,6 +59,16 @@ def _reduce_pairs(self: Any, fields: Any) -> list[Any]:
     return list(self.combine_fn(*sides))
 
 
+def _typing_comparisons(binary_op: Callable[..., Any]) -> Callable[..., Any]:
+    """The interpreter labels a comparison with its operands' type, and broadcasts it as that."""
+
+    def typed(*arguments: Any) -> Any:
+        result = binary_op(*arguments)
+        return replace(result, dtype=tl.int1) if result.data.dtype == bool else result
+
+    return typed
+
+
 def _install(caller: Connection) -> None:
     # Triton would patch its language again at each call of a function, at most of a run's cost.
     interpreter._patch_lang(reduce_blocks.fn)
@@ -65,6 +76,7 @@ def _install(caller: Connection) -> None:
     interpreter._patch_lang = lambda function: None
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)
+    builder.binary_op = _typing_comparisons(builder.binary_op)
     interpreter._interpreter = _CallersMemory(caller)
     interpreter.ReduceOps.generic_reduce = _reduce_pairs
     np.seterr(all="ignore")
