@@ -90,10 +90,8 @@ class Backend(abc.ABC):
         merge = launch.program.consuming.emitting
 
         def push(inputs: Tensors, stack: Tensors, origin: int, position: int, length: int) -> None:
-            held, chunk = (
-                aligned_blocks(origin, position),
-                replace(launch, shape=(*inputs[0].shape,)),
-            )
+            held = aligned_blocks(origin, position)
+            chunk = replace(launch, shape=tuple(inputs[0].shape))
             for start, size in aligned_blocks(position, position + length):
                 first = start - position
                 piece = replace(

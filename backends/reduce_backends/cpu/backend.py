@@ -85,11 +85,10 @@ class CpuBackend(Backend):
         return self._prepare(launch, pushes=False)
 
     def prepare_push(self, launch: Launch) -> Push:
-        kernel, plan, most = self._prepare(launch, pushes=True), launch.plan, launch.length
-        each = plan.reduce // plan.reduced[0].size
+        kernel, most = self._prepare(launch, pushes=True), launch.length
 
         def push(inputs: Tensors, stack: Tensors, origin: int, position: int, length: int) -> None:
-            kernel(inputs, stack, origin, position, (most - length) // each)
+            kernel(inputs, stack, origin, position, most - length)
 
         return push
 
@@ -111,7 +110,7 @@ class CpuBackend(Backend):
             return memory, ctypes.addressof(memory), workspace if workspace > _Kept.BYTES else 0
 
         def kernel(
-            inputs: Tensors, outputs: Tensors, origin: int = 0, position: int = 0, short: int = 0
+            inputs: Tensors, outputs: Tensors, origin: int = 0, position: int = 0, missing: int = 0
         ) -> None:
             _, table, size = table_for(1 if serial else pool.threads())
             at = _kept.address
@@ -119,7 +118,7 @@ class CpuBackend(Backend):
                 workspace = _workspace(size)
                 at = workspace.data_ptr()
             addresses = map(_address, (*inputs, *outputs))
-            if entry(table, at, origin, position, short, *addresses):
+            if entry(table, at, origin, position, missing, *addresses):
                 raise RuntimeError("torch's thread pool failed to run a reduction")
 
         if pushes or not serial or len(program.inputs + program.outputs) > 2 or table_for(1)[2]:

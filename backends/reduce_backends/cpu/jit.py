@@ -31,7 +31,7 @@ os.register_at_fork(
 
 @dataclass(frozen=True)
 class Compiled:
-    #: entry(table, workspace, origin, position, *addresses) -> status
+    #: entry(table, workspace, origin, position, missing, *addresses) -> status
     entry: Callable[..., int]
     passes: tuple[int, ...]
 

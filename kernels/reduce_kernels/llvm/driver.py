@@ -26,7 +26,7 @@ def build(variant: Variant) -> ir.Module:
 
 
 def entry(code: Code, _self: Int, arguments: Int, count: Int) -> Int:
-    """METH_FASTCALL: `entry(table, workspace, origin, position, short, *addresses) -> status`.
+    """METH_FASTCALL: `entry(table, workspace, origin, position, missing, *addresses) -> status`.
 
     Through ctypes, passing these few integers took a third as long as all of torch's small sum.
     """
@@ -40,13 +40,13 @@ def entry(code: Code, _self: Int, arguments: Int, count: Int) -> Int:
 
 
 def run(
-    code: Code, at: Int, workspace: Int, origin: Int, position: Int, short: Int, addresses: Int
+    code: Code, at: Int, workspace: Int, origin: Int, position: Int, missing: Int, addresses: Int
 ) -> Int:
     """Returns 0, or the status with which torch's pool failed."""
     table, frame = Record(Table, at), Record(Frame, code.allocate(size_of(Frame)))
     frame.table, frame.workspace = at, workspace
     frame.addresses, frame.origin, frame.position = addresses, origin, position
-    frame.short, frame.stop = short, position + table.length - short * table.slice
+    frame.short, frame.stop = missing // table.slice, position + table.length - missing
 
     def phase(task: Callable[..., None], tasks: Int) -> None:
         address = Int(code, code.builder.ptrtoint(code.module.define(task), I64))
