@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from reduce_runtime._override.operators import Operator, names
-from reduce_runtime._override.routes import elementwise, indexing, layers, reductions
+from reduce_runtime._override.routes import (
+    elementwise,
+    indexing,
+    layers,
+    norms,
+    powers,
+    reductions,
+    resampling,
+)
 from reduce_runtime._override.routes.route import Check, Route
 
 #: By an operator's family or one overload of it: groups and routes, in the order they are tried.
@@ -13,11 +21,11 @@ Routes = dict[str, list[tuple[str, Route]]]
 
 _TABLES = {
     "reductions": reductions.ROUTES,
-    "elementwise": elementwise.ROUTES,
+    "elementwise": elementwise.ROUTES | powers.ROUTES | resampling.ELEMENTWISE,
     "softmax": layers.SOFTMAX,
-    "norms": layers.NORMS,
+    "norms": norms.ROUTES,
     "scans": indexing.SCANS,
-    "scatter": indexing.SCATTER,
+    "scatter": indexing.SCATTER | resampling.SCATTER,
     "matmul": layers.MATMUL,
     "attention": layers.ATTENTION,
 }

@@ -18,7 +18,7 @@ from reduce_runtime._override.ledger import with_serving
 from reduce_runtime._override.operators import NUMBERS
 from reduce_runtime._override.routes import functions
 from reduce_runtime._override.routes.functions import Function
-from reduce_runtime._override.routes.route import MEAN, NONE, Check, Route, decomposed
+from reduce_runtime._override.routes.route import MEAN, NONE, Check, Route
 from reduce_runtime._reduction import accumulator
 from reduce_runtime._runtime.out import fill
 
@@ -55,7 +55,7 @@ def _promoted(tensors: list[Tensor]) -> torch.dtype:
     return with_dims if with_dims.is_floating_point and not every.is_complex else every
 
 
-def _prepare(name: str, function: Function, closed: bool, /, *args: Any, **kwargs: Any) -> Serve:
+def prepare(name: str, function: Function, closed: bool, /, *args: Any, **kwargs: Any) -> Serve:
     """What serves calls whose arguments are like these."""
     values = (*args, *kwargs.values())
     tensors = [x for x in values if isinstance(x, Tensor)]
@@ -65,7 +65,7 @@ def _prepare(name: str, function: Function, closed: bool, /, *args: Any, **kwarg
     if dtype.is_floating_point:
         return _bind(name, function, dtype, args, kwargs)
     if closed and float not in map(type, values):
-        return _not_ours
+        return not_ours
 
     def with_default_dtype(*args: Any, out: Any = None, **kwargs: Any) -> Tensor:
         dtype = torch.get_default_dtype()
@@ -112,7 +112,7 @@ def _tensor(number: float, as_bytes: bytes, dtype: torch.dtype) -> Tensor:
         return torch.tensor(float(number), dtype=dtype, device="cpu")
 
 
-def _not_ours(*args: Any, out: Any = None, **kwargs: Any) -> Any:
+def not_ours(*args: Any, out: Any = None, **kwargs: Any) -> Any:
     return NotImplemented
 
 
@@ -142,11 +142,11 @@ _COMPLEX: dict[str, Serve] = {
 
 
 def _now(name: str, function: Function, *args: Any) -> Tensor:
-    return _prepare(name, function, False, *args)(*args)
+    return prepare(name, function, False, *args)(*args)
 
 
 def _prepare_elementary(name: str, x: Tensor) -> Serve:
-    serve = _prepare(name, functions.ELEMENTARY[name], False, x)
+    serve = prepare(name, functions.ELEMENTARY[name], False, x)
     # torch's gradients of these read only the result, so a program may go on to change x in place.
     if name not in ("exp", "exp2", "expm1", "sqrt", "rsqrt", "tanh", "sigmoid") or (
         x.itemsize > 2 and name != "expm1"
@@ -164,21 +164,7 @@ def _quotient(a: Any, b: Any, rounding_mode: None = None) -> Any:
 
 
 def _prepare_division(a: Any, b: Any, **mode: Any) -> Serve:
-    return _not_ours if any(mode.values()) else _prepare("div", _quotient, False, a, b, **mode)
-
-
-def _prepare_power(base: Any, exponent: Any) -> Serve:
-    general = _prepare("pow", functions.power, True, base, exponent)
-    if type(exponent) not in (int, float) or general is _not_ours:
-        return general
-    special = {n: _prepare(f"pow {n}", f, False, base) for n, f in functions.POWERS.items()}
-
-    def serve(base: Tensor, exponent: float, out: Any = None) -> Tensor:
-        if exponent in special:
-            return special[exponent](base, out=out)
-        return general(base, exponent, out=out)
-
-    return serve
+    return not_ours if any(mode.values()) else prepare("div", _quotient, False, a, b, **mode)
 
 
 def _polar(size: Tensor, angle: Tensor) -> Tensor:
@@ -271,19 +257,21 @@ def _linspace(start: Any, end: Any, steps: int, out: Any = None, **options: Any)
 
 
 _route = partial(Route, by_shard=True)
-_prepared = partial(_route, prepares=True)
+prepared_route = partial(_route, prepares=True)
 
 ROUTES = {
     **{
-        name: _prepared(partial(_prepare_elementary, name), above_autograd=True)
+        name: prepared_route(partial(_prepare_elementary, name), above_autograd=True)
         for name in functions.ELEMENTARY
     },
     **{
-        name: _prepared(partial(_prepare, name, function, False))
+        name: prepared_route(partial(prepare, name, function, False))
         for name, function in functions.FLOATING.items()
     },
     **{
-        name: _prepared(partial(_prepare, name, function, True), leaves=exact.SOMETIMES.get(name))
+        name: prepared_route(
+            partial(prepare, name, function, True), leaves=exact.SOMETIMES.get(name)
+        )
         for name, function in functions.CLOSED.items()
     },
     **{
@@ -291,8 +279,7 @@ ROUTES = {
         for loss, pair in functions.LOSSES.items()
         for name, route in _loss_routes(loss, *pair).items()
     },
-    "div": _prepared(_prepare_division, leaves=exact.division),
-    "pow": _prepared(_prepare_power),
+    "div": prepared_route(_prepare_division, leaves=exact.division),
     "polar": _route(_polar),
     "glu": _route(_glu),
     "glu_backward": _route(_glu_backward),
@@ -301,9 +288,4 @@ ROUTES = {
     "uniform": _route(_uniform, check=Check.NONE),
     "arange": _route(_arange, check=Check.NONE, leaves=_is_whole_range),
     "linspace": _route(_linspace, check=Check.NONE),
-    # Above autograd, so that their gradients are the scatters of their indexing.
-    **{
-        f"upsample_{mode}.default": decomposed(f"upsample_{mode}", above_autograd=True)
-        for mode in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")
-    },
 }

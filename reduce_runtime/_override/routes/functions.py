@@ -14,7 +14,7 @@ import torch
 from reduce_runtime import scalar as s
 from reduce_runtime.scalar import Scalar, maximum, minimum, where
 from reduce_runtime.scalar._exponentials import erfc, gelu, gelu_tanh, silu, softplus
-from reduce_runtime.scalar._math import horner, signed_pow, with_sign_of
+from reduce_runtime.scalar._math import horner, with_sign_of
 
 Function = Callable[..., Any]
 
@@ -89,10 +89,6 @@ def _logit_backward(g: Scalar, x: Scalar, eps: Any = None) -> Scalar:
     return where((x < low) | (x > 1 - low), beyond, g / (x * (1 - x)))
 
 
-def _logaddexp(a: Scalar, b: Scalar, exp: Function = s.exp, scale: float = 1) -> Scalar:
-    return maximum(a, b) + s.log1p(exp(where(a == b, 0, -abs(a - b)))) * scale
-
-
 def _lerp(a: Scalar, b: Scalar, weight: Scalar) -> Scalar:
     return where(abs(weight) < 0.5, a + weight * (b - a), b - (b - a) * (1 - weight))
 
@@ -161,7 +157,6 @@ ELEMENTARY: dict[str, Function] = {
 
 #: These give floats, also for integers.
 FLOATING: dict[str, Function] = {
-    "log10": lambda x: s.log(x) * math.log10(math.e),
     "tan": lambda x: s.sin(x) / s.cos(x),
     "sinh": _sinh,
     "cosh": _cosh,
@@ -176,8 +171,6 @@ FLOATING: dict[str, Function] = {
     "erfinv": _erfinv,
     "hypot": s.hypot,
     "logit": _logit,
-    "logaddexp": _logaddexp,
-    "logaddexp2": lambda a, b: _logaddexp(a, b, s.exp2, math.log2(math.e)),
     "xlogy": _xlogy,
     "special_xlog1py": lambda x, y: _xlogy(x, y, s.log1p),
     # Activations.
@@ -224,20 +217,6 @@ CLOSED: dict[str, Function] = {
     "hardtanh": lambda x, low=-1, high=1: _clamp(x, low, high),
     "relu": lambda x: maximum(x, 0),
 }
-
-#: `pow` by its exponent. Any other is `signed_pow`.
-POWERS: dict[float, Function] = {
-    0: lambda x: x.like(1),
-    1: lambda x: x,
-    2: lambda x: x * x,
-    3: lambda x: x * x * x,
-    4: lambda x: (x * x) * (x * x),
-    -1: lambda x: 1 / x,
-    -2: lambda x: 1 / (x * x),
-    0.5: s.sqrt,
-    -0.5: s.rsqrt,
-}
-power = signed_pow
 
 
 def _smooth_l1(x: Scalar, y: Scalar, beta: Any) -> Scalar:

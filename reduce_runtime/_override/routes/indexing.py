@@ -76,9 +76,7 @@ def _max_pool_backward(dims: int, grad: Tensor, x: Tensor, *rest: Any) -> Tensor
     return scatter.scatter_add(planes, -1, indices, grad.flatten(-dims), out=planes).view(x.shape)
 
 
-def _sent_back(
-    grad: Tensor, shape: Sequence[int], dims: int, copy: Callable[..., Tensor]
-) -> Tensor:
+def sent_back(grad: Tensor, shape: Sequence[int], dims: int, copy: Callable[..., Tensor]) -> Tensor:
     """The gradient of an operator that only copies within the last dims.
 
     Copying the positions, counted from 1, tells where each element came from. 0 is padding.
@@ -92,20 +90,16 @@ def _sent_back(
 
 
 def _pad_backward(name: str, grad: Tensor, x: Tensor, padding: list[int]) -> Tensor:
-    return _sent_back(grad, x.shape, len(padding) // 2, lambda y: getattr(aten, name)(y, padding))
-
-
-def _nearest_backward(name: str, grad: Tensor, size: Any, shape: Any, *scales: Any) -> Tensor:
-    return _sent_back(grad, shape, len(size), lambda y: getattr(aten, name)(y, size, *scales))
+    return sent_back(grad, x.shape, len(padding) // 2, lambda y: getattr(aten, name)(y, padding))
 
 
 def _unfold_backward(grad: Tensor, shape: list[int], *window: int) -> Tensor:
-    return _sent_back(grad, shape, len(shape), lambda y: y[0, 0].unfold(*window))
+    return sent_back(grad, shape, len(shape), lambda y: y[0, 0].unfold(*window))
 
 
 def _fold(x: Tensor, size: list[int], kernel: list[int], *window: Any) -> Tensor:
     shape = (*x.shape[:-2], x.shape[-2] // math.prod(kernel), *size)
-    return _sent_back(x, shape, 2, lambda y: aten.im2col(y, kernel, *window))
+    return sent_back(x, shape, 2, lambda y: aten.im2col(y, kernel, *window))
 
 
 _of_floats = partial(Route, leaves=exact.integers)
@@ -139,11 +133,6 @@ SCATTER = {
     **{
         f"{name}{dims}d_backward": Route(partial(_pad_backward, f"{name}{dims}d"))
         for name in ("reflection_pad", "replication_pad")
-        for dims in (1, 2, 3)
-    },
-    **{
-        f"{name}{dims}d_backward": Route(partial(_nearest_backward, f"{name}{dims}d"))
-        for name in ("upsample_nearest", "_upsample_nearest_exact")
         for dims in (1, 2, 3)
     },
 }

@@ -1,4 +1,4 @@
-"""The groups `softmax`, `norms`, `matmul` and `attention`.
+"""The groups `softmax`, `matmul` and `attention`.
 
 Lower down, torch picks a path by shapes and strides and rounds between its steps, so these are
 caught as the program wrote them. The lower operators are served too, for what calls them directly.
@@ -57,12 +57,6 @@ def _cross_entropy(
     )
 
 
-def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Tensor:
-    if x.numel() == 0:  # torch then computes nothing, and checks no shapes
-        return NotImplemented
-    return rr.functional.batch_norm(x, mean, variance, weight, bias, *rest[:3])
-
-
 def _product(a: Tensor, b: Tensor, out: Any = None) -> Tensor:
     """It notes attention that is written by hand: the last softmax's result times a batch."""
     if thread.softmax_size and b.ndim > 2:
@@ -101,22 +95,6 @@ SOFTMAX = {
     "_softmax": Route(_widening(_softmax), above_autograd=True),
     "_log_softmax": Route(_widening(rr.log_softmax), above_autograd=True),
     **{name: decomposed(name) for name in ("_softmax_backward_data", "_log_softmax_backward_data")},
-}
-
-NORMS = {
-    # The last argument of torch's operators chooses cuDNN.
-    "layer_norm": _on_top(lambda *args: rr.functional.layer_norm(*args[:5])),
-    "group_norm": _on_top(lambda *args: rr.functional.group_norm(*args[:5])),
-    "batch_norm": _on_top(_batch_norm),
-    "rms_norm": _on_top(rr.functional.rms_norm),
-    **{
-        name: decomposed(name)
-        for norm in ("native_layer_norm", "native_group_norm", "native_batch_norm")
-        for name in (norm, f"{norm}_backward")
-    },
-    "_weight_norm": from_parts(
-        lambda v, g, dim=0: v * (g / torch.norm_except_dim(v, 2, dim)), above_autograd=True
-    ),
 }
 
 
