@@ -1,31 +1,128 @@
-"""`interpolate`, in the groups `elementwise` and `scatter`."""
+"""`interpolate`, in the groups `elementwise` and `scatter`. These expressions decide the bits."""
 
 from __future__ import annotations
 
+import functools
+import itertools
+import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from reduce_runtime import _private
+from reduce_runtime._ops.formulas import Formula
+from reduce_runtime._ops.gate import apply
 from reduce_runtime._override.routes.indexing import sent_back
-from reduce_runtime._override.routes.route import Route, decomposed
+from reduce_runtime._override.routes.route import Route, from_parts
+from reduce_runtime.scalar import Scalar, where
+from reduce_runtime.scalar._derivative import with_derivative
 
 aten = torch.ops.aten
 
 
+def _axes(x: Tensor, size: Sequence[int], scales: Sequence[Any]) -> list[tuple[int, int, float]]:
+    """For each resized dim: its old size, its new size, and the old elements per new one."""
+    dims = itertools.zip_longest(x.shape[2:], size, scales)
+    return [(old, new, 1 / scale if scale and scale > 0 else old / new) for old, new, scale in dims]
+
+
+@functools.lru_cache(maxsize=64)
+def _nearest_indices(
+    old: int, new: int, step: float, centred: bool, small: bool, device: torch.device
+) -> Tensor:
+    """The element that each place copies, as in torch's contiguous float32 CPU kernels.
+
+    The one for `small` images ignores the scale where the size stays or doubles. The other rounds
+    a centre in a fused multiply-add if the processor has one, which float64 reproduces on any.
+    """
+    if small and not centred and new in (old, 2 * old):
+        step = old / new
+    places = torch.arange(new, device="cpu").float() + 0.5 * centred
+    sources = places.double() * places.new_tensor(step).double()
+    if centred and not small:
+        sources = (sources - 0.5).float().double() + 0.5
+    return sources.float().long().clamp(0, old - 1).to(device)
+
+
+def _nearest(name: str, x: Tensor, size: Sequence[int], *scales: Any) -> Tensor:
+    """torch's own indices depend on the layout, the dtype and the device."""
+    axes = _axes(x, size, scales)
+    if all(math.frexp(step)[0] == 0.5 and step * new == old <= 2**22 for old, new, step in axes):
+        return getattr(aten, name)(x, size, *scales)  # by powers of two, no kernel rounds an index
+    kernel = "exact" in name, len(size) == 2 and sum(size) <= 128, x.device
+    indices = [_nearest_indices(*axis, *kernel) for axis in axes]
+    return x[(..., *torch.meshgrid(indices, indexing="ij"))]
+
+
 def _nearest_backward(name: str, grad: Tensor, size: Any, shape: Any, *scales: Any) -> Tensor:
-    return sent_back(grad, shape, len(size), lambda y: getattr(aten, name)(y, size, *scales))
+    return sent_back(grad, shape, len(size), lambda y: _nearest(name, y, size, *scales))
+
+
+def _blend(a: Scalar, b: Scalar, weight: Scalar) -> Scalar:
+    """The difference serves unless it overflows, or an infinity would cancel itself."""
+    y = where(abs(b - a) < math.inf, a + (b - a) * weight, a * (1 - weight) + b * weight)
+
+    def pullback(g: Scalar, _: Scalar) -> list[Scalar]:
+        share = g * weight
+        return [g - share, share]
+
+    return with_derivative(y, [a, b], pullback)
+
+
+_BLEND = Formula("interpolate", _blend, "aten::interpolate", whole=True)
+
+
+def _linear(x: Tensor, size: Sequence[int], align_corners: bool, *scales: Any) -> Tensor:
+    """Blend the corners around each place, last dim first. A dim that keeps its size is copied."""
+    wide = x if x.dtype == torch.float64 else x.float()
+    neighbours, weights = [], []
+    for dim, (old, new, step) in enumerate(_axes(x, size, scales), 1):
+        places = torch.arange(new, device=x.device).view(-1, *[1] * (len(size) - dim))
+        if old == new:
+            neighbours.append([places])
+            continue
+        if align_corners:
+            sources = places.to(wide.dtype) * ((old - 1) / (new - 1) if new > 1 else 0.0)
+        else:
+            sources = ((places.to(wide.dtype) + 0.5) * step - 0.5).clamp(min=0.0)
+        first = sources.long().clamp(0, old - 1)
+        neighbours.append([first, (first + 1).clamp(max=old - 1)])
+        weights.append((sources - first.to(wide.dtype)).clamp(max=1.0))
+    corners = [aten._unsafe_index(wide, [None, None, *at]) for at in itertools.product(*neighbours)]
+    for weight in reversed(weights):
+        pairs = zip(corners[::2], corners[1::2], strict=True)
+        corners = [apply(_BLEND, (a, b, weight))[0] for a, b in pairs]
+    return (corners[0] if x.is_floating_point() else corners[0].round()).to(x.dtype)
+
+
+def _cubic(x: Tensor, size: Sequence[int], align_corners: bool, *scales: Any) -> Tensor:
+    if x.dtype == torch.uint8:  # only this kernel of torch's copies a dim that keeps its size
+        dims = zip(x.shape[2:], size, scales, strict=False)
+        scales = tuple(None if old == new else scale for old, new, scale in dims)
+    return _private.decompositions[aten.upsample_bicubic2d.default](x, size, align_corners, *scales)
 
 
 # Above autograd, so that their gradients are the scatters of their indexing.
 ELEMENTWISE = {
-    f"upsample_{mode}.default": decomposed(f"upsample_{mode}", above_autograd=True)
-    for mode in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")
+    f"upsample_{mode}.{overload}": from_parts(function, above_autograd=True)
+    for mode, function in [
+        *((mode, _linear) for mode in ("linear1d", "bilinear2d", "trilinear3d")),
+        ("bicubic2d", _cubic),
+    ]
+    for overload in ("default", "out")
 }
 
+# One group has both directions, so that a gradient always goes back the way that its element came.
 SCATTER = {
-    f"{name}{dims}d_backward": Route(partial(_nearest_backward, f"{name}{dims}d"))
+    f"{name}{dims}d{form}": Route(partial(function, f"{name}{dims}d"))
     for name in ("upsample_nearest", "_upsample_nearest_exact")
     for dims in (1, 2, 3)
+    for form, function in {
+        ".default": _nearest,
+        ".out": _nearest,
+        "_backward": _nearest_backward,
+    }.items()
 }
