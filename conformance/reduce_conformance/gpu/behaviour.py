@@ -141,7 +141,7 @@ def override(device: torch.device) -> str:
         raise Skipped(f"override() needs torch 2.9, and this is {torch.__version__}")
     source = _input(device)
     x = source.to(device)
-    with rr.override(strict=True) as handle:
+    with rr.override(ops="reductions", strict=True) as handle:
         results = [x.sum(), torch.mean(x, 0), x.argmax(1)]
     _require(sum(handle.served.values()) >= len(results), f"it served only {handle.served}")
     _expect(results, lambda: [rr.sum(source), rr.mean(source, 0), rr.argmax(source, 1)])
