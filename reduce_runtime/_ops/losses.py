@@ -23,6 +23,13 @@ from reduce_runtime.scalar._ir import Type
 _NAME = "cross_entropy"
 
 
+def times(a: Scalar, b: Scalar) -> Scalar:
+    """a * b, but zero times infinity is zero: a term with no weight is absent. NaN stays."""
+    product = a * b
+    product = where((product != product) & (a == a) & (b == b), 0, product)
+    return with_derivative(product, [a, b], lambda g, y: [times(g, b), times(g, a)])
+
+
 def _of_class(x: Scalar, target: Scalar, score: Scalar, weight: Scalar) -> list[Scalar]:
     """A row's loss, then what the backward pass reads. An ignored target is -1."""
     top = peak(x)
@@ -32,15 +39,15 @@ def _of_class(x: Scalar, target: Scalar, score: Scalar, weight: Scalar) -> list[
         share = exp(x - top) * (1 / mass)
         return [where(target < 0, 0, (share - (position(Type.I32) == target)) * (g * weight))]
 
-    loss = where(target < 0, 0, (log(mass) - (score - top)) * weight)
+    loss = where(target < 0, 0, times(log(mass) - (score - top), weight))
     return [with_derivative(loss, [x], pullback), top, mass]
 
 
 def _of_shares(x: Scalar, share: Scalar, weight: Scalar, smoothing: Scalar) -> list[Scalar]:
     top = peak(x)
     mass = total(exp(x - top))
-    share = share * (1 - smoothing) + smoothing / count()
-    return [total(-log_probability(x, top, mass) * (share * weight)), top, mass]
+    share = times(share, 1 - smoothing) + smoothing / count()
+    return [total(times(-log_probability(x, top, mass), times(share, weight))), top, mass]
 
 
 def _of_smoothed_class(
