@@ -17,14 +17,12 @@ from torch import Tensor
 from reduce_runtime._compiler.formula import over, position
 from reduce_runtime._ops.formulas import Formula
 from reduce_runtime._ops.matmul import kernel_of
-from reduce_runtime._reduction import Reduction
+from reduce_runtime._ops.softmax import peak
+from reduce_runtime._reduction import Reduction, accumulator
 from reduce_runtime._runtime.call import Call
 from reduce_runtime._runtime.memory import unrepeated
 from reduce_runtime.scalar import Scalar, maximum, minimum, where
 from reduce_runtime.scalar._ir import Type
-
-#: A float mask hides a key if it is at most this, which is -1e4 in bfloat16.
-HIDDEN = -9984.0
 
 _NONE = 2**31 - 1
 _EXTENT = Reduction(
@@ -37,13 +35,34 @@ _EXTENT = Reduction(
 )
 
 
-def _extent(mask: Scalar, limit: Scalar) -> list[Scalar]:
-    at = position(Type.I32)
-    seen = (~(mask <= HIDDEN) if mask.type.is_float else mask) & (at < limit)
+def floor_of(mask: Tensor) -> float:
+    """A float mask's values up to this one hide a key, whatever else the row holds."""
+    return torch.finfo(mask.dtype).min if mask.dtype == torch.float16 else -(2.0**24)
+
+
+def _hides(bias: Any, top: Any, floor: Any) -> Any:
+    """For traced values or arrays. `top` is the largest bias among the query's keys.
+
+    -9,984 is -1e4 in bfloat16, the mildest value that models write to hide a key. But softmax only
+    counts differences, so such a key is hidden only 1,024 below the top, where its weight is 0.
+    """
+    return (bias <= floor) | ((bias <= -9984) & (bias + 1024 <= top))
+
+
+def is_seen(mask: Scalar, limit: Scalar, floor: Scalar) -> Scalar:
+    """In a formula along the keys. `is_causal` hides those from `limit` on."""
+    allowed = position(Type.I32) < limit
+    if not mask.type.is_float:
+        return allowed & mask
+    return allowed & ~_hides(mask, peak(mask, allowed & (mask > floor)), floor)
+
+
+def _extent(mask: Scalar, limit: Scalar, floor: Scalar) -> list[Scalar]:
+    at, seen = position(Type.I32), is_seen(mask, limit, floor)
     return over(_EXTENT, where(seen, at, _NONE), where(seen, at + 1, 0), seen.to(torch.int32))
 
 
-_EXTENTS = Formula("attention", _extent, listed=False)
+_EXTENTS = Formula("attention", _extent, params=("floor",), listed=False)
 
 
 def prepare_extents(
@@ -62,7 +81,7 @@ def prepare_extents(
     limits = torch.from_numpy(ends.astype(np.int32)[:, None]).to(mask.device)
     once = unrepeated(mask, len(batch))
     new = functools.partial(limits.new_empty, (3, *once.shape[:-1]))
-    call = Call(_EXTENTS, (mask.ndim - 1,), False, None, (), backend)
+    call = Call(_EXTENTS, (mask.ndim - 1,), False, None, (floor_of(mask),), backend)
     kernel = kernel_of(call, (once, limits), new().unbind())
 
     def extents(mask: Tensor) -> np.ndarray:
@@ -167,9 +186,14 @@ def _band(spans: list[list[int]], first: int, device: torch.device) -> Band:
 def _gathers(spans: list[list[int]], first: int, mask: Tensor, gathered: int) -> Iterator[Band]:
     whole = _band(spans, first, mask.device)
     _, stops, counts = np.array(spans).T
-    own = mask[:, whole.keys].cpu()
-    shown = ~(own <= HIDDEN if own.is_floating_point() else ~own).numpy()
-    shown &= np.arange(whole.keys.start, whole.keys.stop) < stops[:, None]
+    dtype = accumulator(mask.dtype) if mask.is_floating_point() else torch.bool
+    # A copy, since torch can no longer resize memory that NumPy has seen.
+    own = mask[:, whole.keys].detach().to("cpu", dtype, copy=True).numpy()
+    shown = np.arange(whole.keys.start, whole.keys.stop) < stops[:, None]
+    if mask.is_floating_point():
+        top = np.fmax.reduce(own, 1, keepdims=True, where=shown, initial=-np.inf)
+        own = ~_hides(own, top, floor_of(mask))
+    shown &= own
     order = np.argsort(~shown, axis=1, kind="stable")[:, : whole.size] + whole.keys.start
     longest = order[None, counts.argmax()]
     if ((order == longest) | (np.arange(whole.size) >= counts[:, None])).all():
