@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 import reduce_runtime as rr
@@ -84,13 +85,125 @@ def test_cached_decoding_equals_a_full_pass(dtype):
     assert_same_bits(whole, wide.to(dtype))
 
 
-@pytest.mark.parametrize("hidden", [-9984.0, -math.inf])
-def test_a_low_float_mask_hides_keys_as_false_does(hidden):
-    inputs, mask = operands(), MASKS["left padding"]
+@pytest.mark.parametrize(
+    ("dtype", "hidden"),
+    [(torch.float32, -(2.0**24)), (torch.float32, -math.inf), (torch.float16, -65504.0)],
+)
+def test_the_lowest_float_masks_hide_keys_as_false_does(dtype, hidden):
+    inputs, mask = operands(dtype), MASKS["left padding"]
     expected = with_gradients(attention, inputs, mask)
     assert not expected[0][0, :, :5].any()
     assert not expected[1][0, :, :5].any()
-    assert_same_bits(with_gradients(attention, inputs, torch.where(mask, 0, hidden)), expected)
+    bias = torch.where(mask, 0, hidden).to(dtype)
+    assert_same_bits(with_gradients(attention, inputs, bias), expected)
+
+
+@pytest.mark.parametrize("name", ["left padding", "sliding window", "random"])
+def test_minus_1e4_hides_keys_beside_higher_ones(name):
+    (query, key, value), mask = operands(), MASKS[name]
+    value = value.detach().index_fill(-2, torch.tensor(3), math.nan)
+    real = mask.expand(2, 2, TOKENS, TOKENS).any(-1)
+    found = attention(query, key, value, torch.where(mask, 0, -9984.0))
+    assert_same_bits(found[real], attention(query, key, value, mask)[real])
+
+
+@pytest.mark.parametrize(
+    ("row", "causal", "seen"),
+    [
+        ([-8960, -9984, -8960], False, [0, 2]),
+        ([-8961, -9984, -8961], False, [0, 1, 2]),
+        ([0, -9983, -9984], False, [0, 1]),
+        ([-1e4, -2e4, -1e4], False, [0, 2]),
+        ([1 - 2**24, -(2**24), 1 - 2**24], False, [0, 2]),
+        ([-65504, -65504, -65504], False, [0, 1, 2]),  # only float16's lowest
+        ([-1e4, -2e4, -1e4, 0], True, [0, 2]),  # a key that is_causal hides has no say
+        ([-1e4, -1e4, -1e4, 0], True, [0, 1, 2]),
+    ],
+)
+def test_which_keys_a_float_mask_hides(row, causal, seen, on_the_reference):
+    """A key is seen if NaN in its value reaches the result, or its tangent."""
+    mask, value = torch.tensor(row, dtype=torch.float32), torch.eye(len(row))
+    query, value[value == 1] = torch.ones(3, len(row)), math.nan
+    found = torch.func.jvp(
+        lambda q: attention(q, torch.eye(len(row)), value, mask, is_causal=causal),
+        (query,),
+        (query,),
+    )
+    assert [y[2].isnan().nonzero()[:, 0].tolist() for y in found] == [seen] * 2
+
+
+@pytest.mark.parametrize("keys", [1, TOKENS])
+def test_a_mask_of_minus_1e4_throughout_is_a_bias(keys):
+    inputs, mask = normal((5, 16), (keys, 16), (keys, 4)), torch.full((5, keys), -1e4).double()
+    expected = with_gradients(F.scaled_dot_product_attention, inputs)
+    assert_close(with_gradients(attention, inputs, mask), expected)
+
+
+def test_a_long_alibi_row_is_a_bias(monkeypatch):
+    monkeypatch.undo()
+    length, early = 12_288, 500
+    bias = torch.arange(1 - length, 1) * 2**-0.25
+    inputs = [x.detach() for x in normal(*[(length, 4)] * 3, dtype=torch.float32)]
+    found = attention(*inputs, bias, is_causal=True)
+    assert found.any(-1).all()
+    mask = bias[:early].double() + torch.full((early, early), -math.inf).triu(1)
+    exact = F.scaled_dot_product_attention(*[x[:early].double() for x in inputs], mask)
+    assert_close(found[:early].double(), exact, rtol=0, atol=2e-3)  # 1e4 has an ulp of 1e-3
+
+
+def penalty_gradients(function, inputs, *arguments, **options):
+    torch.manual_seed(0)
+    y = function(*inputs, *arguments, **options)
+    first = torch.autograd.grad(rr.sum(y * y), inputs, create_graph=True)
+    return [*first, *torch.autograd.grad(sum(rr.sum(g * g) for g in first), inputs)]
+
+
+@pytest.mark.parametrize(
+    ("shapes", "options"),
+    [
+        ([(2, 5, 4), (7, 4), (1, 7, 3)], {"is_causal": True, "scale": 0.4}),
+        ([(2, TOKENS, 4)] * 3, {"attn_mask": MASKS["random"], "dropout_p": 0.3}),
+        ([(2, 6, 5, 4), (2, 2, 7, 4), (2, 3, 7, 3), (6, 1, 7)], {"enable_gqa": True}),
+        ([(3, 4), (1, 4), (1, 5)], {}),
+    ],
+)
+def test_second_and_forward_derivatives_are_torchs(shapes, options, on_the_reference):
+    def derivatives(function):
+        def call(*inputs):
+            torch.manual_seed(0)
+            return function(*inputs, **options)
+
+        gradient = torch.func.grad(lambda *x: rr.sum(call(*x) ** 2), tuple(range(len(inputs))))
+        moves = tuple(x.detach().cos() for x in inputs)
+        forward = [torch.func.jvp(f, inputs, moves)[1] for f in (call, gradient)]
+        return penalty_gradients(call, inputs), forward
+
+    inputs = tuple(normal(*shapes))
+    with sdpa_kernel(SDPBackend.MATH):
+        assert_close(derivatives(attention), derivatives(F.scaled_dot_product_attention))
+
+
+def test_a_hessian_is_torchs(on_the_reference):
+    (x,) = normal((2, 3, 2))
+    hessians = [
+        torch.func.hessian(lambda x, f=f: rr.sum(f(x, x, x, is_causal=True) ** 2))(x)
+        for f in (attention, F.scaled_dot_product_attention)
+    ]
+    assert_close(*hessians)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_second_derivatives_ignore_padded_keys_and_keep_the_first(dtype):
+    inputs, real = operands(dtype), COLUMN >= 5
+    padded = [inputs[0], *(x.where(real[:, None], math.nan) for x in inputs[1:])]
+    found = penalty_gradients(attention, padded, real)
+    y = attention(*padded, real)
+    assert_same_bits(found[:3], torch.autograd.grad(rr.sum(y * y), padded))
+    short = [inputs[0], *(x[..., 5:, :] for x in inputs[1:])]
+    with rr.use_backend("reference"):
+        expected = penalty_gradients(attention, short)
+    assert_same_bits([found[3], found[4][..., 5:, :], found[5][..., 5:, :]], expected[3:])
+    assert not found[4][..., :5, :].any()
 
 
 def test_a_repeated_call_follows_its_own_mask_and_tensors():
@@ -183,7 +296,9 @@ def test_8192_tokens_need_at_most_256_mib(monkeypatch):
 
 
 def test_no_keys_give_zeros():
-    found = with_gradients(attention, normal((3, 4), (0, 4), (0, 5)))
+    inputs = normal((3, 4), (0, 4), (0, 5))
+    assert not penalty_gradients(attention, inputs)[3].any()
+    found = with_gradients(attention, inputs)
     assert_same_bits(found[:2], [torch.zeros(3, n, dtype=torch.float64) for n in (5, 4)])
 
 

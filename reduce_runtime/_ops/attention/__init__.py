@@ -15,6 +15,7 @@ from reduce_runtime._ops.arguments import check_floating, check_number, check_te
 from reduce_runtime._ops.arrays import takes_arrays
 from reduce_runtime._ops.attention.backward import differentiate
 from reduce_runtime._ops.attention.blocks import Operands, Options
+from reduce_runtime._ops.attention.dense import Dense
 from reduce_runtime._ops.attention.forward import prepare_forward
 from reduce_runtime._ops.gate import apply, run
 from reduce_runtime._ops.matmul import broadcast, check_one_dtype, sum_to
@@ -93,6 +94,7 @@ class _Attention(Operation):
         return call.but(params=(scale, float(dropout), float(causal), float(grouped)))
 
     def allocate(self, call: Call, inputs: Tensors) -> tuple[Tensor, ...]:
+        _check_operands(inputs[:3], _is_grouped(call))  # a graph may meet other tensors
         query, _, value = inputs[:3]
         shape = [*_batch(inputs, _is_grouped(call)), query.shape[-2], value.shape[-1]]
         same = list(query.shape) == shape and query.stride(-1) == 1
@@ -136,14 +138,29 @@ class _Attention(Operation):
     ) -> Sequence[Tensor | None]:
         call, (inputs, _) = saved.call, saved.tensors()
         found = run(call.but(operation=_GRADIENTS[any(needed[3:])]), [*inputs, grads[0]])
-        gradients: list[Tensor | None] = [None] * len(inputs)
-        for k, (g, x) in enumerate(zip(found, inputs, strict=False)):
-            if needed[k] and _is_grouped(call) and k in (1, 2):
-                by_group = g.unflatten(-3, (x.shape[-3], -1))
-                gradients[k] = sum_to(by_group, x.unsqueeze(-3), call.backend).squeeze(-3)
-            elif needed[k]:
-                gradients[k] = sum_to(g, x, call.backend)
-        return gradients
+        return _summed(call, found, inputs, needed)
+
+    def _dense(self, call: Call, inputs: Tensors, tangents: Sequence[Tensor | None]) -> Dense:
+        query, key, value, *pairs = inputs
+        keep = pairs.pop() if call.params[1] else None
+        operands = Operands(query, key, value, pairs[0] if pairs else None, keep)
+        return Dense(operands, tangents, self._options(call), _is_grouped(call))
+
+    def tangents(self, saved: Saved, tangents: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        call, (inputs, (y,)) = saved.call, saved.tensors()
+        return [sum_to(self._dense(call, inputs, tangents).of_result(), y, call.backend)]
+
+
+def _summed(call: Call, found: Tensors, inputs: Tensors, needed: Sequence[bool]) -> list[Any]:
+    """Each input's gradient, from the first inputs' unrounded ones that span the whole batch."""
+    gradients: list[Tensor | None] = [None] * len(inputs)
+    for k, (g, x) in enumerate(zip(found, inputs, strict=False)):
+        if needed[k] and _is_grouped(call) and k in (1, 2):
+            by_group = g.unflatten(-3, (x.shape[-3], -1))
+            gradients[k] = sum_to(by_group, x.unsqueeze(-3), call.backend).squeeze(-3)
+        elif needed[k]:
+            gradients[k] = sum_to(g, x, call.backend)
+    return gradients
 
 
 def _zero(inputs: Tensors, results: Tensors) -> None:
@@ -178,8 +195,21 @@ class _Gradient(_Attention):
 
         return kernel
 
-    def gradients(self, *arguments: Any) -> Sequence[Tensor | None]:
-        raise NotImplementedError(f"{_NAME}(): it has no second derivative")
+    def gradients(
+        self, saved: Saved, grads: Sequence[Any], needed: Sequence[bool]
+    ) -> Sequence[Tensor | None]:
+        """A Hessian is symmetric, so these are tangents, in the direction of `grads`."""
+        call, ((*inputs, seed), _) = saved.call, saved.tensors()
+        dense = self._dense(call, inputs, grads)
+        of_seed = sum_to(dense.of_result(), seed, call.backend) if needed[-1] else None
+        return [*_summed(call, dense.of_gradients(seed), inputs, needed), of_seed]
+
+    def tangents(self, saved: Saved, tangents: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        call, ((*inputs, seed), _) = saved.call, saved.tensors()
+        found = self._dense(call, inputs, tangents[:-1]).of_gradients(seed)[: self.results]
+        if tangents[-1] is None:
+            return found
+        return [a + b for a, b in zip(found, run(call, [*inputs, tangents[-1]]), strict=True)]
 
 
 _ATTENTION = _Attention()
@@ -202,7 +232,8 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """`F.scaled_dot_product_attention`, in which a hidden key has no place in any sum.
 
-    A float mask of at most -9,984 hides a key, and a query with no keys gives zeros.
+    A float mask hides a key if it is at most -2^24 or its dtype's lowest, or if it is at most
+    -9,984 and at least 1,024 below the query's largest. A query with no keys gives zeros.
     """
     inputs: tuple[Tensor, ...] = (query, key, value)
     if attn_mask is not None:
