@@ -11,14 +11,14 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.overrides import has_torch_function_unary
 
-from reduce_runtime import _torch
+from reduce_runtime import _private, _torch
 from reduce_runtime._ops.arguments import check_tensors
 from reduce_runtime._ops.arrays import NotATensor, call_on_arrays, has_arrays
 from reduce_runtime._private import in_dual_level
 from reduce_runtime._runtime import prepared as preparing
 from reduce_runtime._runtime.call import Call, Operation
 from reduce_runtime._runtime.launch import Tensors
-from reduce_runtime._runtime.modes import is_plain, is_unwatched
+from reduce_runtime._runtime.modes import dispatch_modes, is_plain, is_unwatched
 from reduce_runtime._runtime.prepared import Prepared, cache
 from reduce_runtime._runtime.registry import chosen
 from reduce_runtime._torch.autograd import record
@@ -43,8 +43,14 @@ def apply(
     key: Any = None
     found: Sequence[Prepared] = ()
     try:
-        # The guards cover torch's dispatch modes, tracers and transforms, but not these.
-        if not (is_dynamo_compiling() or has_torch_function_unary(inputs[0]) or in_dual_level()):
+        # The guards cover torch's tracers and transforms, but not these. They are dynamo's, and so
+        # overlook a dispatch mode that lets compiled code run, such as DebugMode.
+        if not (
+            is_dynamo_compiling()
+            or has_torch_function_unary(inputs[0])
+            or dispatch_modes()
+            or in_dual_level()
+        ):
             # As bytes, True and 1.0 cannot pass for 1, nor -0.0 for 0.0. The commonest call
             # skips that, since it takes a tenth of the time.
             common = keepdim is False and type(dims) is int and not params and where is None
@@ -87,7 +93,7 @@ def _first(given: Call, inputs: tuple[Any, ...], out: Any, key: Any) -> tuple[Te
         given = given.but(backend=backend)
     call = operation.check(given, inputs, outs)
     if not all(map(is_unwatched, inputs)):
-        return _torch.run(call, inputs, outs)
+        return _torch.run(call, inputs, outs, given)
     # A conversion from complex warns, and must go on doing so.
     if call.dtype is not None and any(x.is_complex() for x in inputs):
         return run(call, inputs, outs)
@@ -107,6 +113,26 @@ def run(call: Call, inputs: Tensors, out: Tensors | None = None) -> tuple[Tensor
     if call.backend is None and (backend := _chosen()):
         call = call.but(backend=backend)
     return _run(*preparing.find(call, inputs), out)
+
+
+def reshaped(result: Tensor, shape: Sequence[int]) -> Tensor:
+    """`result.view(shape)` that is no view to autograd, which limits in-place edits of views.
+
+    Autograd also misses that such an edit changes `result`, so no derivative may read that.
+    """
+    if torch.jit.is_tracing():
+        return result.view(shape).clone()  # the operator below would record the sizes as constants
+    return _private.unsafe_view(result, shape)
+
+
+def ending_in(x: Tensor, sizes: Sequence[int]) -> Tensor:
+    """`x`, whose shape ends in these sizes. `torch.jit.trace` records a check that it still does.
+
+    For the checks that a function makes before `apply`. A trace repeats only the operation's own.
+    """
+    for dim, size in enumerate(sizes if torch.jit.is_tracing() else (), -len(sizes)):
+        x = x.unflatten(dim, (size,))
+    return x
 
 
 def _listed(out: Any) -> tuple[Any, ...]:

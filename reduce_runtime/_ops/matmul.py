@@ -16,6 +16,7 @@ from reduce_runtime._ops.formulas import Formula
 from reduce_runtime._ops.gate import apply, run
 from reduce_runtime._runtime.call import Call
 from reduce_runtime._runtime.launch import Kernel, Tensors
+from reduce_runtime.scalar import sqrt, where
 
 
 def broadcast(name: str, what: str, *shapes: Sequence[int]) -> list[int]:
@@ -49,11 +50,7 @@ class _Product(Formula):
         check_one_dtype(name, inputs)
         if a.dtype == torch.bool:
             raise NotImplementedError(f"{name}(): bool is unsupported; convert it to a number")
-        if a.shape[dim] != b.shape[dim]:
-            raise RuntimeError(
-                f"{name}(): cannot multiply rows of {a.shape[dim]} elements by columns of "
-                f"{b.shape[dim]}"
-            )
+        self._check_lengths(a.shape[dim], b.shape[dim])
         shape = broadcast(name, "batches of", a.shape[:-3], b.shape[:-3])
         shape += broadcast(name, "operands of", a.shape[-3:], b.shape[-3:])
         shape.pop(dim)
@@ -62,6 +59,18 @@ class _Product(Formula):
             if broadcast(name, "product and bias of", shape, own) != shape:
                 raise RuntimeError(f"{name}(): a bias of {own} is larger than the product, {shape}")
         return super().check(call, inputs, out)
+
+    def _check_lengths(self, row: int, column: int) -> None:
+        if row != column:
+            raise RuntimeError(
+                f"{self.name}(): cannot multiply rows of {row} elements by columns of {column}"
+            )
+
+    def allocate(self, call: Call, inputs: Tensors) -> tuple[Tensor, ...]:
+        """A graph may meet other tensors than it was checked with, and a 1 would broadcast."""
+        dim = call.dims[0] - max([x.ndim for x in inputs])
+        self._check_lengths(inputs[0].shape[dim], inputs[1].shape[dim])
+        return super().allocate(call, inputs)
 
 
 def _product(name: str, key: str, function: Any, *params: str) -> Formula:
@@ -76,10 +85,17 @@ def _scaled(a: Any, b: Any, bias: Any = None, *, alpha: Any, beta: Any) -> Any:
     return alpha * total(a * b) if bias is None else alpha * total(a * b) + beta * bias
 
 
+def _distance(a: Any, b: Any) -> Any:
+    """At 0 its gradient is 0, as in torch."""
+    squares = total((a - b) * (a - b))
+    return where(squares == 0, 0, sqrt(where(squares == 0, 1, squares)))
+
+
 #: The result has the second operand's dtype.
 PRODUCT = _product("matmul", "matmul", sum_of_products)
 _LINEAR = _product("linear", "linear", sum_of_products)
 _SCALED = _product("addmm", "addmm", _scaled, "alpha", "beta")
+_DISTANCE = _product("cdist", "cdist", _distance)
 _SUM = Formula("sum", lambda x, like: total(x), "sum_to", result_dtype=lambda x, like: like)
 
 
@@ -144,6 +160,11 @@ def linear(
         check_tensor("linear", "bias", bias)
         inputs += (bias.unsqueeze(-1),)
     return apply(_LINEAR, inputs, -1, False, None, (), None, backend)[0]
+
+
+def distances(a: Tensor, b: Tensor) -> Tensor:
+    """`torch.cdist` for p = 2."""
+    return apply(_DISTANCE, (a.unsqueeze(-2), b.unsqueeze(-3)), -1, False)[0]
 
 
 def sum_to(gradient: Tensor, like: Tensor, backend: str | None) -> Tensor:

@@ -14,6 +14,8 @@ from reduce_runtime._runtime.memory import has_storage
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 #: A torch that cannot be asked sees every call, which is slower and gives the same bits.
 CAN_TELL = _private.has("dispatch_modes", "transforms_active", "current_dual_level", "is_tracing")
+#: How many dispatch modes are active. Without `CAN_TELL` no call is cached, so 0 will do.
+dispatch_modes = _private.dispatch_modes if CAN_TELL else int
 
 
 def is_unwatched(tensor: Any) -> bool:
@@ -24,7 +26,7 @@ def is_unwatched(tensor: Any) -> bool:
         and not (
             is_dynamo_compiling()
             or has_torch_function_unary(tensor)
-            or _private.dispatch_modes()
+            or dispatch_modes()
             or _private.transforms_active()
             or _private.in_dual_level()
             or _private.is_tracing()

@@ -15,7 +15,9 @@ from reduce_runtime._torch import autograd, operators
 autograd.register()
 
 
-def run(call: Call, inputs: Tensors, out: Tensors | None) -> tuple[Tensor, ...]:
+def run(
+    call: Call, inputs: Tensors, out: Tensors | None, given: Call | None = None
+) -> tuple[Tensor, ...]:
     """Run a checked call through the operator. Dynamo traces this function."""
     name, tensors = call.operation.name, [*inputs, *(out or ())]
     for tensor in tensors:
@@ -29,7 +31,7 @@ def run(call: Call, inputs: Tensors, out: Tensors | None) -> tuple[Tensor, ...]:
             f"{name}(): out= does not support automatic differentiation, but one of the "
             "arguments requires grad; call it without out=, or under torch.no_grad()"
         )
-    results = operators.dispatch(call, inputs)
+    results = operators.dispatch(call, inputs, given if out is None else None)
     if out is None:
         return tuple(results)
     if not torch.compiler.is_compiling():

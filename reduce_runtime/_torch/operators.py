@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,44 +27,76 @@ LIBRARY.define(
 )
 REDUCE = torch.ops.reduce_runtime.reduce.default
 
-#: torch.jit.trace runs a graph on tensors of any rank, so its keys start with the traced rank.
-_RANK = "@rank "
+#: torch.jit.trace runs a graph on any tensors. So its keys start with the traced ranks, and then
+#: with the dims and parameters as the user gave them, which each run checks again.
+_RANK, _GIVEN = "@rank ", "@given "
 
 
-def dispatch(call: Call, inputs: Tensors) -> list[Tensor]:
-    """Call the operator."""
+def dispatch(call: Call, inputs: Tensors, given: Call | None = None) -> list[Tensor]:
+    """Call the operator. `given` is the call before its check."""
     values = list(inputs[:-1] if call.masked else inputs)
-    key = call.operation.key_for(call.dtype, *[x.dtype for x in values])
+    dtypes = [x.dtype for x in values]
+    key = call.operation.key_for(call.dtype, *dtypes)
     if not torch.compiler.is_compiling() and torch.jit.is_tracing():
-        key = f"{_RANK}{max(x.ndim for x in values)} {key}"
+        if given is not None:
+            fields = (given.dims, given.params, given.dtype is not None)
+            text = json.dumps(fields, separators=(",", ":"), default=_as_number)
+            key = f"{_GIVEN}{text} {given.operation.key_for(call.dtype, *dtypes)}"
+        key = f"{_RANK}{','.join([str(x.ndim) for x in values])} {key}"
     mask = inputs[-1] if call.masked else None
     options = (list(call.dims), call.keepdim, call.dtype, list(call.params), call.backend)
     return REDUCE(values, mask, key, *options)
 
 
+def _as_number(value: Any) -> float:
+    return value.item() if hasattr(value, "item") else float(value)
+
+
 def parse(inputs: Tensors, mask: Tensor | None, key: str, *options: Any) -> tuple[Call, Tensors]:
     """The inverse of `dispatch`. A graph may meet other tensors than it was traced with."""
     dims, keepdim, dtype, params, backend = options
-    rank = traced = max(x.ndim for x in inputs)
+    ranks = traced = [x.ndim for x in inputs]
     if key.startswith(_RANK):
-        number, _, key = key.removeprefix(_RANK).partition(" ")
-        traced = int(number)
-    operation = operation_of(key, dtype, [x.dtype for x in inputs])
+        _, numbers, key = key.split(" ", 2)
+        traced = [int(number) for number in numbers.split(",")]
+    given = None
+    if key.startswith(_GIVEN):
+        _, given, key = key.split(" ", 2)
+    operation, rank = operation_of(key, dtype, [x.dtype for x in inputs]), max(ranks)
     name, tensors = operation.name, [*inputs, *([] if mask is None else [mask])]
-    if rank != traced:
-        raise RuntimeError(
-            f"{name}(): its dims were fixed when it was traced with a {traced}-d input, but this "
-            f"one is {rank}-d; trace it again"
-        )
+    # A stored trace may hold only the highest rank.
+    for before, now in zip(traced, ranks if traced[1:] else [rank], strict=False):
+        if before != now:
+            raise RuntimeError(
+                f"{name}(): its dims were fixed when it was traced with a {before}-d input, but "
+                f"this one is {now}-d; trace it again"
+            )
+    for tensor in tensors:
+        if tensor.device != inputs[0].device:
+            raise RuntimeError(f"{name}(): inputs are on {inputs[0].device} and {tensor.device}")
+    call = Call(operation, tuple(dims), keepdim, dtype, tuple(params), backend, mask is not None)
+    if given is not None:
+        return _checked_again(call, given, tensors), tensors
     if list(dims) != [dim for dim in range(rank) if dim in dims]:
         raise IndexError(f"{name}(): dims {dims} are not ascending dims of a {rank}-d tensor")
     if len(params) != len(operation.params):
         raise TypeError(f"{name}(): takes parameters {operation.params}, got {params}")
-    for tensor in tensors:
-        if tensor.device != inputs[0].device:
-            raise RuntimeError(f"{name}(): inputs are on {inputs[0].device} and {tensor.device}")
-    masked = mask is not None
-    return Call(operation, tuple(dims), keepdim, dtype, tuple(params), backend, masked), tensors
+    return call, tensors
+
+
+def _checked_again(call: Call, given: str, tensors: Tensors) -> Call:
+    dims, params, has_dtype = json.loads(given)
+    if call.masked:
+        shape, mask = torch.broadcast_tensors(*tensors[:-1])[0].shape, tensors[-1]
+        if mask.dtype != torch.bool or torch.broadcast_tensors(*tensors)[0].shape != shape:
+            raise RuntimeError(
+                f"{call.operation.name}(): where must be bool and broadcast to the input's "
+                f"{tuple(shape)}, got {mask.dtype} of {tuple(mask.shape)}"
+            )
+    dims, dtype = tuple(dims) if isinstance(dims, list) else dims, call.dtype if has_dtype else None
+    return call.operation.check(
+        call.but(dims=dims, dtype=dtype, params=tuple(params)), tensors, None
+    )
 
 
 @untraced
