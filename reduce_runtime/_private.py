@@ -40,6 +40,7 @@ PATHS = {
     "FrameStrategy": "torch:_C._dynamo.eval_frame._FrameExecStrategy",
     "FrameAction": "torch:_C._dynamo.eval_frame._FrameAction",
     "disable_dynamo": "torch:_disable_dynamo",
+    "unsafe_view": "torch:ops.aten._unsafe_view.default",
     # Its derivatives.
     "BelowAutograd": "torch:_C._AutoDispatchBelowAutograd",
     "OneLevel": "torch.autograd.function:_SingleLevelFunction",
@@ -73,6 +74,12 @@ PATHS = {
     "compile_callbacks": "torch._dynamo:callback_handler",
     "decompositions": "torch._decomp:decomposition_table",
     "autograd_node": "torch:_C._current_autograd_node",
+    "run_backward": "torch.autograd:_engine_run_backward",
+    "eval_frame_module": "torch._dynamo.eval_frame:",
+    "callback_from_stance": "torch._dynamo.eval_frame:_callback_from_stance",
+    "saved_tensors_hooks": "torch:_C._autograd._top_saved_tensors_default_hooks",
+    "dispatch_mode_stack": "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
+    "attention_choice": "torch:_fused_sdp_choice",
     "tree_leaves": "torch.utils._pytree:tree_leaves",
     "tree_map_only": "torch.utils._pytree:tree_map_only",
 }
