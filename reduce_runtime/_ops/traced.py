@@ -185,6 +185,8 @@ def _varying(shape: Sequence[int]) -> tuple[int, ...]:
 def _is_model(x: Tensor, sizes: tuple[int, ...]) -> bool:
     """Whether it has these sizes, and is not itself broadcast."""
     same = x.ndim == len(sizes) and _varying(x.shape) == _varying(sizes)
+    pairs = zip(x.shape, sizes, strict=False)
+    same = same and all(str(a) == str(b) for a, b in pairs)  # as text, symbols are not guarded
     return same and all(type(s) is not int or s for s in map(x.stride, _varying(sizes)))
 
 
