@@ -143,8 +143,8 @@ def _gate(x: Scalar) -> Scalar:
 
 
 def _gelu_tanh_rule(g: Scalar, y: Scalar, x: Scalar) -> Scalar:
-    gate = _gate(x)
-    return g * (gate + (x * gate) * (1 - gate) * (_LINEAR + 3 * _CUBIC * (x * x)))
+    gate, square = _gate(x), at_most(x * x, 1e30)  # the gate is 0 or 1 long before
+    return g * (gate + (x * gate) * (1 - gate) * (_LINEAR + 3 * _CUBIC * square))
 
 
 @differentiable(_gelu_tanh_rule)
