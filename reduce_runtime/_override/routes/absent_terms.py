@@ -104,7 +104,7 @@ _OF_TWO: dict[str, tuple[Function, Function]] = {
 class _WithSlopes(Formula):
     """Its derivatives are calls of torch's operators, which are served in their turn."""
 
-    def saves(self, *call: Any) -> tuple[int, int]:  # type: ignore[override]
+    def saves(self, *call: Any) -> tuple[int, int]:
         return 0, 1
 
     def gradients(self, saved: Saved, grads: Sequence[Any], needed: Sequence[bool]) -> list[Any]:

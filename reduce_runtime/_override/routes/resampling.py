@@ -54,7 +54,7 @@ def _nearest(name: str, x: Tensor, size: Sequence[int], *scales: Any) -> Tensor:
         return getattr(aten, name)(x, size, *scales)  # by powers of two, no kernel rounds an index
     kernel = "exact" in name, len(size) == 2 and sum(size) <= 128, x.device
     indices = [_nearest_indices(*axis, *kernel) for axis in axes]
-    return x[(..., *torch.meshgrid(indices, indexing="ij"))]
+    return aten.index(x, [None, None, *torch.meshgrid(indices, indexing="ij")])
 
 
 def _nearest_backward(name: str, grad: Tensor, size: Any, shape: Any, *scales: Any) -> Tensor:
@@ -105,24 +105,20 @@ def _cubic(x: Tensor, size: Sequence[int], align_corners: bool, *scales: Any) ->
     return _private.decompositions[aten.upsample_bicubic2d.default](x, size, align_corners, *scales)
 
 
+_SMOOTH = dict.fromkeys(["linear1d", "bilinear2d", "trilinear3d"], _linear) | {"bicubic2d": _cubic}
+_NEAREST = [
+    f"{op}{dims}d" for op in ("upsample_nearest", "_upsample_nearest_exact") for dims in "123"
+]
+
 # Above autograd, so that their gradients are the scatters of their indexing.
 ELEMENTWISE = {
     f"upsample_{mode}.{overload}": from_parts(function, above_autograd=True)
-    for mode, function in [
-        *((mode, _linear) for mode in ("linear1d", "bilinear2d", "trilinear3d")),
-        ("bicubic2d", _cubic),
-    ]
+    for mode, function in _SMOOTH.items()
     for overload in ("default", "out")
 }
 
 # One group has both directions, so that a gradient always goes back the way that its element came.
 SCATTER = {
-    f"{name}{dims}d{form}": Route(partial(function, f"{name}{dims}d"))
-    for name in ("upsample_nearest", "_upsample_nearest_exact")
-    for dims in (1, 2, 3)
-    for form, function in {
-        ".default": _nearest,
-        ".out": _nearest,
-        "_backward": _nearest_backward,
-    }.items()
+    **{f"{n}.{form}": Route(partial(_nearest, n)) for n in _NEAREST for form in ("default", "out")},
+    **{f"{n}_backward": Route(partial(_nearest_backward, n)) for n in _NEAREST},
 }
