@@ -10,7 +10,7 @@ import torch
 
 from reduce_conformance.bits import dtype_name
 from reduce_conformance.composed import COMPOSED
-from reduce_conformance.layouts import LAYOUTS, representable
+from reduce_conformance.layouts import LAYOUTS, SHARING, representable
 from reduce_conformance.operations import Dims, public_operations
 from reduce_conformance.parts import part_operations
 from reduce_conformance.values import RECIPES, generate
@@ -39,14 +39,23 @@ class Case:
 
     @classmethod
     def parse(cls, id: str) -> Case:
-        """Raises ValueError if the id describes no call."""
+        """Raises ValueError, with the part at fault, if the id is not well formed."""
         match = re.fullmatch(r"(.+?)/(\w+)/(r?\d+(?:xr?\d+)*)/(.+?)/(.+?)(?:/out-(.+))?", id)
-        if match and match[1] in OPERATIONS:
-            name, dtype, axes, values, layout, out = match.groups("contiguous")
-            dtypes = {dtype_name(dtype): dtype for dtype in OPERATIONS[name].dtypes}
-            if dtype in dtypes and values in RECIPES and {layout, out} <= LAYOUTS.keys():
-                return cls(name, dtypes[dtype], axes, values, layout, out)
-        raise ValueError(f"{id!r} is not the id of a case")
+        if not match:
+            raise ValueError("an id looks like sum/float32/3xr67/wide/contiguous")
+        name, dtype, axes, values, layout, out = match.groups("contiguous")
+        if name not in OPERATIONS:
+            raise ValueError(f"there is no operation {name!r}")
+        dtypes = {dtype_name(dtype): dtype for dtype in OPERATIONS[name].dtypes}
+        for what, word, known in [
+            (f"the dtype of {name}", dtype, dtypes.keys()),
+            ("the values", values, RECIPES.keys()),
+            ("the layout", layout, LAYOUTS.keys()),
+            ("the layout of out", out, LAYOUTS.keys() - SHARING),
+        ]:
+            if word not in known:
+                raise ValueError(f"{what} must be one of {', '.join(sorted(known))}, not {word!r}")
+        return cls(name, dtypes[dtype], axes, values, layout, out)
 
     @property
     def id(self) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import random
 import re
@@ -11,11 +10,12 @@ from dataclasses import replace
 
 import torch
 
-from reduce_conformance import corpus
+from reduce_conformance import checks, corpus
 from reduce_conformance.bits import dtype_name
 from reduce_conformance.case import OPERATIONS, Case
 from reduce_conformance.layouts import LAYOUTS
 from reduce_conformance.operations import LONG, ONE_DIM
+from reduce_conformance.trial import Target
 from reduce_conformance.values import RECIPES
 
 _Kind = tuple[str, torch.dtype]
@@ -85,13 +85,29 @@ def draw(seed: int, count: int, among: Sequence[_Kind]) -> list[Case]:
     return sorted(found, key=lambda case: corpus.REDUCTIONS.index(case.reduction))
 
 
+def _check(case: Case) -> None:
+    """A case that the reference cannot pass is impossible, and no fault of a backend."""
+    if math.prod(max(size, 1) for size in case.shape) > _NAMED_ELEMENTS:
+        raise ValueError(f"a case has at most {_NAMED_ELEMENTS:,} elements")
+    if case in corpus.cases(large=True):
+        return
+    try:
+        failed = checks.check(replace(case, stateful=False), Target("reference", "cpu")).failed
+    except Exception as error:  # each operation has its own classes of error
+        failed = {"exception": str(error)}
+    if causes := [why for check, why in failed.items() if check != "error"]:
+        cause = causes[0].partition("\n")[0]
+        raise ValueError(cause if case.dims else "no dim is reduced; write an r before one")
+
+
 def named(ids: Sequence[str]) -> list[Case]:
     """The cases of those that are whole ids and not globs, each with every check."""
     cases = []
     for id in ids:
-        with contextlib.suppress(ValueError):
-            cases.append(_new(Case.parse(id)))
-    for case in cases:
-        if math.prod(case.shape) > _NAMED_ELEMENTS:
-            raise ValueError(f"a case has at most {_NAMED_ELEMENTS:,} elements; {case.id} has more")
+        if not set(id) & set("*?["):
+            try:
+                cases.append(_new(Case.parse(id)))
+                _check(cases[-1])
+            except ValueError as error:
+                raise ValueError(f"no case matches {id}: {error}") from None
     return cases

@@ -41,11 +41,15 @@ LAYOUTS: dict[str, Callable[[_Shape], _Shape]] = {
     # The first dim reaches past 2^32 bytes.
     "far": _nested,
 }
+#: In these, elements share memory.
+SHARING = {"expanded", "overlapping"}
+#: The dims that a layout needs, if any.
+_LEAST_RANK = {"channels-last": 2, "far": 1}
 
 
 def representable(values: Tensor, layout: str) -> Tensor:
     """Values that the layout can hold: where elements share memory, they become equal."""
-    if layout not in ("expanded", "overlapping"):
+    if layout not in SHARING:
         return values
     shape = tuple(values.shape)
     return from_raw(
@@ -125,4 +129,6 @@ class Far:
 
 
 def place(values: Tensor, layout: str, guard: int, device: torch.device) -> Guarded | Far:
+    if values.ndim < (least := _LEAST_RANK.get(layout, 0)):
+        raise ValueError(f"the layout {layout} needs {least} or more dims, not {values.ndim}")
     return Far(values, device) if layout == "far" else Guarded(values, layout, guard, device)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -28,6 +29,31 @@ def _elementwise(library: Any, dims: Dims, x: Tensor, y: Tensor) -> list[Tensor]
     activations = [F.gelu(x), F.gelu(x, approximate="tanh"), F.silu(x), F.softplus(x)]
     powers = [x**3, x.abs() ** 0.5, x.abs() ** 1.7, 3**x]
     return [*activations, *powers, x / 3, x.add(y, alpha=0.3), x.lerp(y, 0.1), x.addcdiv(x, y)]
+
+
+def _exact_powers(library: Any, dims: Dims, x: Tensor, y: Tensor) -> list[Tensor]:
+    base, exponent = (x * 8).round() / 2, (y * 4).round()
+    return [base**exponent, base**5, (2 ** (exponent * 10)) ** -2, (10 ** exponent.abs()).log10()]
+
+
+def _absent_terms(library: Any, dims: Dims, x: Tensor, y: Tensor) -> list[Tensor]:
+    scores, shares = x.masked_fill(y < 0, -math.inf), y.relu()
+    divergence = F.kl_div(scores, shares, reduction="none")
+    return [F.cross_entropy(scores, shares), divergence, scores.logaddexp(y), shares.xlogy(shares)]
+
+
+def _nearest(library: Any, dims: Dims, x: Tensor) -> list[Tensor]:
+    """torch's own kernels disagree on these indices."""
+    return [
+        F.interpolate(x, scale_factor=2.2),
+        F.interpolate(x[:, :, 0, :2], 82),
+        F.interpolate(x[:, :, 0, :2], 41, mode="nearest-exact"),
+    ]
+
+
+def _interpolate(library: Any, dims: Dims, x: Tensor) -> list[Tensor]:
+    keeps_the_height = F.interpolate(x, scale_factor=(1.1, 1.7), mode="bilinear")
+    return [keeps_the_height, F.interpolate(x, (4, 9), mode="bicubic")]
 
 
 def _scatter(library: Any, dims: Dims, source: Tensor, noise: Tensor) -> list[Tensor]:
@@ -102,7 +128,12 @@ def _training_step(library: Any, dims: Dims, table: Tensor) -> list[Tensor]:
 def operations() -> Iterator[Operation]:
     plain = partial(define, dtypes=MAIN, gradients=FLOAT32, overrides=True, batched=False)
     indexed: dict[str, Any] = {"further_inputs": (torch.int64,), "samples": "r301x19 r5003x1"}
-    yield from plain("elementwise", _elementwise, "5xr301", further_inputs=(None,))
+    pairs = partial(plain, samples="5xr301", further_inputs=(None,))
+    yield from pairs("elementwise", _elementwise)
+    yield from pairs("elementwise.exact", _exact_powers, gradients=())
+    yield from pairs("elementwise.absent", _absent_terms, native=False)
+    yield from plain("interpolate", _interpolate, "2x3xr4xr11")
+    yield from plain("interpolate.nearest", _nearest, "2x3xr4xr11", native=False)
     yield from plain("scatter", _scatter, gradients=(), values=("near-one",), **indexed)
     yield from plain("gather", _gather, dtypes=(), gradients=MAIN, **indexed)
     yield from plain("pooling", _pool, "2x3xr7xr11")
