@@ -13,7 +13,7 @@ from torch import Tensor
 
 from reduce_runtime._ops.arguments import check_floating, check_tensor
 from reduce_runtime._ops.arrays import takes_arrays
-from reduce_runtime._ops.gate import apply, run
+from reduce_runtime._ops.gate import apply, ending_in, reshaped, run
 from reduce_runtime._ops.matmul import PRODUCT, broadcast, check_one_dtype, launch, sum_to
 from reduce_runtime._ops.windows import Sweep, slab_size, slabs, windows
 from reduce_runtime._runtime.call import OPERATIONS, Call, Operation, Saved
@@ -106,6 +106,13 @@ class _Convolution(Operation):
         if self.wanted == OUTPUT:
             sides = zip(x.shape[-2:], self._sweeps(call, inputs), call.params[6:8], strict=True)
             counts = [(n + s.before + int(end) - s.reach(1)) // s.stride + 1 for n, s, end in sides]
+            # A graph may meet other tensors than it was checked with.
+            check_one_dtype(self.name, inputs)
+            channels, biases = int(call.params[-1]) * weight.shape[-3], inputs[2:]
+            unfit = [b.shape[-3] != weight.shape[-4] for b in biases] + [n < 1 for n in counts]
+            if x.shape[-3] != channels or any(unfit):
+                shapes = [tuple(tensor.shape) for tensor in inputs]
+                raise RuntimeError(f"{self.name}(): the input, weight and bias {shapes} do not fit")
             shape, models = [x.shape[-4], weight.shape[-4], *counts], inputs[:2]
         else:
             shape, models = list(inputs[self.wanted].shape[-4:]), inputs[1:]
@@ -239,14 +246,17 @@ def _conv(
             f"{name}(): a window of {reaches} does not fit an input of {tuple(x.shape)}, padded "
             f"to {padded}"
         )
+    if padding == "same":  # a trace holds the padding for these sizes
+        weight = ending_in(weight, [int(n) for n in weight.shape[2:]])
     batched, one, zero = x.ndim == weight.ndim, [1] * (2 - rank), [0] * (2 - rank)
     inputs = [x if batched else x.unsqueeze(0), weight]
     inputs = [t.unsqueeze(2) for t in inputs] if rank == 1 else inputs
     inputs += [] if bias is None else [bias[None, :, None, None]]
     params = (*one, *strides, *one, *dilations, *zero, *before, *zero, *after, groups)
     (y,) = apply(CONVOLUTION, tuple(inputs), (), True, None, params, None, backend)
-    y = y.squeeze(2) if rank == 1 else y
-    return y if batched else y.squeeze(0)
+    if batched and rank == 2:
+        return y
+    return reshaped(y, [*y.shape[0 if batched else 1 : 2], *y.shape[-rank:]])
 
 
 @takes_arrays
