@@ -6,24 +6,42 @@ caught as the program wrote them. The lower operators are served too, for what c
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 import reduce_runtime as rr
-from reduce_runtime._ops.matmul import addmm
+from reduce_runtime import _private
+from reduce_runtime._ops.gate import reshaped
+from reduce_runtime._ops.matmul import addmm, broadcast
 from reduce_runtime._ops.pooling import adaptive_avg_pool2d, avg_pool2d
+from reduce_runtime._ops.softmax import softmax_gradient
 from reduce_runtime._override import exact
-from reduce_runtime._override.ledger import RANDOM, active, count_outside, thread
+from reduce_runtime._override.ledger import RANDOM, active, count_outside, thread, with_serving
 from reduce_runtime._override.operators import Operator
-from reduce_runtime._override.routes.route import Check, Route, decomposed, from_parts
+from reduce_runtime._override.routes import composites
+from reduce_runtime._override.routes.route import Route, from_parts
 from reduce_runtime._reduction import accumulator
+from reduce_runtime._runtime.modes import is_unwatched
 
 _on_top = partial(Route, above_autograd=True, above_vmap=True)
 _REDUCTIONS = ("none", "mean", "sum")
+_ATTENTION_BY_PARTS = Operator("aten::_scaled_dot_product_attention_math")
+_MATH = int(SDPBackend.MATH)
+
+
+def _records(*tensors: Tensor | None) -> bool:
+    """Whether a call on these saves tensors for a backward pass.
+
+    Where torch would save a copy of an argument, a program may go on to edit the argument in place.
+    There we compute on a copy, which takes the memory that torch's would.
+    """
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
 def _softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -44,9 +62,14 @@ def _cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
 ) -> Tensor:
+    records = _records(x, target, weight)
     if x.itemsize < 4 and torch.is_autocast_enabled(x.device.type):
         # CUDA's autocast widens the parts of this operator, and not the operator itself.
         x, weight = x.float(), None if weight is None else weight.float()
+    elif records:
+        x = x.clone()  # torch saves the log-probabilities, and our gradient reads the logits
+    if records and label_smoothing and target.is_floating_point():
+        target = target.clone()  # torch saves the smoothed probabilities
     return rr.functional.cross_entropy(
         x,
         target,
@@ -57,6 +80,22 @@ def _cross_entropy(
     )
 
 
+def _as_torch_saves(a: Tensor, b: Tensor) -> list[Tensor]:
+    """torch copies an operand whose leading dims it cannot merge, and may fold a whole batch."""
+    batch = broadcast("matmul", "batches of", a.shape[:-2], b.shape[:-2])
+
+    def is_copied(x: Tensor, other: Tensor) -> bool:
+        if x.ndim <= 2 or not other.requires_grad:
+            return False
+        if other.ndim <= 2:
+            return not (x.mT if x is b else x).is_contiguous()
+        strides = x.expand(*batch, -1, -1).stride()
+        dims = [(n, stride) for n, stride in zip(batch, strides, strict=False) if n != 1]
+        return any(outer != n * inner for (_, outer), (n, inner) in itertools.pairwise(dims))
+
+    return [x.clone() if is_copied(x, other) else x for x, other in ((a, b), (b, a))]
+
+
 def _product(a: Tensor, b: Tensor, out: Any = None) -> Tensor:
     """It notes attention that is written by hand: the last softmax's result times a batch."""
     if thread.softmax_size and b.ndim > 2:
@@ -64,28 +103,40 @@ def _product(a: Tensor, b: Tensor, out: Any = None) -> Tensor:
             for counts in active:
                 counts.attention_by_hand += 1
         thread.softmax_size = ()
+    if (a.ndim > 2 or b.ndim > 2) and _records(a, b):
+        a, b = _as_torch_saves(a, b)
     return rr.matmul(a, b, out=out)
 
 
-def _attention(*args: Any, **kwargs: Any) -> Tensor:
-    if any(args[4:5]):
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if x.ndim > 2 and not x.is_contiguous() and _records(weight):
+        x = x.clone()
+    return rr.functional.linear(x, weight, bias)
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    mask, *options = args or [None]
+    if any(options[:1]):
         count_outside(RANDOM, "dropout in scaled_dot_product_attention")
-    return rr.functional.scaled_dot_product_attention(*args, **kwargs)
+    if _records(query, key, value, mask):
+        # torch's fused kernels save all but a bool mask. Without them it saves copies, or nothing.
+        can_ask = is_unwatched(query) and (query.is_cpu or query.is_cuda)
+        fused = can_ask and _private.attention_choice(query, key, value, *args, **kwargs) != _MATH
+        if mask is not None and (mask.dtype == torch.bool or not fused):
+            mask = mask.clone()
+        if not fused:
+            # Autograd runs later calls first, and must add a shared input's gradients in order.
+            value, key, query = value.clone(), key.clone(), query.clone()
+    return rr.functional.scaled_dot_product_attention(query, key, value, mask, *options, **kwargs)
 
 
-def _recurrent(name: str) -> Route:
-    """As torch builds it from linear layers and activations, without oneDNN's fused kernel."""
-    operator = Operator(f"aten::{name}")
-    onednn: Any = torch.backends.mkldnn
-
-    def serve(*args: Any) -> Any:
-        before, onednn.enabled = onednn.enabled, False
-        try:
-            return operator.run_generic(*args)
-        finally:
-            onednn.enabled = before
-
-    return from_parts(serve, above_autograd=True, check=Check.NONE)
+def _attention_with_weights(*args: Any, **kwargs: Any) -> Any:
+    """This spelling adds even a bool mask, and its dropout must match the weights that it gives."""
+    mask, dropout, causal, _ = (*args[3:], *(None, 0.0, False, None)[len(args) - 3 :])
+    if dropout or (mask is not None and mask.dtype == torch.bool):
+        return NotImplemented
+    _, weights = with_serving(False, _ATTENTION_BY_PARTS.run_generic, *args, **kwargs)
+    return _attention(*args[:3], mask, 0.0, causal, **kwargs), weights
 
 
 SOFTMAX = {
@@ -94,16 +145,20 @@ SOFTMAX = {
     "cross_entropy_loss": _on_top(_cross_entropy),
     "_softmax": Route(_widening(_softmax), above_autograd=True),
     "_log_softmax": Route(_widening(rr.log_softmax), above_autograd=True),
-    **{name: decomposed(name) for name in ("_softmax_backward_data", "_log_softmax_backward_data")},
+    "_softmax_backward_data": Route(partial(softmax_gradient, False)),
+    "_log_softmax_backward_data": Route(partial(softmax_gradient, True)),
 }
 
 
 def _convolution(
     x: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Any, dilation: Any, *rest: Any
 ) -> Any:
-    transposed, _, groups = rest[:3]
-    if transposed or x.ndim not in (3, 4):
+    transposed, extra, groups = rest[:3]
+    if x.ndim not in (3, 4):
         return NotImplemented
+    if transposed:
+        options = (stride, padding, extra, groups, dilation)
+        return with_serving(False, _transposed_convolution, x, weight, bias, *options)
     convolve = rr.functional.conv1d if x.ndim == 3 else rr.functional.conv2d
     return convolve(x, weight, bias, stride, padding, dilation, groups)
 
@@ -131,7 +186,15 @@ def _transposed_convolution(
         windows.flatten(-3, -2), *[[row] * (2 - dims) + [*rest] for row, rest in shapes]
     )
     y = y if bias is None else y + bias.to(wide)[:, None, None]
-    return y.reshape(*y.shape[:-2], *size).to(x.dtype)
+    return reshaped(y, [*y.shape[:-2], *size]).to(x.dtype)
+
+
+def _padded_by_name(
+    convolve: Callable[..., Tensor], x: Tensor, weight: Tensor, *args: Any
+) -> Tensor:
+    """For an even window, torch pads a copy of the input to keep its size."""
+    copies = "same" in args[2:3] and any(n % 2 == 0 for n in weight.shape[2:]) and _records(weight)
+    return convolve(x.clone() if copies else x, weight, *args)
 
 
 def _addr(bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
@@ -145,7 +208,7 @@ def _addbmm(bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
 _of_floats = partial(_on_top, leaves=exact.integers)
 
 MATMUL = {
-    "linear": _of_floats(rr.functional.linear),
+    "linear": _of_floats(_linear),
     **dict.fromkeys(["matmul", "mm.default", "mm.out", "mv"], _of_floats(_product)),
     **dict.fromkeys(["bmm.default", "bmm.out"], _of_floats(_product)),
     **{
@@ -157,14 +220,19 @@ MATMUL = {
     "addbmm": _of_floats(_addbmm),
     "conv1d": _of_floats(rr.functional.conv1d),
     "conv2d": _of_floats(rr.functional.conv2d),
+    "conv1d.padding": _of_floats(partial(_padded_by_name, rr.functional.conv1d)),
+    "conv2d.padding": _of_floats(partial(_padded_by_name, rr.functional.conv2d)),
     **{
         f"conv_transpose{n}d": from_parts(_transposed_convolution, above_autograd=True)
         for n in "12"
     },
-    "convolution": _of_floats(_convolution),
+    **dict.fromkeys(["convolution", "_convolution"], _of_floats(_convolution)),
     "avg_pool2d": _of_floats(avg_pool2d),
     **dict.fromkeys(["adaptive_avg_pool2d", "_adaptive_avg_pool2d"], _on_top(adaptive_avg_pool2d)),
-    **{name: _recurrent(name) for name in ("lstm.input", "lstm.data")},
+    **composites.ROUTES,
 }
 
-ATTENTION = {"scaled_dot_product_attention": _on_top(_attention)}
+ATTENTION = {
+    "scaled_dot_product_attention": _on_top(_attention),
+    "_scaled_dot_product_attention_math": _on_top(_attention_with_weights),
+}
