@@ -43,8 +43,7 @@ _CONSTANTS = """
 _COMPARISONS = """
     eq ne lt le gt ge equal isnan isinf isposinf isneginf signbit isin logical_and logical_or
     logical_xor logical_not any all count_nonzero nonzero nonzero_static argmax argmin searchsorted
-    bucketize threshold threshold_backward hardtanh_backward hardshrink hardshrink_backward
-    softshrink_backward heaviside nan_to_num max_pool2d_with_indices max_pool3d_with_indices
+    bucketize hardshrink heaviside nan_to_num max_pool2d_with_indices max_pool3d_with_indices
     adaptive_max_pool2d adaptive_max_pool3d
 """
 _ONE_OPERATION = (
@@ -62,6 +61,14 @@ _TRANSFERS = """
     c10d::monitored_barrier _dtensor::shard_dim_alltoall
 """
 ALWAYS = names(_VIEWS, _COPIES, _CONSTANTS, _COMPARISONS, _ONE_OPERATION, _NO_VALUES, _TRANSFERS)
+# x86 and CUDA round float64 to float32 on its way to float16, which makes this value a tie that
+# goes down to 1. Arm rounds once. Copies are too common to be watched where there is no need.
+if (torch.full((67,), 1 + 2**-11 + 2**-30, dtype=torch.float64, device="cpu").half() > 1).any():
+    ALWAYS -= {"copy"}
+#: The thread's floating-point mode reaches these, since they compare, round or convert values.
+READS_VALUES = names(
+    _COMPARISONS, _ONE_OPERATION, "copy fill masked_fill index_fill _local_scalar_dense"
+)
 
 #: torch's kernels for these only call other operators, which are judged instead. So do those of
 #: composites, of `_foreach_` operators, and of these namespaces.
@@ -79,30 +86,39 @@ _ROUNDED_ALIKE = (torch.float32, torch.float64)
 _SAME_DTYPE = frozenset([*_ROUNDED_ALIKE, torch.float16, torch.bfloat16, torch.int64, torch.int32])
 
 
-def arithmetic(a: Any, b: Any, alpha: Any = 1, **outs: Any) -> bool:
-    """Devices differ on whether they round a number to 16 bits first, and on fusing `alpha`."""
+def arithmetic(a: Any, b: Any, alpha: Any = 1, out: Any = None) -> bool:
+    """Whether it is on integers, or is one operation on floats of one dtype.
+
+    Kernels differ on fusing `alpha`, and on whether they round a number or an operand of another
+    dtype to 16 bits first. On a CPU that even depends on whether the operand has one element.
+    """
     if alpha != 1:
         return False
     dtype = getattr(a, "dtype", None)
-    if type(b) is float or type(b) is int:
-        if dtype in _ROUNDED_ALIKE:
-            return True
-    elif dtype is getattr(b, "dtype", 0) and dtype in _SAME_DTYPE:
-        return not b.is_sparse
+    if out is None:
+        if type(b) is float or type(b) is int:
+            if dtype in _ROUNDED_ALIKE:
+                return True
+        elif dtype is getattr(b, "dtype", 0) and dtype in _SAME_DTYPE:
+            return not b.is_sparse
     dtype = torch.result_type(a, b)
-    if dtype.is_complex:
-        return False
-    has_dims = all(isinstance(x, Tensor) and x.ndim for x in (a, b))
-    return has_dims or dtype in _ROUNDED_ALIKE or not dtype.is_floating_point
+    if not dtype.is_floating_point:
+        return not dtype.is_complex
+    tensors = [x for x in (a, b, out) if isinstance(x, Tensor)]
+    if dtype in _ROUNDED_ALIKE and any(x.layout != torch.strided or x.is_nested for x in tensors):
+        return not getattr(b, "is_sparse", False)  # whose repeated indices may be added up
+    has_number = not (isinstance(a, Tensor) and isinstance(b, Tensor))
+    return all(x.dtype is dtype for x in tensors) and (dtype in _ROUNDED_ALIKE or not has_number)
 
 
-def division(a: Any, b: Any, rounding_mode: str | None = None, **outs: Any) -> bool:
+def division(a: Any, b: Any, rounding_mode: str | None = None, out: Any = None) -> bool:
     """CUDA multiplies by the reciprocal of a divisor that lies on the CPU."""
     return (
         rounding_mode is None
         and isinstance(b, Tensor)
+        and b.is_floating_point()
         and (b.ndim > 0 or not b.is_cpu)
-        and arithmetic(a, b)
+        and arithmetic(a, b, 1, out)
     )
 
 
@@ -117,6 +133,21 @@ def integers(x: Tensor, *args: Any, dtype: Any = None, out: Any = None, **kwargs
 
 def _real(x: Tensor, **outs: Any) -> bool:
     return not x.is_complex()
+
+
+def _no_floats(*args: Any, **kwargs: Any) -> bool:
+    """These convert their numbers to the tensors' dtype, even 0.5 to an integer."""
+    return all(integers(x) for x in args if isinstance(x, Tensor))
+
+
+def _bound_holds(x: Tensor, bound: float, *value: Any, **outs: Any) -> bool:
+    """CUDA rounds the bound to a 16-bit tensor's dtype, and a CPU does not. `relu` has 0."""
+    return bound == 0 or x.itemsize > 2 or not x.is_floating_point()
+
+
+def _keeps_order(x: Tensor, *args: Any, stable: Any = False, **others: Any) -> bool:
+    """In long rows, CUDA puts a NaN whose sign bit is set before every number."""
+    return bool(stable) and (x.is_cpu or not x.is_floating_point())
 
 
 def _assigns(x: Any, where: Any, values: Any, accumulate: bool = False, *_: Any, **__: Any) -> bool:
@@ -135,7 +166,13 @@ SOMETIMES: dict[str, Callable[..., bool]] = {
     **dict.fromkeys(["_index_put_impl", "put"], _assigns),
     **dict.fromkeys(["nll_loss_forward", "nll_loss2d_forward"], _unreduced(3)),
     **dict.fromkeys(["nll_loss_backward", "nll_loss2d_backward"], lambda *a, **outs: a[4] != 1),
+    **dict.fromkeys(["hardtanh", "addcmul"], _no_floats),
+    "threshold": _bound_holds,
+    "threshold_backward": lambda grad, x, bound, **outs: _bound_holds(x, bound),
+    "copy": lambda x, y, *args, **outs: (
+        x.dtype is not torch.float16 or getattr(y, "dtype", None) is not torch.float64
+    ),
     "round": lambda x, decimals=0, **outs: decimals == 0,
     "scatter": lambda *args, reduce=None, **outs: reduce is None,
-    "sort": lambda *args, stable=False, **others: bool(stable),
+    "sort": _keeps_order,
 }

@@ -1,6 +1,8 @@
 """The `elementwise` group: its rules, its forms, and the optimizers that are built on it."""
 
+import itertools
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -74,6 +76,94 @@ def test_a_number_converts_to_the_compute_type_and_division_divides():
     assert (torch.arange(5) ** 2).tolist() == [0, 1, 4, 9, 16]
 
 
+@pytest.mark.parametrize(("dtype", "count"), [(torch.bfloat16, 301), (torch.float16, 2051)])
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "div"])
+def test_an_operand_of_another_dtype_is_not_rounded_to_16_bits(name, dtype, count):
+    function, half, counts = getattr(torch, name), X.to(dtype), torch.full((9, 1), count)
+    expected = function(half.float(), counts.float()).to(dtype)
+    in_place, each = half.clone(), half.clone()
+    getattr(in_place, f"{name}_")(counts)
+    getattr(torch, f"_foreach_{name}_")([each], [counts])
+    forms = [function(half, other) for other in (counts, counts[:1], counts[0, 0], count)]
+    assert_same_bits((*forms, in_place, each), (expected,) * 6)
+    assert_same_bits(function(half[3], counts[3]), expected[3])
+    assert_same_bits(function(half, counts, out=torch.empty(0)), expected.float())
+    assert_same_bits(function(counts, half), function(counts.float(), half.float()).to(dtype))
+
+
+def test_a_masked_mean_is_the_same_alone_and_in_a_batch():
+    def pooled(hidden, mask):
+        return (hidden * mask).sum(1) / mask.sum(1)
+
+    hidden, mask = values((2, 301, 64), torch.bfloat16), torch.ones(2, 301, 1, dtype=torch.long)
+    assert_same_bits(pooled(hidden[:1], mask[:1]), pooled(hidden, mask)[:1])
+
+
+def test_integers_divide_in_float32_whatever_the_default_dtype():
+    whole, counts = torch.arange(64), torch.full((64,), 301)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        quotients = whole / counts, whole / counts[:1]
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_same_bits(quotients, ((whole / 301).bfloat16(),) * 2)
+
+
+def test_float64_rounds_to_float32_on_its_way_to_float16():
+    """On Arm torch rounds once, and gives the next number up."""
+    wide = torch.full((67,), 1 + 2**-11 + 2**-30, dtype=torch.float64)
+    zeros = torch.zeros(67, dtype=torch.float16)
+    results = wide.half(), zeros.clone().copy_(wide), zeros.clone().add_(wide)
+    assert_same_bits(results, (zeros + 1,) * 3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("length", [1, 64, 67])
+@pytest.mark.parametrize("function", [F.relu, F.relu6, F.hardtanh, F.hardshrink, F.softshrink])
+def test_a_nan_passes_the_gradient_on_at_every_position(function, length, dtype):
+    x = torch.full((length,), math.nan, dtype=dtype, requires_grad=True)
+    assert torch.autograd.grad(function(x).sum(), x)[0].tolist() == [1] * length
+
+
+def test_the_bound_of_threshold_is_not_rounded_to_16_bits(handle):
+    """CUDA's kernel rounds it, and so would replace these values, which lie just above it."""
+    x = torch.full((67,), 0.1, dtype=torch.bfloat16, requires_grad=True)
+    y = F.threshold(x, 0.1, 5)
+    assert_same_bits((y, *torch.autograd.grad(y.sum(), x)), (x, torch.ones_like(x)))
+    assert {"threshold", "threshold_backward"} <= handle.served.keys()
+
+
+def test_integers_stay_whole_beside_numbers_that_do_not_promote():
+    whole = torch.arange(-2, 3)
+    assert_same_bits(F.hardtanh(whole, -1.5, 1.5), torch.tensor([-1, -1, 0, 1, 1]))
+    assert_same_bits(torch.addcmul(whole, whole, whole, value=2.0), whole + 2 * whole * whole)
+
+
+def test_a_sort_on_a_device_puts_every_nan_last(monkeypatch):
+    from reduce_runtime._override import exact
+    from reduce_runtime._override.routes import indexing
+
+    def by_bits(x, **options):
+        """As a radix sort orders floats."""
+        keys = x.view(torch.int32)
+        indices = torch.sort(torch.where(keys < 0, keys ^ 0x7FFFFFFF, keys), **options).indices
+        return x[indices], indices
+
+    x = torch.tensor([math.nan, 0.0, -math.nan, -0.0, math.inf, math.nan, -1.0, 0.0])
+    assert not exact.SOMETIMES["sort"](x.to("meta"), stable=True)
+    monkeypatch.setitem(exact.SOMETIMES, "sort", lambda *args, **kwargs: False)
+    monkeypatch.setattr(indexing, "aten", SimpleNamespace(sort=SimpleNamespace(stable=by_bits)))
+    for descending, order in [(False, [6, 1, 3, 7, 4, 0, 2, 5]), (True, [0, 2, 5, 4, 1, 3, 7, 6])]:
+        assert_same_bits(x.sort(descending=descending), (x[order], torch.tensor(order)))
+
+
+def test_binary_cross_entropy_checks_every_target():
+    p = torch.full((3,), 0.5)
+    F.binary_cross_entropy(p, p)
+    with pytest.raises(RuntimeError, match="target should be between 0 and 1"):
+        F.binary_cross_entropy(p, p + 1)
+
+
 def test_pow():
     assert_same_bits((X**3.0, X**2, X**-1), (X * X * X, X * X, 1 / X))
     assert_same_bits((X**0.5, X**-0.5), (X.sqrt(), X.rsqrt()))
@@ -122,6 +212,16 @@ def test_uniform_scales_rand_and_ranges_round_once():
     assert_same_bits(actual, fractions * 0.75 - 0.25)
     assert_same_bits(torch.arange(0.5, 9, 0.1), torch.tensor([0.5 + k * 0.1 for k in range(85)]))
     assert_same_bits(torch.linspace(0, 1, 11), torch.tensor([k / 10 for k in range(11)]))
+
+
+def test_whole_steps_round_the_product_before_the_sum():
+    """With a fused multiply-add, torch's own kernel gives other integers for some of these."""
+    for end, steps in itertools.product(range(1, 60, 3), range(2, 70)):
+        step = (end + 7) / (steps - 1)
+        rising = [-7 + step * k for k in range(steps // 2)]
+        falling = [end - step * k for k in range(steps - steps // 2)]
+        expected = [*map(int, rising + falling[::-1])]
+        assert torch.linspace(-7, end, steps, dtype=torch.long).tolist() == expected
 
 
 def test_random_numbers_are_listed_and_allowed(handle):

@@ -85,7 +85,10 @@ def test_served_operators_agree_with_torch(operators):
     served = served_names()
     chosen = [op for name, op in operators if name in served]
     cases = [(op, sample) for op in chosen for sample in samples(op, torch.float32, 1)]
-    with rr.use_backend("cpu" if EVERYTHING else "reference"), rr.override(ops="all") as handle:
+    with (
+        rr.use_backend("cpu" if EVERYTHING else "reference"),
+        rr.override(ops="all", strict=False) as handle,
+    ):
         actual = [run(*case) for case in cases]
     wrong = []
     for (op, sample), ours in zip(cases, actual, strict=True):
@@ -114,7 +117,7 @@ def test_wrong_calls_get_torchs_errors(operators):
     chosen = [op for name, op in operators if name in served and op.error_inputs_func]
     calls = [(op, wrong.sample_input) for op in chosen for wrong in op.error_inputs("cpu")]
     expected = list(errors())
-    with rr.use_backend("reference"), rr.override(ops="all"):
+    with rr.use_backend("reference"), rr.override(ops="all", strict=False):
         assert list(errors()) == expected
     assert len(calls) > 100
 
@@ -138,7 +141,7 @@ def test_the_listed_operators_are_exact(operators):
     untestable = ("empty", "resize", "nextafter", "nan_to_num", "view_as_", "as_strided")
     listed = {*exact.ALWAYS, *exact.SOMETIMES}
     checked, inexact = set(), set()
-    with rr.override(ops="collectives", audit=True) as handle:
+    with rr.override(ops="collectives", strict=False, audit=True) as handle:
         for name, op in operators:
             if name in listed and not any(word in name for word in untestable):
                 for sample in samples(op, torch.float32, 3):

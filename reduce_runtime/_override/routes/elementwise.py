@@ -100,9 +100,20 @@ def _bind(name: str, function: Function, dtype: torch.dtype, args: Any, kwargs: 
         params = tuple([float(values[k]) for k in numbers]) if numbers else ()
         if out is None or out.dtype is dtype:
             return apply(formula, tensors, (), True, compute, params, out)[0]
-        return fill(name, [out], apply(formula, tensors, (), True, compute, params))[0]
+        (result,) = apply(formula, tensors, (), True, compute, params)
+        return fill(name, [out], [_rounded(result, out.dtype)])[0]
 
     return serve
+
+
+def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """To float16 by way of float32, as torch converts everywhere but on Arm."""
+    return (x.float() if dtype is torch.float16 else x).to(dtype)
+
+
+def _copy(x: Tensor, source: Tensor, non_blocking: bool = False, out: Any = None) -> Tensor:
+    result = (x if out is x else x.clone()).copy_(_rounded(source, x.dtype), non_blocking)
+    return result if out is None or out is x else fill("copy", [out], [result])[0]
 
 
 @functools.lru_cache(maxsize=256)
@@ -195,6 +206,11 @@ def _log_sigmoid_backward(grad: Tensor, x: Tensor, kept: Tensor) -> Tensor:
     return _now("log_sigmoid_backward", functions.log_sigmoid_backward, grad, x)
 
 
+def _shrink_backward(grad: Tensor, x: Tensor, bound: float) -> Tensor:
+    """A NaN passes the gradient on, where torch's vector loop gives 0 and its tail does not."""
+    return torch.where(x.abs() <= bound, 0, grad)
+
+
 def _loss_routes(name: str, loss: Function, slope: Function) -> dict[str, Route]:
     at = 3 if name == "binary_cross_entropy" else 2
 
@@ -205,8 +221,10 @@ def _loss_routes(name: str, loss: Function, slope: Function) -> dict[str, Route]
         reduction, rest = split(args)
         if reduction != NONE:
             return NotImplemented
-        if name == "binary_cross_entropy" and not ((rest[0] >= 0) & (rest[0] <= 1)).all():
-            raise ValueError("its input is not between 0 and 1")
+        if name == "binary_cross_entropy":
+            p, target = rest[:2]
+            if not ((p >= 0) & (p <= 1) & (target >= 0) & (target <= 1)).all():
+                raise ValueError("its input or target is not between 0 and 1")
         return _now(name, loss, *rest)
 
     def gradient(grad: Any, count: Any, *rest: Any) -> Any:
@@ -239,21 +257,22 @@ def _arange(*bounds: Any, out: Any = None, **options: Any) -> Tensor:
     result = aten.arange(*bounds, **(options if out is None else {"out": out}))
     start, step = bounds[0] if bounds[1:] else 0, bounds[2] if bounds[2:] else 1
     places = torch.arange(result.numel(), dtype=torch.int64, device="cpu").double()
-    return result.copy_((places * step + start).to(result.dtype).view(result.shape))
+    return result.copy_(_rounded(places * step + start, result.dtype).view(result.shape))
 
 
 def _linspace(start: Any, end: Any, steps: int, out: Any = None, **options: Any) -> Any:
     """Each half counts from its own end, so both ends are exact."""
     result = aten.linspace(start, end, steps, **(options if out is None else {"out": out}))
-    if not result.is_floating_point():
+    if result.is_complex():
         return NotImplemented
+    half = steps / 2
+    if not result.is_floating_point():  # as torch's kernel for a CPU without fused multiply-add
+        start, end, half = int(start), int(end), max(steps // 2, 1)
     start, end = float(start), float(end)
     step = (end - start) / max(steps - 1, 1)
     places = torch.arange(steps, dtype=torch.int64, device="cpu").double()
-    values = torch.where(
-        2 * places < steps, places * step + start, (places - steps + 1) * step + end
-    )
-    return result.copy_(values.to(result.dtype).view(result.shape))
+    values = torch.where(places < half, places * step + start, (places - steps + 1) * step + end)
+    return result.copy_(_rounded(values, result.dtype).view(result.shape))
 
 
 _route = partial(Route, by_shard=True)
@@ -265,14 +284,11 @@ ROUTES = {
         for name in functions.ELEMENTARY
     },
     **{
-        name: prepared_route(partial(prepare, name, function, False))
-        for name, function in functions.FLOATING.items()
-    },
-    **{
         name: prepared_route(
-            partial(prepare, name, function, True), leaves=exact.SOMETIMES.get(name)
+            partial(prepare, name, function, name in functions.CLOSED),
+            leaves=exact.SOMETIMES.get(name),
         )
-        for name, function in functions.CLOSED.items()
+        for name, function in (functions.FLOATING | functions.CLOSED).items()
     },
     **{
         name: route
@@ -285,7 +301,10 @@ ROUTES = {
     "glu_backward": _route(_glu_backward),
     "log_sigmoid_forward": _route(_log_sigmoid),
     "log_sigmoid_backward": _route(_log_sigmoid_backward),
+    **dict.fromkeys(["hardshrink_backward", "softshrink_backward"], _route(_shrink_backward)),
     "uniform": _route(_uniform, check=Check.NONE),
     "arange": _route(_arange, check=Check.NONE, leaves=_is_whole_range),
     "linspace": _route(_linspace, check=Check.NONE),
 }
+if "copy" not in exact.ALWAYS:
+    ROUTES["copy"] = _route(_copy, check=Check.NONE, leaves=exact.SOMETIMES["copy"])

@@ -183,7 +183,10 @@ FLOATING: dict[str, Function] = {
     "hardsigmoid": lambda x: _relu6(x) / 6,
     "hardswish": lambda x: x * _relu6(x) / 6,
     "softshrink": lambda x, bound=0.5: x - _clamp(x, -bound, bound),
+    "threshold": lambda x, bound, value: where(x <= bound, value, x),
     # Their gradients.
+    "threshold_backward": lambda g, x, bound: where(x <= bound, 0, g),
+    "hardtanh_backward": lambda g, x, low, high: where((x <= low) | (x >= high), 0, g),
     "tanh_backward": lambda g, y: g * (1 - y * y),
     "sigmoid_backward": lambda g, y: g * (1 - y) * y,
     "logit_backward": _logit_backward,

@@ -20,7 +20,13 @@ aten = torch.ops.aten
 
 
 def _sort(x: Tensor, dim: int = -1, descending: bool = False, stable: Any = None) -> Any:
-    return aten.sort.stable(x, stable=True, dim=dim, descending=descending)
+    """Every NaN is larger than every number, and equal values keep their order."""
+    in_order = partial(aten.sort.stable, stable=True, dim=dim, descending=descending)
+    if exact.SOMETIMES["sort"](x, stable=True):
+        return in_order(x)
+    # A device may sort by bits, so the keys have only one NaN and one zero.
+    indices = in_order(x.masked_fill(x.isnan(), math.nan).masked_fill_(x == 0, 0))[1]
+    return x.gather(dim, indices), indices
 
 
 def _topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, ordered: bool = True) -> Any:
