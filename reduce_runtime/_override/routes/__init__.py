@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 from reduce_runtime._override.operators import Operator, names
 from reduce_runtime._override.routes import (
+    absent_terms,
     elementwise,
     indexing,
     layers,
@@ -21,7 +22,10 @@ Routes = dict[str, list[tuple[str, Route]]]
 
 _TABLES = {
     "reductions": reductions.ROUTES,
-    "elementwise": elementwise.ROUTES | powers.ROUTES | resampling.ELEMENTWISE,
+    "elementwise": elementwise.ROUTES
+    | absent_terms.ROUTES
+    | powers.ROUTES
+    | resampling.ELEMENTWISE,
     "softmax": layers.SOFTMAX,
     "norms": norms.ROUTES,
     "scans": indexing.SCANS,

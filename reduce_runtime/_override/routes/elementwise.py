@@ -240,8 +240,10 @@ def _loss_routes(name: str, loss: Function, slope: Function) -> dict[str, Route]
 
 def _uniform(x: Tensor, low: float = 0, high: float = 1, *, generator: Any = None) -> Any:
     """torch's `rand`, which is the same on every processor, scaled by our arithmetic."""
-    if (low, high) == (0, 1) or not x.is_floating_point() or not 0 <= high - low < torch.inf:
+    if (low, high) == (0, 1) or not x.is_floating_point():
         return NotImplemented
+    if not (low <= high and max(-low, high, high - low) <= torch.finfo(x.dtype).max):
+        return NotImplemented  # torch raises its own error
     drawn = with_serving(False, torch.empty_like(x).uniform_, generator=generator)
     result = _now("uniform", functions.stretched, drawn, float(low), float(high))
     return result.masked_fill_(result == high, low)  # rounding may have reached the open end

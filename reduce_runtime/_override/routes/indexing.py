@@ -70,8 +70,8 @@ def _histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tenso
         low, high = map(float, x.aminmax())
     if low == high:
         low, high = low - 1, high + 1
-    if not math.isfinite(high - low):
-        raise ValueError("its range is not finite")
+    if not 0 < high - low < math.inf:
+        raise ValueError("its range is empty or not finite")
     wide = x.to(accumulator(x.dtype))
     scaled = (wide[(wide >= low) & (wide <= high)] - low) * bins / wide.new_full((1,), high - low)
     return scaled.long().clamp(max=bins - 1).bincount(minlength=bins).to(x.dtype)
