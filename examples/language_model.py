@@ -3,7 +3,7 @@
 pip install transformers
 python examples/language_model.py [MODEL] [--dtype bfloat16]
 
-It asks first of stock torch, and then under `rr.override(ops="all", strict=True)`.
+It asks first of stock torch, and then under `rr.override()`.
 """
 
 from __future__ import annotations
@@ -70,7 +70,7 @@ def moved(model: Any, prompt: Tensor) -> dict[str, int]:
 def compare(model: Any, prompt: Tensor) -> bool:
     """Print stock torch beside the override, and say whether the override kept its promise."""
     stock = moved(model, prompt)
-    with rr.override(ops="all", strict=True) as handle:
+    with rr.override() as handle:
         ours = moved(model, prompt)
     print(handle.report(), end="\n\n")
     print(f"Tokens out of {NEW_TOKENS} whose log-probs differ from those of the text scored alone:")

@@ -93,7 +93,7 @@ def main() -> int:
     arguments = parser.parse_args()
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
-        with contextlib.nullcontext() if arguments.stock else rr.override(ops="all", strict=True):
+        with contextlib.nullcontext() if arguments.stock else rr.override():
             for name in arguments.models:
                 for dtype in arguments.dtype:
                     torch.manual_seed(0)

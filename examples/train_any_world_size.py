@@ -62,7 +62,7 @@ def main() -> None:
         if rank < size:
             # Stock first: gloo's worker thread can abort a process that exits right after its work.
             stock = train(accumulate_stock, group)
-            with rr.override(ops="all", strict=True):
+            with rr.override():
                 ours = train(rr.distributed.accumulate_gradients, group)
             line = f"rank {rank} of {size}  {capability:8} reduce-runtime {ours}  stock {stock}\n"
             print(line, end="", flush=True)  # in one write, so that the ranks' lines do not mix

@@ -71,7 +71,6 @@ PATHS = {
     "look_up_operator": "torch._ops:_get_packet",
     "set_grad_enabled": "torch:_C._set_grad_enabled",
     "is_fake": "torch._subclasses.fake_tensor:is_fake",
-    "compile_callbacks": "torch._dynamo:callback_handler",
     "decompositions": "torch._decomp:decomposition_table",
     "autograd_node": "torch:_C._current_autograd_node",
     "run_backward": "torch.autograd:_engine_run_backward",

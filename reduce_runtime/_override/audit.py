@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from reduce_runtime._override import exact, ledger
-from reduce_runtime._override.ledger import RANDOM, active, thread
+from reduce_runtime._override import exact, ledger, subnormals
+from reduce_runtime._override.ledger import RANDOM, thread
 from reduce_runtime._override.operators import IMPLICIT, Kernel, Operator, names, tensors_in
 
 _RANDOM = names(
@@ -19,6 +19,9 @@ _RANDOM = names(
     native_dropout _fused_dropout _standard_gamma _sample_dirichlet
     """
 )
+#: From a CPU generator these are the same on every processor. The rest use its math library or MKL.
+_PORTABLE = names("rand randint randperm random uniform")
+_UNSEEDED = "it drew random numbers before any torch.manual_seed"
 #: Only headings for the report, searched in an operator's name. The first that matches names it.
 _KINDS = {
     "optimizer": r"^_fused_(adam|sgd|adagrad)",
@@ -94,6 +97,8 @@ def auditor(
     wraps = not above_autograd and only_calls_others(operator)
 
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        if not subnormals.thread.tiny:
+            subnormals.keep()
         if (
             thread.serving
             or thread.audited
@@ -102,30 +107,33 @@ def auditor(
             or (wraps and not operator.has_device_kernel(keyset))
         ):
             return torch_kernel(keyset, *args, **kwargs)
-        floating = has_floats(args, kwargs)
-        if floating and _refuses(operator):
+        kind, floating = kind_of(operator), has_floats(args, kwargs)
+        why = _FUSED if kind == "optimizer" else _UNKNOWN
+        if floating and kind != RANDOM and ledger.refuses(operator.label, outside=True):
             if operator.namespace == "aten":  # a call that is simply wrong gets torch's own error
                 ledger.with_serving(True, operator.rehearse, torch_kernel, keyset, args, kwargs)
-            _count(operator)
+            ledger.refuse(operator.label, why)
         thread.audited = True
         try:
             result = torch_kernel(keyset, *args, **kwargs)
         finally:
             thread.audited = False
-        if floating or has_floats(result):
-            _count(operator)
+        if kind == RANDOM:
+            _count_draw(operator, args, kwargs, next(tensors_in(result)))
+        elif floating or has_floats(result):
+            ledger.count_outside(kind, operator.label, why)
         return result
 
     return kernel
 
 
-def _refuses(operator: Operator) -> bool:
-    return any(one.refuses_unknown for one in active) and kind_of(operator) != RANDOM
-
-
-def _count(operator: Operator) -> None:
-    kind = kind_of(operator)
-    if _refuses(operator):
-        why = _FUSED if kind == "optimizer" else _UNKNOWN
-        raise ledger.Refused(f"a strict override cannot serve {operator.label}: {why}")
-    ledger.count_outside(kind, operator.label)
+def _count_draw(operator: Operator, args: Any, kwargs: dict[str, Any], drawn: torch.Tensor) -> None:
+    if drawn.is_meta:
+        return
+    # Scaling to other bounds is a fused multiply-add on some processors.
+    scaled = operator.family == "uniform" and args[1:] not in ((), (0,), (0, 1))
+    portable = drawn.is_cpu and operator.family in _PORTABLE and not scaled
+    ledger.count_outside(RANDOM, operator.label, varies=not portable)
+    generator = kwargs.get("generator") or torch.default_generator
+    if drawn.is_cpu and generator.initial_seed() == ledger.SYSTEM_SEED:
+        ledger.doubt(_UNSEEDED)

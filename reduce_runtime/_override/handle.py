@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import difflib
 from collections.abc import Iterable
 
 import torch
 
-from reduce_runtime._override.ledger import GROUPS, RANDOM, Ledger
+from reduce_runtime import _private
+from reduce_runtime._override import report
+from reduce_runtime._override.ledger import COMPILE, GROUPS, Ledger, stem
 
 
 class Override:
@@ -17,14 +20,24 @@ class Override:
         passed_on: Calls that went to torch's kernel, by operator and reason.
         outside: With `audit`, calls on floating tensors that were neither served nor exact, by
             kind and operator.
+        refused: Calls that a strict override raised for, by operator and reason.
         attention_by_hand: How often a softmax's result went into a batched matmul.
     """
 
-    def __init__(self, strict: bool, audit: bool, ops: str | Iterable[str] = "reductions") -> None:
+    def __init__(
+        self,
+        strict: bool | None = None,
+        audit: bool = False,
+        ops: str | Iterable[str] = "all",
+        allow: str | Iterable[str] = (),
+    ) -> None:
+        groups = parse_groups(ops)
         from reduce_runtime._override import install  # it imports dynamo, which takes a second
 
-        groups = parse_groups(ops)
-        self._ledger = Ledger(groups, strict, audit or len(groups) == len(GROUPS))
+        install.device_keys()  # a vendor's package defines operators that `allow` may name
+        everything = len(groups) == len(GROUPS)
+        strict = everything if strict is None else strict
+        self._ledger = Ledger(groups, strict, audit or everything, _parse_allow(allow))
         self._end = install.begin(self._ledger)
 
     def remove(self) -> None:
@@ -34,8 +47,19 @@ class Override:
     def __enter__(self) -> Override:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, frames: object) -> None:
+        self._note_ending(error)
         self.remove()
+
+    def _note_ending(self, error: BaseException | None) -> None:
+        """What a run would have called after an error is unknown."""
+        if error is not None and not (isinstance(error, SystemExit) and not error.code):
+            self._ledger.doubt(f"it ended early, with {type(error).__name__}")
+
+    @property
+    def reproducible(self) -> bool:
+        """Whether the run so far has the same bits on any machine. `report()` says why not."""
+        return not report.reasons(self._ledger)
 
     @property
     def served(self) -> dict[str, int]:
@@ -50,40 +74,16 @@ class Override:
         return dict(self._ledger.outside)
 
     @property
+    def refused(self) -> dict[tuple[str, str], int]:
+        return dict(self._ledger.refused)
+
+    @property
     def attention_by_hand(self) -> int:
         return self._ledger.attention_by_hand
 
     def report(self) -> str:
-        """The counts, as text."""
-        passed_on = {f"{name}: {why}": n for (name, why), n in self.passed_on.items()}
-        outside = {f"{k}: {name}": n for (k, name), n in self.outside.items() if k != RANDOM}
-        random = {name: n for (kind, name), n in self.outside.items() if kind == RANDOM}
-        lines = [
-            *_section("Served with reproducible bits", self.served),
-            *_section("Passed on to torch, outside the promise", passed_on),
-        ]
-        if self._ledger.audit:
-            lines += _section("Neither served nor known to be exact, outside the promise", outside)
-        else:
-            lines.append("Not audited: matmul, attention, softmax and the like may also have run.")
-        if random:
-            lines += _section("Random numbers, which are torch's and vary with the device", random)
-        if self.attention_by_hand:
-            lines.append(
-                f"Attention written by hand, as a softmax and a matmul: "
-                f"{_calls(self.attention_by_hand)}. Left padding moves its bits; "
-                "scaled_dot_product_attention keeps them."
-            )
-        return "\n".join([*lines, "Under the override, torch.compile runs its functions eagerly."])
-
-
-def _calls(count: int) -> str:
-    return f"{count:,} call{'s' * (count != 1)}"
-
-
-def _section(title: str, counts: dict[str, int]) -> list[str]:
-    rows = [f"{count:>12,}  {label}" for label, count in sorted(counts.items())]
-    return [f"{title}: {_calls(sum(counts.values()))}", *rows]
+        """The verdict, whether anything depends on the batch or on padding, and the counts."""
+        return report.report(self._ledger)
 
 
 def parse_groups(ops: str | Iterable[str]) -> frozenset[str]:
@@ -95,8 +95,29 @@ def parse_groups(ops: str | Iterable[str]) -> frozenset[str]:
     return frozenset(GROUPS if "all" in names else names)
 
 
+def _parse_allow(allow: str | Iterable[str]) -> frozenset[str]:
+    """A name with a library's namespace is not checked, since its operator may be defined later."""
+    names = allow.split(",") if isinstance(allow, str) else allow
+    names = list(names) if isinstance(names, Iterable) else [names]
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"allow must be names of operators, such as 'lgamma'; got {allow!r}")
+    known = {COMPILE, *map(stem, _private.operator_names())} if names else set()
+    for name in map(str.strip, names):
+        if "::" not in stem(name) and stem(name) not in known:
+            close = difflib.get_close_matches(name.removeprefix("torch."), known, 1)
+            hint = f"; did you mean {close[0]!r}?" if close else ""
+            raise ValueError(
+                f"allow takes operators as the report prints them, and {name!r} is not one{hint}"
+            )
+    return frozenset(stem(name.strip()) for name in names)
+
+
 def override(
-    *, ops: str | Iterable[str] = "reductions", strict: bool = False, audit: bool = False
+    *,
+    ops: str | Iterable[str] = "all",
+    strict: bool | None = None,
+    audit: bool = False,
+    allow: str | Iterable[str] = (),
 ) -> Override:
     """Run torch's own operators here, in every thread, until the handle is left or removed.
 
@@ -106,12 +127,15 @@ def override(
         ops: "all", or some of the groups reductions, elementwise, softmax, norms, scans, scatter,
             matmul, attention and collectives, as a list or with commas.
         strict: Raise `BackendError` for a call that would be passed on to torch. With all groups,
-            raise too for any floating operator that is neither served, exact nor random.
+            raise too for any floating operator that is neither served, exact nor random. False
+            warns once for each such operator. By default it is strict if all groups are chosen.
         audit: Also count the floating operators that are neither served nor known to be exact.
             It is always on with all groups.
+        allow: Operators that may run on torch's kernels, with no error or warning, named as the
+            report prints them: "linalg_eigh" or "mylib::myop". They still spoil the verdict.
     """
     check_torch()
-    return Override(strict, audit, ops)
+    return Override(strict, audit, ops, allow)
 
 
 def check_torch() -> None:

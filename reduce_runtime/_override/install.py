@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 
 from reduce_runtime import _private
-from reduce_runtime._override import audit, ledger, serving
+from reduce_runtime._override import audit, exact, serving, subnormals, watch
 from reduce_runtime._override.ledger import Ledger, active, thread
 from reduce_runtime._override.operators import BELOW_AUTOGRAD, EXPLICIT, IMPLICIT, Kernel, Operator
 from reduce_runtime._override.routes import BUILT_FROM_PARTS, find, routes_of
@@ -36,11 +37,15 @@ def begin(new: Ledger) -> Callable[[], None]:
 
     def end() -> None:
         with _lock:
+            if new in active:
+                subnormals.keep()
             _activate([other for other in active if other is not new])
 
     with _lock:
         try:
             _activate([*active, new])
+            subnormals.keep()
+            watch.look_at_this_thread()
         except BaseException:
             end()
             raise
@@ -53,6 +58,8 @@ def _activate(wanted: list[Ledger]) -> None:
     audited = any(one.audit for one in wanted)
     if wanted and not active:
         _run_compiled_code_eagerly(_shared)
+        watch.begin(_shared)
+        subnormals.begin(_shared)
     if (groups, audited) != _settings or not wanted:
         _chosen.close()
         _settings = groups, audited
@@ -69,19 +76,7 @@ def _activate(wanted: list[Ledger]) -> None:
 
 
 def _run_compiled_code_eagerly(undo: contextlib.ExitStack) -> None:
-    def on_compile(*arguments: Any) -> None:
-        """Reached only if the program has set a stance of its own since the override began."""
-        if not torch.compiler.is_exporting():
-            why = "the program turned it on again; compiled code uses its own order"
-            ledger.count_passed_on("torch.compile", why)
-
-    def stop_watching() -> None:
-        with contextlib.suppress(ValueError):  # torch.compiler.reset() has dropped it already
-            _private.compile_callbacks.remove_start_callback(on_compile)
-
     undo.enter_context(torch.compiler.set_stance("force_eager"))
-    _private.compile_callbacks.register_start_callback(on_compile)
-    undo.callback(stop_watching)
     undo.callback(_private.set_script_fuses, _private.script_fuses())
     _private.set_script_fuses(False)  # TorchScript's fused kernels would bypass us too
 
@@ -104,6 +99,9 @@ def _interceptor(groups: frozenset[str], audited: bool) -> Interceptor:
     from_parts = {name for group in groups for name in BUILT_FROM_PARTS.get(group, ())}
     devices = device_keys()
     above_autograd = [f"Autograd{device}" for device in devices]
+    # Only a thread itself can change its floating-point mode. One that is older than the override
+    # must do so at its first call, even of an operator that otherwise needs no kernel of ours.
+    guarded = exact.READS_VALUES if audited and len(sys._current_frames()) > 1 else frozenset()
 
     def kernels(operator: Operator) -> Iterator[tuple[str, Kernel]]:
         composite = operator.has_kernel(IMPLICIT)
@@ -140,7 +138,11 @@ def _interceptor(groups: frozenset[str], audited: bool) -> Interceptor:
             for key in (BELOW_AUTOGRAD, *above):
                 auditor = functools.partial(audit.auditor, operator, key != BELOW_AUTOGRAD)
                 layers.setdefault(key, []).append(auditor)
+        if operator.family in guarded:
+            layers.setdefault(BELOW_AUTOGRAD, []).append(subnormals.guard)
         for key, line in layers.items():
+            if operator.name in ("batch_norm", "native_batch_norm"):
+                line.insert(0, watch.batch_norm)
             kernel = torch_kernel = operator.torch_kernel(key)
             for make in reversed(line):
                 kernel = make(torch_kernel, kernel)

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import multiprocessing
+import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
+import torch
+
+from reduce_runtime._override.callers import caller
 from reduce_runtime._runtime.registry import BackendError
+from reduce_runtime._warn import warn
 
 GROUPS = (
     *("reductions", "elementwise", "softmax", "norms", "scans", "scatter"),
@@ -16,6 +22,11 @@ GROUPS = (
 )
 #: The kind of operator that a strict override lists, but allows.
 RANDOM = "random"
+#: It is counted and allowed as if it were an operator.
+COMPILE = "torch.compile"
+_CHILD_BYTES = 256
+#: torch starts with 64 bits from the system. A shorter seed was set before this import.
+SYSTEM_SEED = torch.initial_seed() if torch.initial_seed() >> 32 else None
 
 
 class Refused(BackendError):
@@ -33,14 +44,38 @@ class Ledger:
     groups: frozenset[str]
     strict: bool
     audit: bool
+    #: The operators that `allow` names, each as `stem` gives it.
+    allow: frozenset[str] = frozenset()
     served: defaultdict[str, int] = field(default_factory=_tally)
     passed_on: defaultdict[tuple[str, str], int] = field(default_factory=_tally)
     outside: defaultdict[tuple[str, str], int] = field(default_factory=_tally)
+    refused: defaultdict[tuple[str, str], int] = field(default_factory=_tally)
     attention_by_hand: int = 0
+    #: Operators that an `allow` let through, that were warned of, and whose random numbers vary.
+    allowed: set[str] = field(default_factory=set)
+    warned: set[str] = field(default_factory=set)
+    varying_draws: set[str] = field(default_factory=set)
+    #: Reasons for the report's two verdicts, in the order that they were first noted.
+    doubts: dict[str, None] = field(default_factory=dict)
+    batch_dependent: dict[str, None] = field(default_factory=dict)
+    #: Shared memory, where a child process leaves one reason against the verdict of process `pid`.
+    from_child: Any = field(default_factory=lambda: multiprocessing.RawArray("c", _CHILD_BYTES))
+    pid: int = field(default_factory=os.getpid)
+    #: Whether spawned processes get an override too, and the `from_child` of those that spawned us.
+    follows_spawn: bool = False
+    parents: list[Any] = field(default_factory=list)
 
     @property
-    def refuses_unknown(self) -> bool:
-        return self.strict and len(self.groups) == len(GROUPS)
+    def has_all_groups(self) -> bool:
+        return len(self.groups) == len(GROUPS)
+
+    def tell_parent(self, reason: str) -> None:
+        for memory in self.parents + [self.from_child] * (self.pid != os.getpid()):
+            memory.value = memory.value or reason.encode()[:_CHILD_BYTES]
+
+    def doubt(self, reason: str) -> None:
+        self.doubts[reason] = None
+        self.tell_parent(reason)
 
 
 class _Thread(threading.local):
@@ -59,21 +94,83 @@ thread = _Thread()
 active: list[Ledger] = []
 
 
-def is_strict() -> bool:
-    return any(ledger.strict for ledger in active)
+def stem(name: str) -> str:
+    """What an operator's overloads, its in-place form and its private `_` form have in common."""
+    namespace, _, name = name.rpartition("::")
+    name = name if name == COMPILE else name.partition(".")[0]
+    if namespace in ("", "aten", "c10d"):
+        return name.strip("_")
+    return f"{namespace}::{name.removesuffix('_')}"
+
+
+def _is_allowed(name: str) -> bool:
+    return any(ledger.allow and stem(name) in ledger.allow for ledger in active)
+
+
+def refuses(name: str, outside: bool = False) -> bool:
+    """An outside call is an error only if all groups were chosen. Any override may allow it."""
+    strict = any(one.strict and (one.has_all_groups or not outside) for one in active)
+    return strict and not _is_allowed(name)
+
+
+def refuse(name: str, why: str) -> NoReturn:
+    for ledger in active:
+        ledger.refused[name, why] += 1
+        ledger.tell_parent(f"the override refused {name}")
+    within, line = caller()
+    raise Refused(
+        f"a strict override cannot serve {name}: {why}. It was called at {line}"
+        f"{within and f', in {within}'}. To run it on torch's kernel, outside the promise, pass "
+        f'allow=["{stem(name)}"] (--allow {stem(name)}). To run all such calls, pass strict=False '
+        f"(--no-strict){' to each override in force' * (len(active) > 1)}."
+    )
+
+
+def _let_through(name: str, why: str, watching: list[Ledger], outside: bool) -> None:
+    """Warn once of each operator that a strict override would have refused."""
+    allowed, is_new = _is_allowed(name), False
+    for ledger in watching:
+        ledger.tell_parent(f"{name} ran on torch's kernels")
+        if allowed:
+            ledger.allowed.add(name)
+        elif (ledger.has_all_groups or not outside) and stem(name) not in ledger.warned:
+            ledger.warned.add(stem(name))
+            is_new = True
+    if is_new:
+        warn(f"{name} runs on torch's kernel, so its bits may differ on another machine: {why}")
 
 
 def count_passed_on(name: str, why: str) -> None:
-    if is_strict():
-        raise Refused(f"a strict override cannot serve {name}: {why}")
+    if refuses(name):
+        refuse(name, why)
     for ledger in active:
         ledger.passed_on[name, why] += 1
+    _let_through(name, why, active, outside=False)
 
 
-def count_outside(kind: str, name: str) -> None:
+def count_outside(kind: str, name: str, why: str = "", varies: bool = True) -> None:
+    """Random numbers always run, and spoil the verdict only if they vary between processors."""
+    if kind != RANDOM and refuses(name, outside=True):
+        refuse(name, why)
+    auditing = [ledger for ledger in active if ledger.audit]
+    for ledger in auditing:
+        ledger.outside[kind, name] += 1
+        if kind == RANDOM and varies:
+            ledger.varying_draws.add(name)
+            ledger.tell_parent(f"the random numbers of {name} vary with the machine")
+    if kind != RANDOM:
+        _let_through(name, why, auditing, outside=True)
+
+
+def doubt(reason: str) -> None:
+    """Spoil the verdict for something that is not one operator's fault."""
     for ledger in active:
-        if ledger.audit:
-            ledger.outside[kind, name] += 1
+        ledger.doubt(reason)
+
+
+def depends_on_batch(reason: str) -> None:
+    for ledger in active:
+        ledger.batch_dependent[reason] = None
 
 
 def with_serving(serving: bool, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

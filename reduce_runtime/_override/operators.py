@@ -122,8 +122,15 @@ class Operator:
                         kwargs[argument.name] = _copies(kwargs[argument.name])
             return kernel(keyset, *args, **kwargs)
 
+    def may_draw(self, args: Any) -> bool:
+        """Whether a call may draw random numbers. Attention does only for its dropout."""
+        if self.name == "scaled_dot_product_attention":
+            return any(args[4:5])
+        return torch.Tag.nondeterministic_seeded in self.tags
+
     def _keeping_random_state(self, args: Any) -> contextlib.AbstractContextManager[Any]:
-        if torch.Tag.nondeterministic_seeded not in self.tags:
+        # Restoring the generator would also take back what other threads have drawn meanwhile.
+        if not self.may_draw(args):
             return contextlib.nullcontext()
         device = device_of(args, {})
         devices = [] if device.type == "cpu" else [device]

@@ -9,10 +9,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import sys
-import traceback
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +18,7 @@ import torch
 
 from reduce_runtime import _private
 from reduce_runtime._override import audit, exact, install, rows, serving
+from reduce_runtime._override.callers import caller
 from reduce_runtime._override.ledger import GROUPS, RANDOM, thread, with_serving
 from reduce_runtime._override.operators import (
     BELOW_AUTOGRAD,
@@ -28,16 +27,15 @@ from reduce_runtime._override.operators import (
     Operator,
     tensors_in,
 )
-from reduce_runtime._override.routes import find, routes_of
+from reduce_runtime._override.routes import BUILT_FROM_PARTS, Route, find, routes_of
 
 #: How many calls of each operator and shape are rerun, and where their rows are taken from.
 _CALLS, _PLACES = 3, (0.0, 0.3, 0.5, 0.7, 1.0)
 #: These groups bring their own gradients, so torch's operators for them no longer run.
-_GRADIENTS = {"convolution": "matmul", "pooling": "matmul", "attention": "attention"}
-_LIBRARIES = tuple(
-    os.path.dirname(sys.modules[name].__file__ or "") + os.sep
-    for name in ("torch", "reduce_runtime")
-)
+_GRADIENTS = {
+    **dict.fromkeys(["convolution", "pooling", "matmul"], "matmul"),
+    **{"attention": "attention", "fused norm": "norms"},
+}
 
 
 @dataclass
@@ -56,6 +54,9 @@ class Probe:
         #: By operator and caller.
         self.findings: dict[tuple[str, str], Finding] = {}
         self.calls: Counter[Any] = Counter()
+        #: By operator and caller: what no group serves, and what draws random numbers.
+        self.unserved: set[tuple[str, str]] = set()
+        self.random: set[tuple[str, str]] = set()
         self._routes = routes_of(GROUPS)
         self._above_autograd = [f"Autograd{device}" for device in install.device_keys()]
         with contextlib.ExitStack() as undo:
@@ -63,39 +64,71 @@ class Probe:
             self.remove = undo.pop_all().close
 
     def _kernels(self, operator: Operator) -> Iterator[tuple[str, Kernel]]:
-        """Only aten's operators are rerun, since others may have effects that cannot be seen."""
-        if operator.namespace != "aten" or audit.is_always_exact(operator):
+        from_parts = any(operator.family in names for names in BUILT_FROM_PARTS.values())
+        if audit.is_always_exact(operator):
             return
         routes = dict(find(self._routes, operator))
         keys = [BELOW_AUTOGRAD]
         if operator.has_kernel(IMPLICIT) and any(r.above_autograd for r in routes.values()):
             keys += self._above_autograd
-        elif audit.only_calls_others(operator):
+        elif audit.only_calls_others(operator) or (from_parts and not routes):
             return
+        elif operator.has_kernel(IMPLICIT):  # an extension's, which autograd would take apart
+            keys += self._above_autograd
         for key in keys:
-            yield key, self._watcher(operator, next(iter(routes), None), operator.torch_kernel(key))
+            yield key, self._watcher(operator, routes, operator.torch_kernel(key))
 
-    def _watcher(self, operator: Operator, group: str | None, torch_kernel: Kernel) -> Kernel:
+    def _watcher(
+        self, operator: Operator, routes: dict[str, Route], torch_kernel: Kernel
+    ) -> Kernel:
         is_exact = exact.SOMETIMES.get(operator.family)
+        #: Kinds of call that the operator's routes do not take, such as a convolution in 3 dims.
+        declined: set[Any] = set()
 
         def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
             if thread.serving or thread.audited or (is_exact and is_exact(*args, **kwargs)):
                 return torch_kernel(keyset, *args, **kwargs)
-            with _private.DisableTorchFunction():
-                kind = serving.describe((*args, *kwargs.items()))
-                if kind and self.calls[operator, kind] < _CALLS and _can_rerun(operator, args):
-                    self.calls[operator, kind] += 1
-                    rerun = functools.partial(operator.rehearse, torch_kernel, keyset)
-                    # A wrong call raises below, as it would without the probe.
-                    with torch.no_grad(), contextlib.suppress(*serving.DECLINING):
-                        with_serving(True, self._examine, operator, group, rerun, args, kwargs)
             thread.audited = True
             try:
-                return torch_kernel(keyset, *args, **kwargs)
+                with _private.DisableTorchFunction():
+                    group = watch(keyset, args, kwargs)
+                result = torch_kernel(keyset, *args, **kwargs)
             finally:
                 thread.audited = False
+            with _private.DisableTorchFunction():
+                if any(x.is_meta for x in tensors_in(result)):
+                    return result
+                if _draws(operator, args):
+                    self.random.add((operator.label, _caller()))
+                elif not group and audit.has_floats(args, result):
+                    self.unserved.add((operator.label, _caller()))
+            return result
+
+        def watch(keyset: Any, args: Any, kwargs: dict[str, Any]) -> str | None:
+            """Rerun the call if it is among the first of its kind, and tell the group for it."""
+            kind = serving.describe((*args, *kwargs.items()))
+            reruns = kind and self.calls[operator, kind] < _CALLS and _can_rerun(operator, args)
+            if reruns and routes and not self.calls[operator, kind]:
+                takes = functools.partial(_is_served, operator, routes.values())
+                if not with_serving(True, operator.rehearse, takes, keyset, args, kwargs):
+                    declined.add(kind)
+            group = None if kind in declined else next(iter(routes), self._group_of(operator))
+            if reruns:
+                self.calls[operator, kind] += 1
+                rerun = functools.partial(operator.rehearse, torch_kernel, keyset)
+                # A wrong call raises later, as it would without the probe.
+                with torch.no_grad(), contextlib.suppress(*serving.DECLINING):
+                    with_serving(True, self._examine, operator, group, rerun, args, kwargs)
+            return group
 
         return kernel
+
+    def _group_of(self, operator: Operator) -> str | None:
+        """For one of torch's gradients, the group that serves the call that it belongs to."""
+        forward, backward, _ = operator.name.partition("_backward")
+        if not backward or any(name.startswith(forward) for name, _ in list(self.unserved)):
+            return None
+        return _GRADIENTS.get(audit.kind_of(operator))
 
     def _examine(
         self, operator: Operator, group: str | None, rerun: Any, args: Any, kwargs: dict[str, Any]
@@ -103,9 +136,7 @@ class Probe:
         def compare(cause: str, results: Any, others: Any) -> None:
             for x, y in zip(tensors_in(results), tensors_in(others), strict=False):
                 if x.shape == y.shape and (moved := (x != y) & ((x == x) | (y == y))).any():
-                    gradient = "backward" in operator.name and audit.kind_of(operator)
-                    new = Finding(group or _GRADIENTS.get(gradient or ""))
-                    finding = self.findings.setdefault((operator.label, _caller()), new)
+                    finding = self.findings.setdefault((operator.label, _caller()), Finding(group))
                     finding.causes.add(cause)
                     wide = torch.promote_types(x.dtype, torch.float32)
                     difference = (x[moved].to(wide) - y[moved].to(wide)).abs().max().item()
@@ -127,46 +158,62 @@ class Probe:
                     compare("batch", cut[1], rerun(cut[0], kwargs))
 
     def report(self) -> str:
+        lines = self._moved()
+        for title, found in (
+            ("No group serves these, so a strict run needs --allow for each:", self.unserved),
+            ("These draw random numbers, which are torch's and vary with the device:", self.random),
+        ):
+            lines += [title] * bool(found)
+            lines += [f"    {name}, called by {called_by}" for name, called_by in sorted(found)]
+        return "\n".join(lines)
+
+    def _moved(self) -> list[str]:
         lines = [
             f"Reran {self.calls.total():,} of torch's calls on other thread counts and on single "
             "rows."
         ]
         if not self.findings:
-            return f"{lines[0]} No bits moved here; they still may on another device."
+            return [f"{lines[0]} No bits moved here; they still may on another device."]
         table = [("operator", "moved with", "by up to", "of its largest", "--ops", "called by")]
-        for (name, caller), found in sorted(self.findings.items()):
+        for (name, called_by), found in sorted(self.findings.items()):
             sizes = f"{found.difference:.1e}", f"{found.share:.1e}"
             table.append(
-                (name, ", ".join(sorted(found.causes)), *sizes, found.group or "none", caller)
+                (name, ", ".join(sorted(found.causes)), *sizes, found.group or "none", called_by)
             )
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
         needed = {finding.group for finding in self.findings.values()}
         if needed - {None}:
             lines.append(f"To hold these bits: --ops {','.join(g for g in GROUPS if g in needed)}")
-        if None in needed:
-            lines.append("No group serves the operators marked none.")
-        return "\n".join([*lines, "Other operators may still move on another device."])
+        return [*lines, "Other operators may still move on another device."]
+
+
+def _is_served(
+    operator: Operator, routes: Iterable[Route], keyset: Any, /, *args: Any, **kwargs: Any
+) -> bool:
+    kwargs = {name: x for name, x in kwargs.items() if name not in operator.outs}
+    for route in routes:
+        with contextlib.suppress(*serving.DECLINING):
+            if route.leaves is not None and route.leaves(*args, **kwargs):
+                return True
+            serve = route.serve(*args, **kwargs) if route.prepares else route.serve
+            if serve(*args, **kwargs) is not NotImplemented:
+                return True
+    return False
+
+
+def _draws(operator: Operator, args: Any) -> bool:
+    is_attention = operator.name == "scaled_dot_product_attention"
+    return operator.may_draw(args) if is_attention else audit.kind_of(operator) == RANDOM
 
 
 def _can_rerun(operator: Operator, args: Any) -> bool:
-    if _private.dispatch_modes() or _private.transforms_active() or not audit.has_floats(args):
+    """Only aten's operators are rerun, since others may have effects that cannot be seen."""
+    if operator.namespace != "aten" or _private.dispatch_modes() or _private.transforms_active():
         return False
-    if operator.family == "scaled_dot_product_attention":
-        return not any(args[4:5])  # without dropout
-    seeded = torch.Tag.nondeterministic_seeded in operator.tags
-    return not seeded and audit.kind_of(operator) != RANDOM
+    return audit.has_floats(args) and not (operator.may_draw(args) or _draws(operator, args))
 
 
 def _caller() -> str:
-    """The innermost module and the innermost line outside torch."""
-    module = line = ""
-    for frame, number in traceback.walk_stack(sys._getframe()):
-        file = frame.f_code.co_filename
-        if not module and frame.f_code.co_name == "forward":
-            module = f"{type(frame.f_locals.get('self')).__name__}, "
-        if not file.startswith(_LIBRARIES):
-            line = f"{os.path.basename(file)}:{number}"
-            break
-    node = _private.autograd_node()
-    return f"{node.name()}, {line}".rstrip(", ") if node else module + line
+    within, line = caller()
+    return f"{within}, {os.path.basename(line)}".removeprefix(", ")

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 import sys
+from bisect import bisect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,7 +16,7 @@ from torch.overrides import has_torch_function, has_torch_function_unary
 
 from reduce_runtime import _private
 from reduce_runtime._compiler.specialize import as_list
-from reduce_runtime._override import ledger
+from reduce_runtime._override import ledger, subnormals, watch
 from reduce_runtime._override.ledger import active, thread
 from reduce_runtime._override.operators import IMPLICIT, Kernel, Operator, device_of, tensors_in
 from reduce_runtime._override.routes.route import Check, Route
@@ -25,7 +27,16 @@ DECLINING = (RuntimeError, TypeError, ValueError, IndexError)
 _PROPAGATING = (ledger.Refused, getattr(torch.distributed, "DistError", ledger.Refused))
 #: How many kinds of call one kernel remembers having compared with torch's.
 _REMEMBERED = 4096
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _COMMONEST = ("aten::sum.dim_IntList", "aten::mean.dim")
+#: torch checks a float argument against 0, 1 and each dtype's range. So a kind of call holds only
+#: where a float lies among these, and a learning rate that is new at each step makes no new kind.
+_LIMITS = sorted(
+    limit
+    for size in (0.0, 1.0, *(torch.finfo(x).max for x in _FLOATS))
+    for x in (-size, size)
+    for limit in (x, math.nextafter(x, math.inf))
+)
 _PARTIAL = "each rank holds a partial result, so the bits depend on the number of ranks"
 
 #: For each kernel and each kind of call, the function that serves it. It outlives an override.
@@ -54,17 +65,22 @@ def server(
     """
     label, counted, leaves = operator.label, route.counted, route.leaves
     by_dtype = route.check is Check.DTYPE and not above_autograd
+    # Any other call that `leaves` is exact, and needs no audit.
+    left_to = otherwise if above_autograd or not counted else torch_kernel
     prepared = known.setdefault((operator.qualified, route.serve, above_autograd), {})
     set_grad_enabled = _private.set_grad_enabled
+    dispatch_modes, saved_tensors_hooks = _private.dispatch_modes, _private.saved_tensors_hooks
 
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
         if thread.serving:
             return torch_kernel(keyset, *args, **kwargs)
+        if not subnormals.thread.tiny:
+            subnormals.keep()
         if has_torch_function(args):
             with _private.DisableTorchFunction():
                 return kernel(keyset, *args, **kwargs)
         if leaves is not None and leaves(*args, **kwargs):
-            return (otherwise if above_autograd else torch_kernel)(keyset, *args, **kwargs)
+            return left_to(keyset, *args, **kwargs)
         # Below autograd the call is recorded already.
         paused = not above_autograd and is_grad_enabled()
         thread.serving = True
@@ -75,10 +91,12 @@ def server(
                 kind: Any = args[0].dtype, args[0].ndim
             else:
                 kind = describe(args) if not kwargs else describe((*args, *kwargs.items()))
-            if function := prepared.get(kind):
-                result = function(*args, **kwargs)
+            function = prepared.get(kind) or functools.partial(serve_first, kind, keyset)
+            if above_autograd and (dispatch_modes() or saved_tensors_hooks(False)):
+                with watch.program_code_within():
+                    result = function(*args, **kwargs)
             else:
-                result = serve_first(kind, keyset, args, kwargs)
+                result = function(*args, **kwargs)
         except _PROPAGATING:
             raise
         except DECLINING as error:
@@ -99,7 +117,7 @@ def server(
                 thread.on_shards.append(label)
         return result
 
-    def serve_first(kind: Any, keyset: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def serve_first(kind: Any, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
         device = device_of(args, kwargs).type
         if device == "meta":
             return NotImplemented
@@ -207,7 +225,7 @@ def _pass_on(
 ) -> Any:
     """torch goes first, so a call that is simply wrong gets torch's own error."""
     result = None
-    if not ledger.is_strict():
+    if not ledger.refuses(operator.label):
         result = ledger.with_serving(True, kernel, keyset, *args, **kwargs)
     elif operator.namespace == "aten":
         ledger.with_serving(True, operator.rehearse, kernel, keyset, args, kwargs)
@@ -222,7 +240,7 @@ def describe(values: Any) -> tuple[Any, ...] | None:
         for x in values:
             what = type(x)
             if what is float:
-                kind.append(float)  # a learning rate may be new at each step
+                kind += float, x == x and bisect(_LIMITS, x)
             elif what is list or what is tuple:
                 kind.append(describe(x) if x else ())
                 if kind[-1] is None:

@@ -21,7 +21,7 @@ COMMANDS = {
     "compare": "compare conformance reports",
     "bench": "time reductions beside torch and NumPy",
     "gpu-check": "check bits, streams, graphs and speed on a CUDA GPU",
-    "run": "run a Python program with torch's reductions overridden",
+    "run": "run a Python program with the same bits on any machine",
 }
 
 

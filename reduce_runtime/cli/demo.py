@@ -55,9 +55,9 @@ def _show_model() -> bool:
     print("\nA tiny transformer in plain torch, and its log-probs for the same 40 tokens.")
     print("Shown: the bits of the first, and how many of the 40 differ from the top line.\n")
     stock = log_probs(model, text)
-    with rr.override(ops="all", strict=True):
+    with rr.override():
         ours = log_probs(model, text)
-    return _compare({"torch": stock, 'rr.override(ops="all")': ours})
+    return _compare({"torch": stock, "rr.override()": ours})
 
 
 def _compare(columns: dict[str, dict[str, torch.Tensor]]) -> bool:

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import argparse
 import atexit
+import contextlib
 import importlib.util
-import multiprocessing
+import multiprocessing.spawn
 import os
+import pkgutil
 import runpy
 import sys
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
 import reduce_runtime
+from reduce_runtime._override import watch
 from reduce_runtime._override.handle import check_torch
 from reduce_runtime._override.ledger import GROUPS
 from reduce_runtime.cli import UsageError
@@ -20,18 +24,28 @@ from reduce_runtime.cli import UsageError
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
-        "%(prog)s [--ops GROUPS] [--strict] [--audit] [--probe] (SCRIPT | -m MODULE) [ARGUMENT ...]"
+        "%(prog)s [--ops GROUPS] [--strict | --no-strict] [--allow OPERATOR]... [--audit] "
+        "[--probe] (SCRIPT | -m MODULE) [ARGUMENT ...]"
     )
     parser.add_argument(
-        "--ops",
-        metavar="GROUPS",
-        help=f"all, or some of {','.join(GROUPS)} (default: reductions)",
+        "--ops", metavar="GROUPS", help=f"all, which is the default, or some of {','.join(GROUPS)}"
     )
     parser.add_argument(
-        "--strict", action="store_true", help="raise where a call would be passed on to torch"
+        "--strict",
+        action=argparse.BooleanOptionalAction,
+        help="raise for a call outside the promise, or only warn (default: strict with all groups)",
     )
     parser.add_argument(
-        "--audit", action="store_true", help="also list operators that are not served or exact"
+        "--allow",
+        action="append",
+        metavar="OPERATOR",
+        help="let this operator run on torch's kernel; name it as the report does",
+    )
+    parser.add_argument(
+        "--audit",
+        action="store_true",
+        default=None,
+        help="also list operators that are not served or exact",
     )
     parser.add_argument(
         "--probe",
@@ -47,28 +61,39 @@ def run(arguments: argparse.Namespace) -> int:
     argv = arguments.program[arguments.program[:1] == ["--"] :]
     if not argv:
         raise UsageError("give a script, or -m and a module")
-    if arguments.probe and (arguments.ops is not None or arguments.strict or arguments.audit):
-        raise UsageError("--probe runs torch's own kernels; leave out --ops, --strict and --audit")
+    given = {name: getattr(arguments, name) for name in ("ops", "strict", "allow", "audit")}
+    options = {name: value for name, value in given.items() if value is not None}
+    if arguments.probe and options:
+        raise UsageError(f"--probe runs torch's own kernels; leave out --{', --'.join(options)}")
+    if "allow" in options:
+        options["allow"] = ",".join(options["allow"])
     target = argv[0]
     if not arguments.module and not os.path.exists(target):
         raise UsageError(f"cannot open the script {target!r}: no such file")
+    # As for python, a folder or a zip file is a place to import `__main__` from.
+    finder = None if arguments.module else pkgutil.get_importer(os.path.abspath(target))
+    if finder is not None and finder.find_spec("__main__") is None:
+        raise UsageError(f"cannot run {target!r}: it is a folder or archive with no __main__.py")
     sys.argv = argv
     folder = os.getcwd() if arguments.module else os.path.dirname(os.path.realpath(target))
+    folder = folder if finder is None else os.path.abspath(target)
     if not getattr(sys.flags, "safe_path", sys.flags.isolated):
         sys.path[0] = folder
     if arguments.module and not _is_module(target):
         raise UsageError(f"there is no module named {target!r}")
     try:
-        ops = "reductions" if arguments.ops is None else arguments.ops
-        options = {"ops": ops, "strict": arguments.strict, "audit": arguments.audit}
-        _Session(None if arguments.probe else options)
+        session = _Session(None if arguments.probe else options)
     except (RuntimeError, ValueError) as error:
         raise UsageError(error) from None
     sys.excepthook = _show_exception
-    if arguments.module:
-        runpy.run_module(target, run_name="__main__", alter_sys=True)
-    else:
-        runpy.run_path(os.path.abspath(target), run_name="__main__")
+    try:
+        if arguments.module:
+            runpy.run_module(target, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(os.path.abspath(target), run_name="__main__")
+    except BaseException as error:
+        session.note_ending(error)
+        raise
     return 0
 
 
@@ -105,24 +130,43 @@ def _probe() -> Any:
 class _Session:
     """The override of one process, or without options its probe, from now until it exits."""
 
-    def __init__(self, options: dict[str, Any] | None, spawned: bool = False) -> None:
-        self.options, self.spawned, self.pid = options, spawned, os.getpid()
+    def __init__(self, options: dict[str, Any] | None, parents: list[Any] | None = None) -> None:
+        self.options, self.spawned, self.pid = options, parents is not None, os.getpid()
         self.handle: Any = _probe() if options is None else reduce_runtime.override(**options)
+        self.parents = parents or []
+        if options is not None:
+            ledger = self.handle._ledger
+            ledger.follows_spawn, ledger.parents = True, self.parents
+            self.parents = [*self.parents, ledger.from_child]
         # At exit, so that the program's threads and its own exit handlers are covered too.
         atexit.register(self.report)
-        # multiprocessing pickles this for each process that it spawns, which so gets a session.
-        multiprocessing.current_process()._config[__name__] = self  # type: ignore[attr-defined]
+        for_good = contextlib.ExitStack()
+        watch.wrap(for_good, multiprocessing.spawn, "get_preparation_data", self._pass_down)
+        watch.wrap(for_good, multiprocessing.process.BaseProcess, "_bootstrap", self._run_child)
+
+    def _pass_down(self, preparation_data: Callable[..., Any], name: str) -> dict[str, Any]:
+        """A spawned process unpickles this, and so has a session before it imports the script."""
+        return {**preparation_data(name), __name__: self}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Session, (self.options, True)
+        return _Session, (self.options, self.parents)
+
+    def _run_child(self, bootstrap: Callable[..., int], *args: Any, **kwargs: Any) -> int:
+        status = bootstrap(*args, **kwargs)
+        self.note_ending(SystemExit(status))
+        return status
+
+    def note_ending(self, error: BaseException) -> None:
+        if self.options is not None:
+            self.handle._note_ending(error)
 
     def report(self) -> None:
         handle = self.handle
         handle.remove()
         if self.options is None:
-            idle = not handle.calls
+            idle = not (handle.calls or handle.unserved or handle.random)
         else:
-            idle = not (handle.served or handle.passed_on or handle.outside)
+            idle = not (handle.served or handle.passed_on or handle.outside or handle.refused)
         if os.getpid() != self.pid or (self.spawned and idle):
             return
         title = "reduce-runtime run"

@@ -15,7 +15,7 @@ _numbers = itertools.count()
 
 
 def listed(call, **options):
-    with rr.override(audit=True, **options) as handle:
+    with rr.override(ops="reductions", audit=True, **options) as handle:
         call()
     return {name for _, name in handle.outside}
 
@@ -52,7 +52,7 @@ def test_what_varies_with_the_device_is_listed():
         "_index_put_impl_": lambda: X.index_put((count,), X[0], accumulate=True),
     }
     expected = {name: call() for name, call in calls.items() if name not in ("randn", "lerp_")}
-    with rr.override(audit=True) as handle:
+    with rr.override(ops="reductions", audit=True) as handle:
         for name, call in calls.items():
             before, result = handle.outside, call()
             assert {name for _, name in handle.outside.keys() - before} == {name}
@@ -86,7 +86,7 @@ def test_a_number_keeps_its_promotion_on_the_way_back_to_torch():
         lambda: 5 % X,
         lambda: X * 1j,
     ]
-    with rr.override(audit=True):
+    with rr.override(ops="reductions", audit=True):
         results = [call() for call in calls]
     for call, result in zip(calls, results, strict=True):
         assert_same_bits(result, call())
@@ -133,7 +133,7 @@ def test_a_composite_with_a_device_kernel_is_served_or_counted(library, name, ke
 
     if not late:
         library("aten", "IMPL").impl(name, kernel, key)
-    with rr.override(strict=True, audit=True) as handle:
+    with rr.override(ops="reductions", strict=True, audit=True) as handle:
         if late:
             library("aten", "IMPL").impl(name, kernel, key)
         COMPOSITES[name]()
@@ -152,7 +152,7 @@ def test_the_fused_loss_of_torch_musa_ends_in_our_mean(library):
     )
     aten.impl(name, lambda x, y, weight=None, how=1, *_: x[:, 0] if how == 0 else x[0, 0], "CPU")
     target = torch.tensor([0, -100] * 4)
-    with rr.override(audit=True) as handle:
+    with rr.override(ops="reductions", audit=True) as handle:
         loss = getattr(torch.ops.aten, name)(X, target)
     assert_same_bits(loss, rr.mean(X[::2, 0]))
     assert handle.served == {name: 1} and handle.outside == {("softmax", name): 1}
@@ -161,7 +161,7 @@ def test_the_fused_loss_of_torch_musa_ends_in_our_mean(library):
 @pytest.mark.parametrize("weight", [None, torch.ones(2).half()])
 def test_a_count_of_targets_is_not_held_in_16_bits(weight):
     logits = torch.zeros(65536, 2, dtype=torch.float16, requires_grad=True)
-    with rr.override(strict=True):
+    with rr.override(ops="reductions", strict=True):
         F.cross_entropy(logits, torch.zeros(65536, dtype=torch.long), weight).backward()
     assert (logits.grad.abs() == 2.0**-17).all()
 

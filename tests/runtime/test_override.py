@@ -12,7 +12,11 @@ from torch.testing import assert_close
 import reduce_runtime as rr
 from helpers import assert_same_bits, needs_override, values
 
-pytestmark = [needs_override, pytest.mark.usefixtures("on_the_reference")]
+pytestmark = [
+    needs_override,
+    pytest.mark.usefixtures("on_the_reference"),
+    pytest.mark.filterwarnings("ignore:.* runs on torch's kernel"),
+]
 
 B = 2.0**24
 #: Its sum is 4 in our order, and not in torch's.
@@ -81,7 +85,7 @@ def test_each_spelling_gives_its_functions_bits(dtype, mode):
     if dtype == torch.bfloat16 and torch.__version__ < "2.13":
         names.remove("trace")  # torch refuses it, so the override does too
     expected = {name: SPELLINGS[name][1](x) for name in names}
-    with rr.override(strict=True) as handle, mode():
+    with rr.override(ops="reductions", strict=True) as handle, mode():
         for name in names:
             before = sum(handle.served.values())
             actual = SPELLINGS[name][0](x)
@@ -92,7 +96,7 @@ def test_each_spelling_gives_its_functions_bits(dtype, mode):
 def test_out_forms():
     x = values((37, 131))
     expected = {name: ours(x) for name, (_, ours) in WITH_OUT.items()}
-    with rr.override(strict=True) as handle:
+    with rr.override(ops="reductions", strict=True) as handle:
         for name, want in expected.items():
             before = sum(handle.served.values())
             single = isinstance(want, torch.Tensor)
@@ -112,14 +116,14 @@ def test_gradients_agree_with_stock_torch():
                 yield name, torch.autograd.grad(result.sum(), x)[0]
 
     expected = dict(gradients())
-    with rr.override(strict=True):
+    with rr.override(ops="reductions", strict=True):
         assert_close(dict(gradients()), expected)
 
 
 def test_a_complex_infinity_norm_keeps_its_gradient():
     x = values((300, 3), torch.complex64).requires_grad_()
     (expected,) = torch.autograd.grad(x.norm(torch.inf, 1), x, torch.ones(300))
-    with rr.override() as handle:
+    with rr.override(ops="reductions") as handle:
         (actual,) = torch.autograd.grad(x.norm(torch.inf, 1), x, torch.ones(300))
     assert_close(actual, expected)
     assert [name for name, _ in handle.passed_on] == ["linalg_vector_norm"]
@@ -127,7 +131,7 @@ def test_a_complex_infinity_norm_keeps_its_gradient():
 
 def test_the_sum_for_a_broadcast_is_ours():
     bias, g = torch.zeros(131, requires_grad=True), values((300, 131))
-    with rr.override(strict=True):
+    with rr.override(ops="reductions", strict=True):
         (torch.zeros(300, 131) + bias).backward(g)
     assert_same_bits(bias.grad, rr.sum(g, 0))
 
@@ -136,7 +140,7 @@ def test_vmap_keeps_the_bits():
     x = values((3, 37, 131), torch.bfloat16)
     for name in ("sum", "var", "nanmean", "x.norm", "logsumexp", "dot", "vecdot"):
         theirs, ours = SPELLINGS[name]
-        with rr.override(strict=True):
+        with rr.override(ops="reductions", strict=True):
             actual = torch.vmap(theirs)(x)
         assert_same_bits(actual, torch.stack([ours(sample) for sample in x]), name)
 
@@ -145,7 +149,7 @@ def test_a_subclass_is_served():
     class Tagged(torch.Tensor):
         pass
 
-    with rr.override(strict=True):
+    with rr.override(ops="reductions", strict=True):
         total = WITNESS.as_subclass(Tagged).sum()
     assert type(total) is Tagged and total == 4
 
@@ -177,7 +181,7 @@ def losses():
 def test_a_loss_ends_in_our_sum_or_mean(reduction):
     for loss in losses():
         each, stock = loss(reduction="none"), loss(reduction=reduction)
-        with rr.override(strict=True):
+        with rr.override(ops="reductions", strict=True):
             assert_same_bits(loss(reduction="none"), each)
             actual = loss(reduction=reduction)
         assert_same_bits(actual, getattr(rr, reduction)(each), loss.func.__name__)
@@ -196,7 +200,7 @@ def test_ignored_targets_do_not_move_a_loss(weight, reduction):
         return total, *torch.autograd.grad(total, x)
 
     stock = loss(3, 4)
-    with rr.override(strict=True):
+    with rr.override(ops="reductions", strict=True):
         first, *others = (loss(*padding) for padding in [(0, 0), (1, 0), (7, 2), (30, 99)])
         x = scores.clone().requires_grad_()
         padded = F.pad(x, (0, 0, 7, 0))[None], F.pad(targets, (7, 0), value=-100)[None]
@@ -214,20 +218,20 @@ def test_gradient_clipping(foreach):
     parameters = [torch.nn.Parameter(torch.zeros(47, 61).T) for _ in grads]
     for parameter, grad in zip(parameters, grads, strict=True):
         parameter.grad = grad.T.contiguous().T
-    with rr.override(strict=True):
+    with rr.override(ops="reductions", strict=True):
         norm = torch.nn.utils.clip_grad_norm_(parameters, 1.0, foreach=foreach)
     assert_same_bits(norm, rr.vector_norm(torch.stack([rr.vector_norm(g) for g in grads])))
 
 
 def test_what_is_not_served_goes_to_torch_and_is_counted():
     sparse = torch.eye(3).to_sparse()
-    with rr.override() as handle:
+    with rr.override(ops="reductions") as handle:
         assert sparse.sum() == 3
         WITNESS.sum(), WITNESS.sum(0), WITNESS.mean()
     assert handle.served == {"sum": 2, "mean": 1}
     (((name, why), count),) = handle.passed_on.items()
     assert (name, count) == ("sum", 1) and "sparse" in why
-    assert f"1  sum: {why}" in handle.report() and "Not audited" in handle.report()
+    assert f"1  sum: {why}" in handle.report() and "not audited" in handle.report()
 
 
 def test_a_device_with_no_backend_is_counted(monkeypatch):
@@ -237,7 +241,7 @@ def test_a_device_with_no_backend_is_counted(monkeypatch):
     monkeypatch.setattr(install, "device_keys", lambda: ["CPU", "CUDA", "MPS", "PrivateUse1"])
     monkeypatch.setattr(serving, "known", {})
     monkeypatch.setattr(serving, "backend_for", lambda device: None)
-    with rr.override(audit=True) as handle:
+    with rr.override(ops="reductions", audit=True) as handle:
         total = contextvars.Context().run(WITNESS.sum)  # outside use_backend
     assert total == WITNESS.sum()
     assert handle.passed_on == {("sum", "no backend serves cpu tensors"): 1}
@@ -247,10 +251,13 @@ def test_strict_raises_and_leaves_out_alone(monkeypatch):
     (reference,) = (backend for backend in rr.backends() if backend.name == "reference")
     monkeypatch.setattr(reference, "dtypes", {torch.float32})
     x, out = torch.ones(3, 1234, dtype=torch.float64), torch.zeros(3, dtype=torch.float64)
-    with rr.override(strict=True), pytest.raises(rr.BackendError, match=r"no torch\.float64"):
+    with (
+        rr.override(ops="reductions", strict=True),
+        pytest.raises(rr.BackendError, match=r"no torch\.float64"),
+    ):
         torch.sum(x, 1, out=out)
     assert not out.any()
-    with rr.override() as handle:
+    with rr.override(ops="reductions") as handle:
         torch.sum(x, 1, out=out)
     assert out.tolist() == [1234] * 3 and len(handle.passed_on) == 1
 
@@ -270,7 +277,10 @@ def test_a_wrong_call_gets_torchs_own_error(strict):
     for call in wrong:
         with pytest.raises((RuntimeError, IndexError)) as stock:
             call()
-        with rr.override(strict=strict) as handle, pytest.raises(stock.type) as ours:
+        with (
+            rr.override(ops="reductions", strict=strict) as handle,
+            pytest.raises(stock.type) as ours,
+        ):
             call()
         assert str(ours.value) == str(stock.value) and not handle.passed_on
 
@@ -285,9 +295,9 @@ def test_audit_lists_what_is_not_ours():
         y[torch.tensor([0])] = 1.0
         return y, *torch.autograd.grad(y.sum(), x)
 
-    with rr.override() as plain:
+    with rr.override(ops="reductions") as plain:
         expected = program()
-        with rr.override(audit=True) as handle:
+        with rr.override(ops="reductions", audit=True) as handle:
             assert_same_bits(program(), expected)
     kinds = {"matmul", "attention", "convolution", "fused norm", "softmax", "cumsum", "scatter"}
     assert {kind for kind, _ in handle.outside} == kinds and not plain.outside
@@ -295,9 +305,9 @@ def test_audit_lists_what_is_not_ours():
 
 
 def test_overrides_nest_and_end_in_any_order():
-    outer = rr.override()
+    outer = rr.override(ops="reductions")
     try:
-        with rr.override() as inner:
+        with rr.override(ops="reductions") as inner:
             WITNESS.sum()
             outer.remove()
             assert WITNESS.sum().item() == 4
@@ -316,9 +326,9 @@ def test_it_is_undone_completely():
             if name.startswith(("aten", "c10d"))
         }
 
-    rr.override().remove()  # its imports register kernels of their own
+    rr.override(ops="reductions").remove()  # its imports register kernels of their own
     before = tables()
-    with pytest.raises(KeyError), rr.override(audit=True):
+    with pytest.raises(KeyError), rr.override(ops="reductions", audit=True):
         assert tables() != before
         raise KeyError
     assert tables() == before
@@ -326,7 +336,7 @@ def test_it_is_undone_completely():
 
 def test_other_threads_are_covered():
     totals = []
-    with rr.override():
+    with rr.override(ops="reductions"):
         thread = threading.Thread(target=lambda: totals.append(WITNESS.sum()))
         thread.start()
         thread.join()
@@ -337,7 +347,7 @@ def test_a_backend_that_uses_torchs_reductions_does_not_recurse(monkeypatch):
     (reference,) = (backend for backend in rr.backends() if backend.name == "reference")
     prepare, seen = reference.prepare, []
     monkeypatch.setattr(reference, "prepare", lambda it: seen.append(WITNESS.sum()) or prepare(it))
-    with rr.override() as handle:
+    with rr.override(ops="reductions") as handle:
         torch.ones(4321).sum()
     assert handle.served == {"sum": 1} and seen == [WITNESS.sum()]
 
@@ -353,17 +363,25 @@ def test_compiled_functions_run_eagerly_meanwhile():
     torch.compiler.reset()
     earlier = torch.compile(lambda x: x.sum(), backend=bypassing, fullgraph=True)
     assert earlier(WITNESS) > 100
-    with rr.override(strict=True):
+    with rr.override(ops="reductions", strict=True):
         assert earlier(WITNESS) == 4
         assert torch.compile(lambda x: x.sum(0), backend=bypassing, fullgraph=True)(WITNESS) == 4
     assert earlier(WITNESS) > 100 and len(graphs) == 1
 
 
-def test_a_program_that_turns_the_compiler_back_on_is_reported():
+@pytest.mark.parametrize("compiled_earlier", [False, True])
+def test_a_program_that_turns_the_compiler_back_on_is_reported(compiled_earlier):
     torch.compiler.reset()
-    with rr.override() as handle, torch.compiler.set_stance("default"):
-        torch.compile(lambda x: x.sum(), backend="eager")(WITNESS)
+    function = torch.compile(lambda x: x.sum(), backend="eager")
+    if compiled_earlier:
+        function(WITNESS)
+    with rr.override(ops="reductions") as handle, torch.compiler.set_stance("default"):
+        function(WITNESS)
     assert [name for name, _ in handle.passed_on] == ["torch.compile"]
+    with rr.override(ops="reductions", strict=True), torch.compiler.set_stance("default"):
+        with pytest.raises(rr.BackendError, match=r"torch\.compile"):
+            function(WITNESS)
+        assert WITNESS.sum() == 4
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -375,7 +393,7 @@ def test_export_works_meanwhile(strict):
         def forward(self, x):
             return x.sum(), torch.linalg.vecdot(x, torch.ones_like(x))
 
-    with rr.override(strict=True):
+    with rr.override(ops="reductions", strict=True):
         program = torch.export.export(Model(), (WITNESS,), strict=strict)
         assert program.module()(WITNESS) == (4, 4)
 
@@ -383,4 +401,4 @@ def test_export_works_meanwhile(strict):
 def test_an_old_torch_is_refused(monkeypatch):
     monkeypatch.delattr(torch.library, "get_kernel")
     with pytest.raises(RuntimeError, match=r"needs torch 2\.9"):
-        rr.override()
+        rr.override(ops="reductions")

@@ -55,7 +55,29 @@ def test_it_changes_neither_results_nor_random_numbers():
     with torch.random.fork_rng(devices=[]):
         actual, probe = probed(program)
         assert_same_bits(actual, program())
+    assert not probe.unserved
     assert {"linear", "batch_norm", "addcdiv_"} <= {operator.name for operator, _ in probe.calls}
+
+
+def test_it_lists_what_no_group_serves_and_random_numbers():
+    def program():
+        x = torch.ones(1, 1, 3, 3, 3, requires_grad=True)
+        F.conv2d(x[0], x[0, :, :, :2, :2]).exp().sum().backward()
+        F.conv3d(x, x).sum().backward()
+        x.lgamma(), torch.arange(3).cumsum(0), torch.rand(1, device="meta")
+        torch.randn(2), torch.randperm(2)
+
+    with torch.random.fork_rng(devices=[]):
+        _, probe = probed(program)
+    line = program.__code__.co_firstlineno
+    assert probe.unserved == {
+        ("convolution", f"test_probe.py:{line + 3}"),
+        ("convolution_backward", f"ConvolutionBackward0, test_probe.py:{line + 3}"),
+        ("lgamma", f"test_probe.py:{line + 4}"),
+    }
+    assert {name for name, _ in probe.random} == {"randn", "randperm"}
+    assert f"lgamma, called by test_probe.py:{line + 4}" in probe.report()
+    assert "randn, called by" in probe.report()
 
 
 def test_it_does_not_mix_with_the_override(capsys):

@@ -31,7 +31,7 @@ _OVERRIDDEN = replace(
     layout="8 x 768, under the override",
     ours=torch.Tensor.sum,
     peers={"torch": torch.Tensor.sum},
-    context=partial(rr.override, strict=True),
+    context=partial(rr.override, ops="reductions", strict=True),
 )
 _NEW_LENGTH = replace(
     _OVERRIDDEN,

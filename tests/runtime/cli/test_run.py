@@ -1,5 +1,6 @@
 """`reduce-runtime run`, in real processes."""
 
+import os
 import subprocess
 import sys
 
@@ -45,21 +46,46 @@ def test_a_script_keeps_its_arguments_imports_children_and_status(tmp_path):
         *arguments,
     )
     assert (done.returncode, done.stdout) == (7, f"{arguments}\n4.0\n4.0\n"), done.stderr
-    report = [
-        "Served with reproducible bits: 1 call",
-        "           1  sum",
-        "Passed on to torch, outside the promise: 0 calls",
-        "Not audited: matmul, attention, softmax and the like may also have run.",
-        "Under the override, torch.compile runs its functions eagerly.",
-    ]
     child, parent = (part.splitlines() for part in done.stderr.strip().split("\n\n"))
-    assert child[0].startswith("reduce-runtime run, spawned process") and child[1:] == report
-    assert parent == ["reduce-runtime run", *report]
+    assert child[0].startswith("reduce-runtime run, spawned process")
+    assert child[1] == "This run has the same bits on any machine."
+    assert parent[0] == "reduce-runtime run" and "ended early, with SystemExit" in parent[1]
+    assert (
+        child[3:5] == parent[3:5] == ["Served with reproducible bits: 1 call", "           1  sum"]
+    )
+
+
+def test_a_folder_runs_and_what_its_children_do_counts(tmp_path):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app/work.py").write_text(WITNESS + "def work(): torch.ones(1).lgamma()\n")
+    (tmp_path / "app/__main__.py").write_text(
+        "import multiprocessing, work\n"
+        "child = multiprocessing.get_context('spawn').Process(target=work.work)\n"
+        "child.start(), child.join()\n"
+        "work.show(), exit(child.exitcode)\n"
+    )
+    done = python(tmp_path, "-m", "reduce_runtime", "run", "--allow=i0", "--allow=lgamma", "app")
+    assert (done.returncode, done.stdout) == (0, "4.0\n"), done.stderr
+    assert "another machine: it allowed lgamma" in done.stderr
+    assert "another machine: in a child process, lgamma ran" in done.stderr
+
+
+def test_a_spawned_process_imports_the_script_under_the_override(tmp_path):
+    (tmp_path / "train.py").write_text(
+        WITNESS + "show()\n"
+        "if __name__ == '__main__':\n"
+        "    torch.multiprocessing.spawn(int)\n"
+        "    torch.randperm(3), torch.ones(1).lgamma(), torch.ones(1).lgamma()\n"
+    )
+    done = python(tmp_path, "-m", "reduce_runtime", "run", "--no-strict", "train.py")
+    assert (done.returncode, done.stdout) == (0, "4.0\n4.0\n"), done.stderr
+    assert done.stderr.count("UserWarning: lgamma") == 1
+    assert "random numbers before any torch.manual_seed" in done.stderr
 
 
 def test_a_module_that_fails_shows_its_traceback_and_then_the_report(tmp_path):
     (tmp_path / "job.py").write_text(WITNESS + "torch.ones(2).exp().lgamma()\n")
-    done = python(tmp_path, "-m", "reduce_runtime", "run", "--strict", "--ops=all", "-m", "job")
+    done = python(tmp_path, "-m", "reduce_runtime", "run", "-m", "job")
     assert done.returncode == 1
     assert "job.py" in done.stderr.splitlines()[1]
     assert done.stderr.index("strict override cannot serve lgamma") < done.stderr.index("1  exp")
@@ -84,7 +110,8 @@ def test_under_torchrun(tmp_path, monkeypatch):
         "--local-addr=127.0.0.1",
         "--nproc-per-node=2",
     ]
-    done = python(tmp_path, *torchrun, "-m", "reduce_runtime", "run", "--audit", "train.py")
+    run = ["-m", "reduce_runtime", "run", "--ops=reductions", "--audit", "train.py"]
+    done = python(tmp_path, *torchrun, *run)
     assert (done.returncode, done.stdout.count("4.0")) == (0, 2), done.stderr
     assert "run, rank 0" in done.stderr and "run, rank 1" in done.stderr
     assert done.stderr.count("1  collective: allreduce_") == 2
@@ -95,6 +122,8 @@ def test_under_torchrun(tmp_path, monkeypatch):
     [
         ([], "give a script"),
         (["--ops", "sums", __file__], "ops must be 'all' or some of reductions"),
+        (["--allow", "lgama", __file__], "did you mean 'lgamma'"),
+        ([os.path.dirname(__file__)], "with no __main__.py"),
         (["absent.py"], "'absent.py': no such file"),
         (["-m", "absent.job"], "no module named 'absent.job'"),
     ],

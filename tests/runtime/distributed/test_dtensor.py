@@ -134,7 +134,7 @@ def model():
 @rr.use_backend("reference")
 def call_torch(group):
     mesh, whole = mesh_of(group), values((11, 3)).requires_grad_()
-    with rr.override(strict=True) as handle:
+    with rr.override(ops="reductions", strict=True) as handle:
         for function in [
             torch.sum,
             torch.norm,

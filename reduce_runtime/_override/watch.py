@@ -1,0 +1,104 @@
+"""What a program does besides calling operators, where that bears on the report's verdicts."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import multiprocessing.spawn
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from reduce_runtime import _private
+from reduce_runtime._override import ledger
+from reduce_runtime._override.operators import Kernel
+
+_AUTOCAST = "autocast picks other dtypes on another kind of device"
+_COMPILED = "the program turned it on again; compiled code uses its own order"
+_GRADIENTS = "A weight's gradient is a sum over both; see accumulate_gradients."
+#: Their loops and their foreach forms round differently, and the device chooses between the two.
+_TWO_FORMULAS = (torch.optim.NAdam, torch.optim.RAdam, torch.optim.ASGD, torch.optim.Adagrad)
+
+
+def wrap(undo: contextlib.ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Replace a function with `wrapper`, which is given the function and then its arguments."""
+    function = getattr(owner, name)
+    undo.callback(setattr, owner, name, function)
+    setattr(owner, name, functools.wraps(function)(lambda *a, **k: wrapper(function, *a, **k)))
+
+
+def begin(undo: contextlib.ExitStack) -> None:
+    wrap(undo, _private.eval_frame_module, _private.callback_from_stance.__name__, _on_compiled)
+    wrap(undo, torch.autograd, _private.run_backward.__name__, _on_backward)
+    wrap(undo, torch, "set_autocast_enabled", _on_autocast)
+    wrap(undo, multiprocessing.spawn, "get_preparation_data", _on_spawn)
+    undo.callback(register_optimizer_step_pre_hook(_on_step).remove)
+
+
+def look_at_this_thread() -> None:
+    accelerator = torch.accelerator.current_accelerator()
+    if any(map(torch.is_autocast_enabled, {"cpu", accelerator.type if accelerator else "cpu"})):
+        ledger.doubt(_AUTOCAST)
+
+
+def _on_compiled(callback_from_stance: Callable[..., Any], callback: Any) -> Any:
+    """Each call of a compiled function asks this. Under our stance, the answer is None."""
+    answer = callback_from_stance(callback)
+    if callback is not None and answer is not None and not torch.compiler.is_exporting():
+        ledger.count_passed_on(ledger.COMPILE, _COMPILED)
+    return answer
+
+
+def _on_backward(run_backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    ledger.depends_on_batch(_GRADIENTS)
+    return run_backward(*args, **kwargs)
+
+
+def _on_autocast(set_enabled: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    set_enabled(*args, **kwargs)
+    look_at_this_thread()
+
+
+def _on_spawn(preparation_data: Callable[..., Any], name: str) -> Any:
+    for one in ledger.active:
+        if not one.follows_spawn:
+            one.doubt("it spawned a process, which only `reduce-runtime run` would cover")
+    return preparation_data(name)
+
+
+def _on_step(optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
+    if isinstance(optimizer, _TWO_FORMULAS) and any(
+        group.get("foreach") is None for group in optimizer.param_groups
+    ):
+        name = type(optimizer).__name__
+        ledger.doubt(f"{name} picks its formula by the device, unless it is given foreach=False")
+
+
+def batch_norm(torch_kernel: Kernel, otherwise: Kernel) -> Kernel:
+    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        x, _, _, running_mean, _, training = args[:6]
+        # Instance norm calls it with one sample, and as a rule with no running statistics.
+        if training and (x.shape[:1] != (1,) or running_mean is not None):
+            ledger.depends_on_batch("Batch norm in training mixes a batch's samples.")
+        return otherwise(keyset, *args, **kwargs)
+
+    return kernel
+
+
+@contextlib.contextmanager
+def program_code_within() -> Iterator[None]:
+    """Around a call that is served above autograd while the program has hooks or modes active.
+
+    Their code runs inside ours, where operators would go to torch's kernels unseen.
+    """
+    for mode in _private.dispatch_mode_stack():
+        if not type(mode).__module__.startswith("torch."):
+            ledger.doubt(f"the audit cannot see all that the mode {type(mode).__name__} computes")
+    if (hooks := _private.saved_tensors_hooks(False)) is None:
+        yield
+    else:
+        pack = functools.partial(ledger.with_serving, False, hooks[0])
+        with torch.autograd.graph.saved_tensors_hooks(pack, hooks[1]):
+            yield

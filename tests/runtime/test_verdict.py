@@ -1,0 +1,310 @@
+"""The override's defaults, its refusals and warnings, and a verdict that is clean only if true."""
+
+import _thread
+import inspect
+import itertools
+import multiprocessing
+import os
+import queue
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
+from torch.utils.flop_counter import FlopCounterMode
+
+import reduce_runtime as rr
+from helpers import assert_same_bits, needs_override, values
+from reduce_runtime import _private
+
+pytestmark = [needs_override, pytest.mark.usefixtures("on_the_reference")]
+X = values((4, 6))
+SPARSE = torch.eye(3).to_sparse()
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        yield
+
+
+@pytest.fixture(scope="module")
+def _registered():
+    """Overrides within this one need not register their kernels again, and so start at once."""
+    with rr.override(strict=False):
+        yield
+
+
+nested = pytest.mark.usefixtures("_registered")
+
+
+def next_line():
+    return f"{__file__}:{inspect.currentframe().f_back.f_lineno + 1}"
+
+
+def verdicts(program, **options):
+    with rr.override(**options) as handle:
+        program()
+    first, second = handle.report().splitlines()[:2]
+    assert first.startswith("This run has the same bits") is handle.reproducible
+    return handle.reproducible, first, second
+
+
+def train(optimizer=torch.optim.AdamW, **options):
+    model = nn.Sequential(nn.Linear(6, 5), nn.GELU(), nn.LayerNorm(5), nn.Linear(5, 3))
+    optimizer = optimizer(model.parameters(), **options)
+    data = list(zip(torch.rand(4, 6), torch.randint(3, (4,)), strict=True))
+    for x, y in DataLoader(data, batch_size=2, shuffle=True):
+        F.cross_entropy(checkpoint(model, x, use_reentrant=False), y).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+
+# These come before any test that keeps an override in force for the whole module.
+
+
+def test_some_groups_are_not_strict_and_are_clean_only_with_an_audit():
+    with pytest.warns(UserWarning, match="sum runs on torch's kernel") as caught:
+        assert not verdicts(lambda: (SPARSE.sum(), X.exp()), ops="reductions", audit=True)[0]
+    assert len(caught) == 1
+    assert "not audited" in verdicts(X.sum, ops="reductions")[1]
+    assert verdicts(X.sum, ops="reductions", audit=True)[0]
+
+
+def test_the_functions_that_it_wraps_are_put_back():
+    def functions():
+        return (
+            torch.set_flush_denormal,
+            torch.set_autocast_enabled,
+            torch.autograd._engine_run_backward,
+            torch._dynamo.eval_frame._callback_from_stance,
+            multiprocessing.spawn.get_preparation_data,
+        )
+
+    handle = rr.override(ops="reductions")
+    during = functions()
+    handle.remove()
+    assert [f.__wrapped__ for f in during] == list(functions())
+
+
+@nested
+def test_an_ordinary_training_script_is_clean():
+    clean, first, second = verdicts(train)
+    assert clean and "on the CPU" in first and "accumulate_gradients" in second
+    assert verdicts(lambda: X @ X.T)[1:] == (
+        "This run has the same bits on any machine.",
+        "Nothing seen depends on the batch or on padding, unless the program sums over them.",
+    )
+
+
+@nested
+@pytest.mark.parametrize(("name", "call"), [("lgamma", X.lgamma), ("sum", SPARSE.sum)])
+def test_a_refusal_names_the_line_and_both_ways_out_and_stays_in_the_report(name, call):
+    with rr.override() as handle, pytest.raises(rr.BackendError) as refusal:
+        line = next_line()
+        call()
+    for part in (f"serve {name}:", line, f'allow=["{name}"]', f"--allow {name}", "--no-strict"):
+        assert part in str(refusal.value)
+    assert [(found, n) for (found, _), n in handle.refused.items()] == [(name, 1)]
+    assert not handle.reproducible and f"refused {name}" in handle.report().splitlines()[0]
+    assert "Refused, outside the promise: 1 call" in handle.report()
+
+
+@nested
+def test_a_refusal_in_a_backward_pass_names_the_node_and_the_line():
+    with rr.override(allow="lgamma"), pytest.raises(rr.BackendError) as refusal:
+        loss = X.clone().requires_grad_().lgamma().sum()
+        line = next_line()
+        loss.backward()
+    assert "serve digamma" in str(refusal.value)
+    assert f"{line}, in LgammaBackward0" in str(refusal.value)
+
+
+def test_a_devices_backward_thread_finds_the_line_that_waits_for_it(monkeypatch):
+    """As on a device, the thread that asks has no frame of the program's."""
+    from reduce_runtime._override.callers import caller
+
+    x, found = torch.ones((), requires_grad=True), queue.Queue()
+    loss = -x
+    monkeypatch.setattr(_private, "autograd_node", lambda: loss.grad_fn)
+    _private.require("run_backward")
+
+    def hook(gradient):
+        _thread.start_new_thread(list, (map(found.put, itertools.starmap(caller, [()])),))
+        found.put(found.get(timeout=60))
+
+    x.register_hook(hook)
+    line = next_line()
+    loss.backward()
+    assert found.get_nowait() == ("NegBackward0", line)
+
+
+@nested
+def test_without_strict_each_operator_warns_once():
+    with warnings.catch_warnings(record=True) as caught, rr.override(strict=False) as handle:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            X.i0(), X.clone().i0_(), SPARSE.sum(), torch.randn(1)
+    assert [str(one.message).split()[0] for one in caught] == ["i0", "sum"]
+    assert {one.filename for one in caught} == {__file__}
+    assert not handle.reproducible and not handle.refused
+
+
+@nested
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("allow", "call"),
+    [
+        ("lgamma", X.lgamma),
+        (["lgamma"], lambda: X.clone().lgamma_()),
+        (["lgamma_"], X.lgamma),
+        (["aten::lgamma.out"], lambda: torch._foreach_lgamma([X])),
+        ("i0, lgamma", X.lgamma),
+        (["linalg_eigh"], lambda: torch.linalg.eigh(torch.eye(2))),
+        (["_linalg_eigh"], lambda: torch.linalg.eigh(torch.eye(2))),
+        (["sum"], SPARSE.sum),
+    ],
+)
+def test_allow_lets_through_only_what_it_names(allow, call):
+    with rr.override(allow=allow) as handle:
+        call()
+        assert not handle.reproducible and "(allowed)" in handle.report()
+        with pytest.raises(rr.BackendError, match="digamma"):
+            X.digamma()
+
+
+@nested
+def test_allow_holds_for_nested_overrides_and_spoils_each_verdict():
+    with rr.override() as outer:
+        with rr.override(allow=["lgamma"]), rr.override() as inner:
+            X.lgamma()
+        assert not (outer.reproducible or inner.reproducible)
+        with pytest.raises(rr.BackendError):
+            X.lgamma()
+    assert verdicts(X.sum, allow=["lgamma", "sum"])[0]
+
+
+@nested
+def test_allow_may_name_an_operator_that_is_defined_later():
+    with rr.override(allow=["allowed::twice"]) as handle:
+        library = torch.library.Library("allowed", "FRAGMENT")
+        library.define("twice(Tensor x) -> Tensor")
+        library.impl("twice", lambda x: x + x, "CPU")
+        assert_same_bits(torch.ops.allowed.twice(X), X + X)
+    assert "it allowed allowed::twice" in handle.report()
+
+
+@pytest.mark.parametrize(
+    ("allow", "error", "cause"),
+    [
+        (["lgama"], ValueError, "did you mean 'lgamma'"),
+        (["torch.linalg.eigh"], ValueError, "did you mean 'linalg_eigh'"),
+        ([""], ValueError, "is not one"),
+        ([torch.lgamma], TypeError, "names of operators"),
+        (True, TypeError, "names of operators"),
+    ],
+)
+def test_a_wrong_name_to_allow_is_an_error(allow, error, cause):
+    with pytest.raises(error, match=cause):
+        rr.override(allow=allow)
+
+
+def under_autocast():
+    with torch.autocast("cpu"):
+        X @ X.T
+
+
+class Rounding(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        return function(*args, **kwargs or {})
+
+
+def under(mode):
+    with mode:
+        F.linear(X, X)
+
+
+def in_a_worker(function):
+    list(DataLoader([0], num_workers=1, collate_fn=function, multiprocessing_context="fork"))
+
+
+SPOILED = {
+    "randn": lambda: torch.randn(3),
+    "normal_": lambda: nn.Embedding(3, 2),
+    "bernoulli_": lambda: F.dropout(X),
+    "bernoulli_ vary": lambda: torch.empty(3, dtype=torch.bool).bernoulli_(0.5),
+    "multinomial": lambda: torch.ones(3).multinomial(1),
+    "dropout in scaled": lambda: F.scaled_dot_product_attention(X, X, X, dropout_p=0.5),
+    "autocast": under_autocast,
+    "NAdam": lambda: train(torch.optim.NAdam),
+    "the mode Rounding": lambda: under(Rounding()),
+    "in a child process, the random numbers of randn": lambda: in_a_worker(
+        lambda _: torch.randn(1)
+    ),
+    "spawned a process": lambda: multiprocessing.spawn.get_preparation_data("child"),
+}
+
+
+@nested
+@pytest.mark.parametrize("cause", SPOILED)
+def test_what_strict_lets_run_can_still_spoil_the_verdict(cause):
+    clean, first, _ = verdicts(SPOILED[cause])
+    assert not clean and cause in first
+
+
+@nested
+def test_their_harmless_relatives_do_not():
+    def program():
+        torch.randn(3, device="meta")
+        train(torch.optim.NAdam, foreach=False)
+        under(FlopCounterMode(display=False))
+        under(torch.autocast("cpu", enabled=False))
+        in_a_worker(lambda _: torch.rand(1) * os.getpid())
+
+    clean, first, _ = verdicts(program)
+    assert clean, first
+
+
+@nested
+def test_autocast_that_began_earlier_is_seen():
+    with torch.autocast("cpu"):
+        assert "autocast" in verdicts(lambda: X @ X.T)[1]
+
+
+@nested
+def test_an_error_that_ends_the_block_spoils_the_verdict():
+    for error, clean in [(KeyError(), False), (SystemExit(1), False), (SystemExit(0), True)]:
+        with pytest.raises(type(error)), rr.override() as handle:
+            raise error
+        assert handle.reproducible is clean
+
+
+@nested
+def test_a_hook_for_saved_tensors_is_served_within_a_served_call():
+    witness, seen = torch.tensor([1, 2.0**24, 1, 1, -(2.0**24), 1, 1]), []
+
+    def pack(x):
+        seen.append(witness.sum().item())
+        return x
+
+    with rr.override(), torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+        F.linear(X, X.clone().requires_grad_())
+    assert set(seen) == {4}
+
+
+@nested
+def test_what_depends_on_the_batch_is_named():
+    x = X.view(2, 2, 6)
+    for cause, program in {
+        "written by hand": lambda: (x @ x.mT).softmax(-1) @ x,
+        "Batch norm in training": lambda: nn.BatchNorm1d(2)(x),
+        "weight's gradient": lambda: nn.Linear(6, 1)(x).sum().backward(),
+        "Nothing seen": lambda: nn.InstanceNorm1d(2)(nn.BatchNorm1d(2).eval()(x)),
+    }.items():
+        clean, _, second = verdicts(program)
+        assert clean and cause in second
