@@ -13,7 +13,7 @@ from reduce_runtime._compiler.formula import count, position, total
 from reduce_runtime._ops.arguments import check_floating, check_int, check_number, check_tensors
 from reduce_runtime._ops.arrays import takes_arrays
 from reduce_runtime._ops.formulas import Formula
-from reduce_runtime._ops.gate import apply
+from reduce_runtime._ops.gate import apply, ending_in
 from reduce_runtime._ops.softmax import log_probability, peak
 from reduce_runtime._reduction import accumulator
 from reduce_runtime.scalar import Scalar, exp, log, where
@@ -105,6 +105,10 @@ def cross_entropy(
     ignore_index = check_int(_NAME, "ignore_index", ignore_index)
     smoothing = check_number(_NAME, "label_smoothing", label_smoothing)
     dim = _check(input, target, weight, ignore_index, reduction, smoothing)
+    if torch.jit.is_tracing():
+        per_row = (*input.shape[:dim], *input.shape[dim + 1 :])
+        target = ending_in(target, input.shape if target.is_floating_point() else per_row)
+        weight = None if weight is None else ending_in(weight, (input.shape[dim],))
     dtype = torch.promote_types(input.dtype, target.dtype)
     one = input.new_ones((), dtype=torch.promote_types(dtype, getattr(weight, "dtype", dtype)))
     by_class = one if weight is None else weight.view(-1, *[1] * (input.ndim - dim - 1))
