@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from reduce_runtime import scalar as s
-from reduce_runtime._override.routes import absent_terms
 from reduce_runtime._override.routes.elementwise import Serve, not_ours, prepare, prepared_route
 from reduce_runtime._override.routes.functions import Function
 from reduce_runtime.scalar import Scalar, where
@@ -101,7 +100,6 @@ def _log10(x: Scalar) -> Scalar:
 
 
 ROUTES = {
-    **absent_terms.ROUTES,
     "pow": prepared_route(_prepare_power),
     "log10": prepared_route(partial(prepare, "log10", _log10, False)),
 }
