@@ -94,6 +94,7 @@ def auditor(
     operator: Operator, above_autograd: bool, torch_kernel: Kernel, otherwise: Kernel
 ) -> Kernel:
     is_exact = exact.SOMETIMES.get(operator.family)
+    weighs_pixels = operator.name.endswith("_aa")  # antialiasing is in floats, also for uint8
     wraps = not above_autograd and only_calls_others(operator)
 
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
@@ -107,7 +108,7 @@ def auditor(
             or (wraps and not operator.has_device_kernel(keyset))
         ):
             return torch_kernel(keyset, *args, **kwargs)
-        kind, floating = kind_of(operator), has_floats(args, kwargs)
+        kind, floating = kind_of(operator), weighs_pixels or has_floats(args, kwargs)
         why = _FUSED if kind == "optimizer" else _UNKNOWN
         if floating and kind != RANDOM and ledger.refuses(operator.label, outside=True):
             if operator.namespace == "aten":  # a call that is simply wrong gets torch's own error

@@ -48,6 +48,9 @@ def test_what_varies_with_the_device_is_listed():
         "randn": lambda: torch.randn(3),
         "topk": lambda: X.topk(2),
         "remainder": lambda: X % 0.3,
+        "_upsample_bilinear2d_aa": lambda: F.interpolate(
+            count.byte().view(1, 1, 1, 5), (1, 3), mode="bilinear", antialias=True
+        ),
         "cumsum": lambda: X.cumsum(1),
         "_index_put_impl_": lambda: X.index_put((count,), X[0], accumulate=True),
     }
@@ -72,6 +75,17 @@ def test_exact_work_is_not_listed(mode):
 
     with mode():
         assert listed(work) == set()
+
+
+def test_some_groups_are_not_strict_and_are_clean_only_with_an_audit():
+    sparse = torch.eye(3).to_sparse()
+    for audit in (False, True):
+        with rr.use_backend("reference"), rr.override(ops="reductions", audit=audit) as handle:
+            X.sum()
+            assert handle.reproducible is audit is ("not audited" not in handle.report())
+            with pytest.warns(UserWarning, match="sum runs on torch's kernel") as caught:
+                sparse.sum(), X.exp()
+        assert len(caught) == 1 and not handle.reproducible
 
 
 def test_a_number_keeps_its_promotion_on_the_way_back_to_torch():

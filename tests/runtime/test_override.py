@@ -1,6 +1,7 @@
 """rr.override: torch's spellings give our bits, and whatever does not is reported."""
 
 import contextvars
+import multiprocessing.spawn
 import threading
 from functools import partial
 
@@ -332,6 +333,22 @@ def test_it_is_undone_completely():
         assert tables() != before
         raise KeyError
     assert tables() == before
+
+
+def test_the_functions_that_it_wraps_are_put_back():
+    def functions():
+        return (
+            torch.set_flush_denormal,
+            torch.set_autocast_enabled,
+            torch.autograd._engine_run_backward,
+            torch._dynamo.eval_frame._callback_from_stance,
+            multiprocessing.spawn.get_preparation_data,
+        )
+
+    handle = rr.override(ops="reductions")
+    during = functions()
+    handle.remove()
+    assert [f.__wrapped__ for f in during] == list(functions())
 
 
 def test_other_threads_are_covered():

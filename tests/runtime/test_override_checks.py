@@ -39,8 +39,11 @@ CALLS = {
     "scatter": lambda x, n: x.scatter(1, CLASSES[None], n, reduce="add"),
     "smoothing": lambda x, n: F.cross_entropy(x, CLASSES, label_smoothing=n),
     "dropout": lambda x, n: F.scaled_dot_product_attention(x, x, x, dropout_p=n),
+    "uniform_": lambda x, n: x.clone().uniform_(0.25, n),
     "norm": lambda x, n: torch.linalg.vector_norm(x[:, : 3 * (n == 0.5)], n, 1),
     "histc": lambda x, n: x.histc(4, n, 0.75),
+    "histc, in order": lambda x, n: x.histc(4, n + 3, 4.5),
+    "histc, with an integer": lambda x, n: x.histc(4, n + 3, 4),
 }
 
 

@@ -65,33 +65,6 @@ def train(optimizer=torch.optim.AdamW, **options):
         optimizer.step()
 
 
-# These come before any test that keeps an override in force for the whole module.
-
-
-def test_some_groups_are_not_strict_and_are_clean_only_with_an_audit():
-    with pytest.warns(UserWarning, match="sum runs on torch's kernel") as caught:
-        assert not verdicts(lambda: (SPARSE.sum(), X.exp()), ops="reductions", audit=True)[0]
-    assert len(caught) == 1
-    assert "not audited" in verdicts(X.sum, ops="reductions")[1]
-    assert verdicts(X.sum, ops="reductions", audit=True)[0]
-
-
-def test_the_functions_that_it_wraps_are_put_back():
-    def functions():
-        return (
-            torch.set_flush_denormal,
-            torch.set_autocast_enabled,
-            torch.autograd._engine_run_backward,
-            torch._dynamo.eval_frame._callback_from_stance,
-            multiprocessing.spawn.get_preparation_data,
-        )
-
-    handle = rr.override(ops="reductions")
-    during = functions()
-    handle.remove()
-    assert [f.__wrapped__ for f in during] == list(functions())
-
-
 @nested
 def test_an_ordinary_training_script_is_clean():
     clean, first, second = verdicts(train)
