@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import torch
@@ -111,3 +112,28 @@ class Reduction:
 
     def __repr__(self) -> str:
         return f"Reduction({self.name!r})"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Ranged(Reduction):
+    """A built-in definition that stays in range where the intermediates of `plain` would not.
+
+    The two give the same bits unless an operation of `plain` overflows or underflows. So a backend
+    that can tell runs the plain one first, and most often that alone.
+    """
+
+    plain: Reduction
+    #: `widen(fields, **params)` takes a state of `plain` to one of this.
+    widen: Callable[..., Any]
+    #: If nothing had overflowed or underflowed, a widened state leads to the same results.
+    widens_exactly: bool = True
+    #: Whether inputs of a dtype can take `plain` out of range.
+    needed: Callable[[torch.dtype], bool]
+    #: From the parameters to a number. If the results of `plain` are finite, and the first is at
+    #: least that large, then they are right whatever underflowed. None if results cannot tell.
+    least_trusted: Callable[..., float] | None = None
+
+    @cached_property
+    def alone(self) -> Reduction:
+        """`plain`, with the results' dtypes of this one."""
+        return replace(self.plain, result_dtype=self.result_dtype)

@@ -102,7 +102,7 @@ class Accumulator:
             strides = (tuple(x.stride() for x in side) for side in (inputs, outputs))
             launch = launch_of(form.call, form.reading(checked.inputs), place, (*shape,), *strides)
             stack = held.stack
-            if stack is None or stack.device != place:
+            if stack is None or stack.device != place or form.plain:
                 stack = Stack(form, held.blocks(place), held.stop, place)
             prepare_scan(launch, False, backend)(inputs, outputs, stack.fields, held.stop)
         scanned = Progress(0, 0, form, checked.device, checked.arrays).wrap(results, shape)
@@ -155,14 +155,30 @@ class Accumulator:
         held, form = self._held, reader.form
         each, stack = form.per_position, held.stack
         origin, position, end = held.start * each, held.stop * each, stop * each
+        errors = reader.range_errors
         if stack is None or end - origin >= stack.capacity or stack.device != reader.device:
-            stack = Stack(form, held.blocks(reader.device), end - origin, reader.device)
+            blocks = None if errors is None else held.plain_blocks()
+            if blocks is None or form.plain is None:
+                stack = Stack(form, held.blocks(reader.device), end - origin, reader.device)
+            else:
+                stack = Stack(form.plain, blocks, end - origin, reader.device)
         rows = rows_at_risk(origin, position, end)
-        saved = stack.save(rows) if rows else []
+        saved, pushed = stack.save(rows) if rows else [], stack
         try:
-            reader.push(inputs, stack.fields, origin, position, end - position)
+            done = len(stack.fields) == len(form.program.state)
+            if done:
+                reader.push(inputs, stack.fields, origin, position, end - position)
+            elif errors is not None:
+                before = errors[0]
+                reader.push_plain(inputs, stack.fields, origin, position, end - position)
+                done = errors[0] == before
+            if not done:  # the plain states left the range, so go on with the whole ones
+                if rows:
+                    stack.restore(rows, saved)
+                pushed = Stack(form, held.blocks(reader.device), end - origin, reader.device)
+                reader.push(inputs, pushed.fields, origin, position, end - position)
             again = reader if device == reader.device else None
-            self._held = Progress(held.start, stop, form, device, arrays, (), stack, None, again)
+            self._held = Progress(held.start, stop, form, device, arrays, (), pushed, None, again)
         except BaseException:  # out of memory, say, or an interrupt
             self._held = held
             if rows:

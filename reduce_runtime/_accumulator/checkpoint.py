@@ -5,7 +5,8 @@ it gives for them. The numerical contract fixes those, whereas the traced code o
 definition may change from release to release.
 
 Version 2 adds a checksum of everything else in the checkpoint, several inputs, and the counts of a
-stream with masks.
+stream with masks. Version 3 holds the states that keep a mean, a norm or a product in range, where
+earlier ones hold the plain state alone.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ from reduce_runtime.scalar._dtypes import PARTS
 from reduce_runtime.scalar._ir import BITS_DTYPES, Op, Type
 
 FORMAT = "reduce_runtime.Accumulator"
-VERSION = 2
+VERSION = 3
 
 _FIELDS = {"reduction": str, "options": dict, "start": int, "stop": int}
 _CHUNK_FIELDS = {
@@ -112,15 +113,18 @@ def load(request: Request, saved: Any) -> Progress:
         raise ValueError(f"{misfit}: {error}") from error
     if list(form.call.dims) != chunks["dims"]:
         raise ValueError(f"{misfit}: it was reduced over dims {tuple(chunks['dims'])}")
-    if _witness(form, samples.cpu().contiguous()) != chunks["witness"]:
+    stored = (saved["version"] < 3 and form.plain) or form
+    if _witness(stored, samples.cpu().contiguous()) != chunks["witness"]:
         raise ValueError(f"{misfit}: the two compute different things from {chunks['dtype']}")
 
     states, counts, device = chunks["states"], chunks.get("counts"), samples.device
-    expected = [(field.dtype, (form.outputs,)) for field in form.program.state]
+    expected = [(field.dtype, (form.outputs,)) for field in stored.program.state]
     for state in states:
         _require(isinstance(state, list) and all(map(torch.is_tensor, state)), "states")
         _require([(field.dtype, field.shape) for field in state] == expected, "states")
     states = [tuple(field.detach().to(device, copy=True) for field in state) for state in states]
+    if stored is not form:
+        states = [form.widened(state, "reference") for state in states]
     loaded = Progress(start, stop, form, device, arrays=bool(chunks.get("arrays")))
     if counts is not None:
         return loaded._replace(counters=Counters(counts.to(device, copy=True), states))

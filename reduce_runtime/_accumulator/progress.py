@@ -15,6 +15,7 @@ from reduce_runtime._accumulator.request import Form
 from reduce_runtime._accumulator.stack import Stack
 from reduce_runtime._runtime import prepared
 from reduce_runtime._runtime.planner import aligned_blocks
+from reduce_runtime._runtime.views import as_bits
 
 
 class Progress(NamedTuple):
@@ -43,12 +44,32 @@ class Progress(NamedTuple):
 
     def blocks(self, device: torch.device, copy: bool = False) -> list[Block]:
         """The states. Without `copy`, the next update may overwrite them."""
-        blocks = list(self.separate)
-        if self.stack:
-            spans = self.spans()
-            rows = self.stack.states(len(spans))
-            blocks = [Block(*span, row) for span, row in zip(spans, rows, strict=True)]
+        blocks = self._stored()
+        if self.form and self._is_plain():
+            blocks = [b._replace(state=self.form.widened(b.state, "cpu")) for b in blocks]
         return [block.to(device, copy) for block in blocks]
+
+    def _stored(self) -> list[Block]:
+        if not self.stack:
+            return list(self.separate)
+        spans = self.spans()
+        rows = self.stack.states(len(spans))
+        return [Block(*span, row) for span, row in zip(spans, rows, strict=True)]
+
+    def _is_plain(self) -> bool:
+        stack, form = self.stack, self.form
+        return bool(stack and form and len(stack.fields) < len(form.program.state))
+
+    def plain_blocks(self) -> list[Block] | None:
+        """The states in the plain form on the CPU, unless they hold more than those would."""
+        if self._is_plain() or not (self.form and self.form.plain):
+            return self._stored()
+        blocks, fields = self.blocks(CPU), len(self.form.plain.program.state)
+        for block in blocks:
+            pairs = zip(block.state, self.form.widened(block.state[:fields], "cpu"), strict=True)
+            if not all(torch.equal(as_bits(a), as_bits(b)) for a, b in pairs):
+                return None
+        return [block._replace(state=block.state[:fields]) for block in blocks]
 
     def wrap(self, results: Sequence[Tensor], shape: Sequence[int] | None = None) -> Any:
         """Flat results as the one-shot call returns them, or in another shape."""

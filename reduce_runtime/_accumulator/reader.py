@@ -16,7 +16,10 @@ from reduce_runtime._compiler.program import Program
 from reduce_runtime._ops.arguments import check_tensor, check_tensors
 from reduce_runtime._ops.arrays import as_tensor
 from reduce_runtime._runtime import execute, memory
+from reduce_runtime._runtime.backend import Push
+from reduce_runtime._runtime.launch import Launch
 from reduce_runtime._runtime.planner import ceil_pow2
+from reduce_runtime._runtime.ranges import range_errors
 
 #: States up to this size share a stack with spare rows, onto which a backend pushes a chunk in
 #: one call. Larger ones are allocated one by one: launches cost little beside them, and rows a lot.
@@ -86,7 +89,8 @@ class Chunk(NamedTuple):
             longest = ceil_pow2(longest)
             shortest = longest // 2 + 1
         layouts = tuple(_layout(x, backend) for x in self.inputs)
-        return _readers(form, form.reading(self.inputs), layouts, shortest, longest)
+        plain = form.plain and form.plain.reading(self.inputs)
+        return _readers(form, form.reading(self.inputs), plain, layouts, shortest, longest)
 
 
 def _layout(x: Tensor, backend: str | None) -> tuple[Any, ...]:
@@ -101,6 +105,7 @@ class Reader:
         self,
         form: Form,
         program: Program,
+        plain: Program | None,
         layouts: tuple[tuple[Any, ...], ...],
         shortest: int,
         longest: int,
@@ -111,12 +116,15 @@ class Reader:
         real_strides = []
         for own, own_dtype, *_ in layouts:
             real_strides += [tuple(2 * s for s in own)] * 2 if own_dtype.is_complex else [own]
-        self.launch = execute.launch_of(
-            form.call, program.emitting, self.device, form.chunk(longest), tuple(real_strides)
+        shape, self._backend = form.chunk(longest), backend
+        self.launch, self._plain_launch = (
+            execute.launch_of(form.call, one.emitting, self.device, shape, tuple(real_strides))
+            for one in (program, plain or program)
         )
-        if self.stacked:
-            runner = execute.backend_for(backend, self.device, program.emitting)
-            self.push = runner.prepare_push(self.launch)
+        #: `Backend.range_errors`, if chunks may be pushed in the plain form.
+        self.range_errors = None
+        if plain and form.call.operation.reduction.widens_exactly:
+            self.range_errors = range_errors(backend, self.device)
 
         self._lengths = range(shortest, longest + 1)
         # Only a lone input whose memory holds its values goes to a kernel as it is.
@@ -125,6 +133,17 @@ class Reader:
         del self._others[form.axis]
         self._width, self._stride = dtype.itemsize, strides[form.axis]
         self._reach = memory.span(form.chunk(1), strides) - self._stride
+
+    @functools.cached_property
+    def push(self) -> Push:
+        return self._prepare(self.launch)
+
+    @functools.cached_property
+    def push_plain(self) -> Push:
+        return self._prepare(self._plain_launch)
+
+    def _prepare(self, launch: Launch) -> Push:
+        return execute.backend_for(self._backend, self.device, launch.program).prepare_push(launch)
 
     def length_of(self, chunk: Any, backend: str | None) -> int:
         """The length of a plain tensor that this can read with no other check, or else 0."""

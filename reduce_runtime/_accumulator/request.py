@@ -5,20 +5,23 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
 from reduce_runtime._accumulator.blocks import Tree
+from reduce_runtime._compiler.derived import state_mapping
 from reduce_runtime._compiler.program import Program
-from reduce_runtime._compiler.specialize import Source, specialize
+from reduce_runtime._compiler.specialize import Source, specialize, widening
 from reduce_runtime._ops.arguments import check_dtype, check_keepdim, list_dims, resolve_aliases
 from reduce_runtime._ops.reduce import REDUCTIONS, Reduce, record_of
-from reduce_runtime._reduction import Reduction
+from reduce_runtime._reduction import Ranged, Reduction
 from reduce_runtime._runtime.call import Call
 from reduce_runtime._runtime.execute import encode_params
+from reduce_runtime._runtime.launch import Tensors
+from reduce_runtime.scalar._trace import inline
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +63,8 @@ def parse(reduction: Any, dims: Any, keepdim: Any, dtype: Any, options: dict[str
         raise TypeError(f"{name}() takes no dtype; only {', '.join(takers)} do")
     if "correction" in record.defaults and "unbiased" in options and "correction" not in options:
         options["correction"] = bool(options.pop("unbiased"))
+    if "correction" in record.defaults and "ddof" in options and "correction" not in options:
+        options["correction"] = options.pop("ddof")
     values = tuple(zip(record.params, record.take_params(options), strict=True))
     if dims == 0 and options.keys() & {"dim", "axis"}:
         dims = None
@@ -133,6 +138,29 @@ class Form:
         return self.call.operation.specialized(self.call, inputs).program
 
     @cached_property
+    def plain(self) -> Form | None:
+        """That of the plain definition, if this one carries more to stay in range."""
+        ranged = self.call.operation.reduction
+        if not (isinstance(ranged, Ranged) and ranged.needed(self.call.dtype or self.dtypes[0])):
+            return None
+        call = self.call.but(operation=self.call.operation.alone)
+        program = specialize(ranged.alone, _sources(call, self.dtypes)).program
+        return replace(self, call=call, program=program, masked_program=program)
+
+    def widened(self, state: Tensors, backend: str) -> tuple[torch.Tensor, ...]:
+        """Its state, from one of `plain`."""
+        tree = self.tree(backend)
+        wide = tree.new_state(self.outputs, state[0].device)
+        tree.map(self._widening, state, wide)
+        return wide
+
+    @cached_property
+    def _widening(self) -> Program:
+        widen = widening(self.call.operation.reduction, _sources(self.call, self.dtypes))
+        fields = widen.params[: len(widen.params) - len(self.params)]
+        return state_mapping(self.program, [f.dtype for f in fields], partial(inline, widen))
+
+    @cached_property
     def key(self) -> tuple[Any, ...]:
         """Equal, in every process of one release, for forms whose states can be merged."""
         code = (self.program.digest, self.program.identity, self.params, self.results)
@@ -166,10 +194,14 @@ def _bind(
     if record.key and request.dtype is None and len(set(dtypes)) > 1:
         raise RuntimeError(f"{name}(): the inputs are {dtypes}; they must have one dtype")
     call = request.call(_resized(shape, axis, 1), dtypes[0])
-    sources = tuple(Source(dtype, taken_as=call.dtype) for dtype in dtypes)
+    sources = _sources(call, dtypes)
     typed = specialize(call.operation.reduction, sources)
     masked = specialize(call.operation.masked or call.operation.reduction, sources)
     return Form(request, call, dtypes, shape, typed.program, masked.program, typed.results)
+
+
+def _sources(call: Call, dtypes: Sequence[torch.dtype]) -> tuple[Source, ...]:
+    return tuple(Source(dtype, taken_as=call.dtype) for dtype in dtypes)
 
 
 def dtypes_named(names: str) -> tuple[Any, ...]:

@@ -12,7 +12,10 @@ from reduce_runtime._accumulator.request import Form
 
 
 class Stack:
-    """Starts with the states of `blocks`, and has rows for fewer elements than `capacity`."""
+    """Starts with the states of `blocks`, and has rows for fewer elements than `capacity`.
+
+    The form is the stream's, or its plain one for as long as nothing has left the range.
+    """
 
     def __init__(
         self, form: Form, blocks: Sequence[Block], elements: int, device: torch.device

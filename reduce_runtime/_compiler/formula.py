@@ -6,8 +6,7 @@ size is 1. Dims are counted from the end, so that a batch dim in front changes n
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -99,6 +98,12 @@ class Trace:
 
     #: The dims that its reductions run along, unless they name others.
     dims: Dims
+    #: Leave out what only keeps it in range, and whether there is any such thing.
+    plain: bool = False
+    ranged: bool = False
+    #: If the results are not the values that the derivative reads, a function from the stored
+    #: results to pairs of such a value and what takes its place.
+    recover: Callable[[Sequence[Scalar]], list[tuple[Scalar, Scalar]]] | None = None
     leaves: list[Any] = field(default_factory=list)
     arguments: list[Scalar] = field(default_factory=list)
     #: By a value's id, that value and its constant dims.
@@ -145,15 +150,6 @@ def inputs_of(leaf: Any) -> list[Scalar]:
 
 
 current: ContextVar[Trace] = ContextVar("reduce_runtime.formula")
-
-
-@contextlib.contextmanager
-def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
 
 
 def count(where: Scalar | None = None) -> Scalar:

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from reduce_runtime._compiler.program import Program, extremes
-from reduce_runtime._reduction import DtypeRule, Reduction, accumulator
+from reduce_runtime._reduction import DtypeRule, Ranged, Reduction, accumulator
 from reduce_runtime.scalar import Complex, Scalar, TraceError
 from reduce_runtime.scalar._dtypes import PARTS, cast, stored
-from reduce_runtime.scalar._ir import LOAD_TYPES, Type
+from reduce_runtime.scalar._ir import LOAD_TYPES, Function, Type
 from reduce_runtime.scalar._trace import trace
 from reduce_runtime.scalar._value import constant, convert, default_float
 
@@ -41,6 +43,15 @@ class Specialized:
     results: tuple[torch.dtype, ...]
 
 
+@contextlib.contextmanager
+def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
 def real_dtypes(dtypes: Sequence[torch.dtype]) -> tuple[torch.dtype, ...]:
     return tuple(part for d in dtypes for part in ([PARTS[d]] * 2 if d in PARTS else [d]))
 
@@ -48,11 +59,10 @@ def real_dtypes(dtypes: Sequence[torch.dtype]) -> tuple[torch.dtype, ...]:
 @functools.lru_cache(maxsize=1024)
 def specialize(reduction: Reduction, sources: tuple[Source, ...]) -> Specialized:
     tracer = Tracer(reduction, sources)
-    token = default_float.set(tracer.float)
-    try:
+    if isinstance(reduction, Ranged) and not reduction.needed(tracer.dtype):
+        return specialize(reduction.alone, sources)
+    with setting(default_float, tracer.float):
         return _trace_program(tracer)
-    finally:
-        default_float.reset(token)
 
 
 def _trace_program(tracer: Tracer) -> Specialized:
@@ -78,6 +88,21 @@ def _trace_program(tracer: Tracer) -> Specialized:
         order_free=bool(order_free) and not lift.uses(len(inputs)),
     )
     return Specialized(program, tuple(tracer.results))
+
+
+@functools.lru_cache(maxsize=256)
+def widening(reduction: Ranged, sources: tuple[Source, ...]) -> Function:
+    """`function(*plain_state, *params) -> state`."""
+    tracer, plain = Tracer(reduction.alone, sources), specialize(reduction.alone, sources).program
+
+    def widen(*arguments: Scalar) -> list[Scalar]:
+        rest = iter(arguments)
+        fields = as_list(tracer.rebuild(rest))
+        return parts_of(reduction.widen(fields, **dict(zip(reduction.params, rest, strict=True))))
+
+    with setting(default_float, tracer.float):
+        trace(plain.lift.params, tracer.lift)  # so that it knows which fields are complex
+        return trace([*plain.state, *plain.params], widen)
 
 
 def load(source: Source, parts: Iterator[Scalar]) -> Scalar | Complex:
@@ -193,7 +218,7 @@ class Tracer:
 
     def combine(self, *arguments: Scalar) -> list[Scalar]:
         rest = iter(arguments)
-        sides = [self._rebuild(rest), self._rebuild(rest)]
+        sides = [self.rebuild(rest), self.rebuild(rest)]
         fields = self._matched("combine", self._call("combine", sides, ["na", "nb"], rest))
         for number, (field, model) in enumerate(zip(fields, self.model, strict=True)):
             if _describe(field) != _describe(model):
@@ -208,7 +233,7 @@ class Tracer:
     def finished(self, *arguments: Scalar) -> list[Scalar | Complex]:
         """The results before they are rounded."""
         rest = iter(arguments)
-        returned = self._call("finish", [self._rebuild(rest)], ["count"], rest)
+        returned = self._call("finish", [self.rebuild(rest)], ["count"], rest)
         return [self._traced("finish", value) for value in as_list(returned)]
 
     def finish(self, *arguments: Scalar) -> list[Scalar]:
@@ -271,7 +296,7 @@ class Tracer:
             for f, model in zip(fields, self.model, strict=True)
         ]
 
-    def _rebuild(self, rest: Iterator[Scalar]) -> Any:
+    def rebuild(self, rest: Iterator[Scalar]) -> Any:
         fields = [
             Complex(next(rest), next(rest)) if isinstance(model, Complex) else next(rest)
             for model in self.model

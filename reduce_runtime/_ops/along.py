@@ -19,7 +19,7 @@ from reduce_runtime._ops.reduce import Reduce
 from reduce_runtime._ops.traced import broadcast_shape
 from reduce_runtime._reduction import accumulator
 from reduce_runtime._runtime import execute
-from reduce_runtime._runtime.call import Call, Operation, Saved, operation_of
+from reduce_runtime._runtime.call import Call, Operation, Plain, Saved, operation_of
 from reduce_runtime._runtime.launch import Launch, Tensors
 from reduce_runtime._runtime.memory import operands
 from reduce_runtime._runtime.steps import broadcast_strides
@@ -67,6 +67,10 @@ class Along(Operation):
         if not bound.dims:  # one element is its own prefix
             return bound.but(masked=False)
         return bound.but(operation=self.of_record(bound.operation, self.name), masked=False)
+
+    def plain(self, call: Call, inputs: Tensors) -> Plain | None:
+        plain = self.of.plain(call, inputs)
+        return plain and plain._replace(operation=self.of_record(self.of.alone, self.name))
 
     def in_compute_type(self, saved: Saved, tangents: Sequence[Any] = ()) -> list[Tensor]:
         """The inputs as lift receives them, broadcast. Given their tangents, those instead."""

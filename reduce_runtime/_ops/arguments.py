@@ -7,9 +7,10 @@ import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 
-from reduce_runtime._ops.arrays import NotATensor
+from reduce_runtime._ops.arrays import NotATensor, as_tensor
 
 Dims: TypeAlias = int | Sequence[int] | None
 
@@ -61,8 +62,10 @@ def _check_mask(name: str, mask: torch.Tensor, input: torch.Tensor) -> None:
 def check_dtype(name: str, dtype: Any) -> torch.dtype | None:
     if dtype is None or isinstance(dtype, torch.dtype):
         return dtype
+    if isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic)):
+        return as_tensor(np.empty(0, dtype)).dtype
     if not isinstance(dtype, type) or dtype not in _PYTHON_DTYPES:
-        raise TypeError(f"{name}(): dtype must be a torch.dtype, got {dtype!r}")
+        raise TypeError(f"{name}(): dtype must be a dtype of torch or NumPy, got {dtype!r}")
     return _PYTHON_DTYPES[dtype]
 
 

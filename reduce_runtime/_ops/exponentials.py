@@ -11,8 +11,10 @@ from typing import Any
 import torch
 
 from reduce_runtime._compiler.formula import Value, selected
+from reduce_runtime._ops.extremes import AMAX
 from reduce_runtime._ops.forms import function_of
 from reduce_runtime._ops.reduce import Row, built_in
+from reduce_runtime._ops.totals import SUMS
 from reduce_runtime._reduction import Reduction
 from reduce_runtime.scalar import (
     Complex,
@@ -23,6 +25,7 @@ from reduce_runtime.scalar import (
     sin,
     where,
 )
+from reduce_runtime.scalar._complex import quotient
 from reduce_runtime.scalar._math import exp_of_gap
 from reduce_runtime.scalar._trig import angle, cos_sin
 
@@ -58,11 +61,20 @@ LOGSUMEXP = Reduction(
 )
 
 
+#: The softmax does not depend on what is subtracted, so no derivative flows through this.
+_PEAKS = built_in(AMAX, "peak", derivative=[[lambda row, g: row.x.like(0)]])
+
+
 def _rule(row: Row, g: Value) -> Value:
-    gap = selected(row.mask, row.x - row.results[0])
-    if isinstance(gap, Complex):
-        return g * (Complex(cos(gap.imag), -sin(gap.imag)) * exp(gap.real))
-    return g * exp(gap)
+    """The softmax. From the rounded result, a large logarithm would lose the sum."""
+    x = row.x
+    real = x.real if isinstance(x, Complex) else x
+    top = row.reduce(_PEAKS, real)
+    term: Value = exp(selected(row.mask, real - top))
+    if isinstance(x, Complex):
+        term = where(real == -math.inf, 0, Complex(cos(x.imag), -sin(x.imag))) * term
+    mass = where(top == math.inf, 1, row.reduce(SUMS, term))  # finite elements then get 0
+    return g * (quotient(term, mass) if isinstance(x, Complex) else term * (1 / mass))
 
 
 def _out_keeping_parts(input: torch.dtype, out: torch.dtype) -> torch.dtype | None:

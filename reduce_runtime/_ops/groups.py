@@ -25,7 +25,7 @@ from reduce_runtime._ops.along import (
 )
 from reduce_runtime._ops.arguments import as_inputs, check_dim, check_int, check_tensor
 from reduce_runtime._ops.arrays import takes_arrays
-from reduce_runtime._ops.gate import apply, run
+from reduce_runtime._ops.gate import apply, ending_in, run
 from reduce_runtime._ops.reduce import REDUCTIONS, Reduce, record_of
 from reduce_runtime._ops.totals import SUMS
 from reduce_runtime._ops.traced import broadcast_shape
@@ -289,6 +289,7 @@ class _Row:
     """Stands in for `reduce.Row`. It raises the first question that has no answer yet."""
 
     mask = None
+    is_plain = staticmethod(lambda: False)
 
     def __init__(self, members: _Members, inputs: Any, answers: Any, params: list[Scalar]) -> None:
         self.members, self.answers = members, iter(answers)
@@ -349,6 +350,7 @@ def reduce_by(
             f"{name}(): index must have one entry for each of the {shape[dim]} positions along "
             f"dim {dim}, but has shape {tuple(index.shape)}"
         )
-    tensors = (*inputs, along_dim(index.resolve_neg(), dim, len(shape)), _blank(index, size))
+    keys = along_dim(ending_in(index, (shape[dim],)).resolve_neg(), dim, len(shape))
+    tensors = (*inputs, keys, _blank(index, size))
     operation = _Grouped.of_record(record, name)
     return record.wrap(apply(operation, tensors, dim, True, dtype, numbers, out, backend))

@@ -18,8 +18,9 @@ from reduce_runtime._ops.arguments import Dims, check_number, check_tensor, reso
 from reduce_runtime._ops.arrays import takes_arrays
 from reduce_runtime._ops.extremes import shared
 from reduce_runtime._ops.gate import apply
+from reduce_runtime._ops.ranges import alarming, at_three_scales
 from reduce_runtime._ops.reduce import Reduce, Row, Rule, built_in, conjugate
-from reduce_runtime._reduction import Reduction, same
+from reduce_runtime._reduction import Ranged, Reduction, same
 from reduce_runtime.scalar import (
     Complex,
     Scalar,
@@ -31,6 +32,7 @@ from reduce_runtime.scalar import (
     where,
 )
 from reduce_runtime.scalar._complex import magnitude_squared, ratio, unit
+from reduce_runtime.scalar._scaling import smallest_normal, underflowing
 
 VECDOT = replace(
     SUM,
@@ -41,7 +43,9 @@ VECDOT = replace(
 
 
 NORM_1 = Reduction(name="vector_norm", identity=0, lift=lambda x: abs(x), combine=SUM.combine)
-NORM_2 = replace(NORM_1, lift=magnitude_squared, finish=sqrt)
+NORM_2 = at_three_scales(
+    replace(NORM_1, lift=magnitude_squared, finish=sqrt), [2], [1], squares=True
+)
 NORM_0 = replace(
     NORM_1,
     lift=lambda x: (x != 0).to(torch.int64),
@@ -50,11 +54,48 @@ NORM_0 = replace(
 )
 NORM_MAX = replace(NORM_1, combine=maximum, order_free=True)
 NORM_MIN = replace(NORM_MAX, identity=math.inf, combine=minimum)
-NORM_P = replace(
-    NORM_1,
-    lift=lambda x, ord: pow(abs(x), ord),
-    finish=lambda total, ord: pow(total, 1 / ord),
+
+
+def _term(x: Value, ord: Scalar) -> Scalar:
+    """`pow` reaches 0 by a comparison, so here the term underflows in earnest."""
+    term = pow(abs(x), ord)
+    return term + underflowing(abs(x), term == 0)
+
+
+def _is_lost(total: Scalar, count: Scalar) -> Scalar:
+    return (total == math.inf) | (total < count.to(total.dtype) * smallest_normal(total))
+
+
+def _root(total: Scalar, count: Scalar, ord: Scalar) -> Scalar:
+    return pow(total + underflowing(total, _is_lost(total, count)), 1 / ord)
+
+
+def _join_powers(a: Any, b: Any, ord: Scalar) -> Any:
+    """A state is the plain sum, the element with the largest term, and the sum over that term."""
+    keep = where(ord > 0, a[1] >= b[1], a[1] <= b[1]) | isnan(a[1])
+    lead, other = where(keep, a[1], b[1]), where(keep, b[1], a[1])
+    share = where(lead == other, 1, pow(other / lead, ord))
+    return a[0] + b[0], lead, where(keep, a[2], b[2]) + where(keep, b[2], a[2]) * share
+
+
+def _finish_powers(state: Any, count: Scalar, ord: Scalar) -> Scalar:
+    total, lead, shares = state
+    lost = _is_lost(total, count) & (lead > 0) & (lead < math.inf)
+    return pow(where(lost, shares, total), 1 / ord) * where(lost, lead, 1)
+
+
+NORM_P = Ranged(
+    name=NORM_1.name,
+    identity=(0, 0, 0),
+    lift=lambda x, ord: (pow(abs(x), ord), abs(x), 1.0),
+    combine=_join_powers,
+    finish=_finish_powers,
     params=("ord",),
+    plain=replace(NORM_1, lift=_term, finish=_root, params=("ord",)),
+    widen=lambda state, ord: (state[0], pow(state[0], 1 / ord), state[0].like(1)),
+    widens_exactly=False,
+    needed=lambda dtype: True,
+    least_trusted=lambda ord: 2.0 ** (-60 / max(ord, 1)) if 0 < ord < 1000 else math.inf,
 )
 
 
@@ -63,10 +104,22 @@ def _extreme_rule(row: Row, g: Scalar) -> Value:
     return shared(row, g, (size == row.results[0]) | isnan(size)) * unit(row.x)
 
 
+def share_power(size: Scalar, norm: Scalar, ord: Scalar, plain: bool = False) -> Scalar:
+    """(size / norm)^(ord - 1), or 0 for a zero. Where the ratio underflows, its root does not."""
+    share, exponent = ratio(size, norm), ord - 1
+    tiny = (share < smallest_normal(share)) & (size > 0) & (norm > 0)
+    if plain:
+        share = alarming(share, tiny)
+    else:
+        root = sqrt(where(tiny, size, 1)) / sqrt(where(tiny, norm, 1))
+        share, exponent = where(tiny, root, share), where(tiny, 2 * exponent, exponent)
+    return where(share == 0, 0, pow(where(share == 0, 1, share), exponent))
+
+
 def _power_rule(row: Row, g: Scalar) -> Value:
-    share = ratio(abs(row.x), row.results[0])
-    power = pow(where(share == 0, 1, share), row.params[0] - 1)
-    return where(share == 0, 0, g * unit(row.x) * power)
+    size, norm = abs(row.x), row.results[0]
+    power = share_power(size, norm, row.params[0], row.is_plain())
+    return where((size == 0) | (norm == 0), 0, g * unit(row.x) * power)
 
 
 def _norm(reduction: Reduction, key: str, rule: Rule, **rules: Any) -> Reduce:

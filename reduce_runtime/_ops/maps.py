@@ -17,8 +17,15 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from reduce_runtime import _private, _torch
-from reduce_runtime._compiler.formula import float_type, setting
-from reduce_runtime._compiler.specialize import as_list, check_dtypes, parts_of, real_dtypes, traced
+from reduce_runtime._compiler.formula import float_type
+from reduce_runtime._compiler.specialize import (
+    as_list,
+    check_dtypes,
+    parts_of,
+    real_dtypes,
+    setting,
+    traced,
+)
 from reduce_runtime._ops.arguments import check_number, check_tensors
 from reduce_runtime._ops.arrays import takes_arrays
 from reduce_runtime._ops.formulas import Formula

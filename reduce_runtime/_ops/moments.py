@@ -18,17 +18,20 @@ from reduce_runtime._compiler.formula import Value
 from reduce_runtime._compiler.specialize import parts_of
 from reduce_runtime._ops.arguments import Dims, check_number, resolve_aliases
 from reduce_runtime._ops.gate import apply
+from reduce_runtime._ops.ranges import alarming, at_three_scales
 from reduce_runtime._ops.reduce import REDUCTIONS, Row, built_in
 from reduce_runtime._ops.totals import MEANS, finish_mean, mean_rule
 from reduce_runtime._reduction import Reduction
 from reduce_runtime._warn import warn
 from reduce_runtime.scalar import (
+    Complex,
     Scalar,
     maximum,
     sqrt,
     where,
 )
 from reduce_runtime.scalar._complex import magnitude_squared, ratio
+from reduce_runtime.scalar._scaling import exponent_of, power_of_two
 
 
 def _lift_moments(x: Any) -> Any:
@@ -54,7 +57,7 @@ def _variance(state: Any, count: Scalar, correction: Scalar) -> Scalar:
     return squares / maximum(count - correction, 0)
 
 
-VAR = Reduction(
+_VAR = Reduction(
     name="var",
     identity=(math.nan, 0, 0),
     lift=_lift_moments,
@@ -62,8 +65,8 @@ VAR = Reduction(
     finish=_variance,
     params=("correction",),
 )
-STD = replace(
-    VAR,
+_STD = replace(
+    _VAR,
     name="std",
     finish=lambda state, count, correction: sqrt(_variance(state, count, correction)),
 )
@@ -84,20 +87,36 @@ def _with_mean(spread: Reduction) -> Reduction:
     )
 
 
-VAR_MEAN, STD_MEAN = _with_mean(VAR), _with_mean(STD)
+VAR = at_three_scales(_VAR, [1, 1, 2], [2], squares=True)
+STD = at_three_scales(_STD, [1, 1, 2], [1], squares=True)
+VAR_MEAN = at_three_scales(_with_mean(_VAR), [1, 1, 2, 1], [2, 1], squares=True)
+STD_MEAN = at_three_scales(_with_mean(_STD), [1, 1, 2, 1], [1, 1], squares=True)
 
 
-def _half_rule(row: Row, g: Scalar) -> Value:
-    freedom = maximum(row.count() - row.params[0], 0)
-    return (g / freedom) * (row.x - row.reduce(MEANS, row.x))
+def _per_freedom(row: Row, g: Scalar) -> Scalar:
+    return g / maximum(row.count() - row.params[0], 0)
 
 
 def _var_rule(row: Row, g: Scalar) -> Value:
-    return _half_rule(row, 2 * g)
+    """A deviation from a huge mean may overflow, but half of it cannot."""
+    factor, mean = _per_freedom(row, 2 * g), row.reduce(MEANS, row.x)
+    if isinstance(mean, Complex):
+        return factor * (row.x - mean)
+    huge = abs(mean) > 2.0**64
+    if row.is_plain():
+        return factor * (row.x - alarming(mean, huge))
+    half = where(huge, 0.5, mean.like(1))
+    return (factor / half) * (row.x * half - mean * half)
 
 
 def _std_rule(row: Row, g: Scalar) -> Value:
-    return _half_rule(row, ratio(g, row.results[0]))
+    """It does not change with the elements' scale, so an extreme row is brought near 1."""
+    spread, mean = row.results[0], row.reduce(MEANS, row.x)
+    extreme = (spread > 2.0**40) | ((spread < 2.0**-40) & (spread > 0))
+    if row.is_plain():
+        return _per_freedom(row, ratio(g, alarming(spread, extreme))) * (row.x - mean)
+    scale = where(extreme, power_of_two(-exponent_of(spread), spread.type), 1)
+    return _per_freedom(row, ratio(g, spread * scale)) * (row.x * scale - mean * scale)
 
 
 def _precision_of_out(input: torch.dtype, out: torch.dtype) -> torch.dtype | None:
@@ -215,6 +234,10 @@ def _moments(
 ) -> tuple[Tensor, ...]:
     if unbiased is None and isinstance(dims, bool) and not aliases:  # var(input, unbiased)
         dims, unbiased = None, dims
+    if "ddof" in aliases:  # NumPy's name
+        if correction is not None:
+            raise TypeError(f"{name}(): give only one of correction and ddof")
+        correction = aliases.pop("ddof")
     if aliases:
         dims, keepdim = resolve_aliases(name, dims, keepdim, aliases)
     if unbiased is not None:

@@ -5,21 +5,26 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from reduce_runtime._compiler.formula import count, kept, total
+from reduce_runtime._compiler.formula import count, current, kept, over, total
 from reduce_runtime._ops.arguments import check_floating, check_tensor
 from reduce_runtime._ops.arrays import takes_arrays
+from reduce_runtime._ops.extremes import AMAX
 from reduce_runtime._ops.formulas import Formula
-from reduce_runtime._ops.gate import apply
+from reduce_runtime._ops.gate import apply, ending_in, reshaped
+from reduce_runtime._ops.ranges import alarming, is_plain
 from reduce_runtime._reduction import accumulator
 from reduce_runtime._runtime.call import Call
 from reduce_runtime._runtime.launch import Tensors
-from reduce_runtime.scalar import Scalar, maximum, sqrt
+from reduce_runtime.scalar import Scalar, maximum, minimum, sqrt, where
 from reduce_runtime.scalar._derivative import with_derivative
+from reduce_runtime.scalar._math import FORMATS
+from reduce_runtime.scalar._scaling import exponent_of, is_finite, power_of_two, smallest_normal
 
 
 class Affine(NamedTuple):
@@ -39,23 +44,83 @@ def _mean(x: Scalar) -> Scalar:
     return total(x) / count()
 
 
-def _standardised(affine: Affine, x: Scalar, eps: Scalar) -> list[Scalar]:
-    """The result, then the statistics, which the backward pass reads.
+def _most(x: Scalar) -> float:
+    """Up to this size, a row's squares add up in range."""
+    return 2.0 ** (FORMATS[x.type].bias // 3)
 
-    The first mean is rounded, by far more than a deviation's last bit if it is large. So the
+
+def _near_one(size: Scalar, extreme: Scalar, room: int = 0) -> Scalar:
+    """1, or for an `extreme` size the power of two that brings it to about 2^room."""
+    unit = where(extreme, power_of_two(room - exponent_of(size), size.type), 1)
+    return with_derivative(unit, [], lambda g, y: [])
+
+
+def _spread(scale: Scalar, mean: Scalar) -> tuple[Scalar, Scalar]:
+    """A row's size by its stored statistics, and whether its gradient could leave the range.
+
+    A constant row has no spread to speak of, and must not be scaled until it overflows.
+    """
+    size = maximum(1 / scale, minimum(abs(mean), 1))
+    return size, (size > 2.0**24) | (size < 2.0**-24)
+
+
+def _in_range(
+    normalise: Callable[..., list[Scalar]], affine: Affine, x: Scalar, eps: Scalar
+) -> list[Scalar]:
+    """The result and the statistics, by way of a power of two that scales an extreme row.
+
+    `normalise` gives the result, any means, the scale and the variance.
+    """
+    if is_plain():
+        return normalise(affine, x, eps, plain=True)
+    size = maximum(over(AMAX, abs(x))[0], sqrt(abs(eps)) * 2.0**-24)
+    extreme = (size > _most(x)) | ((size < 2.0**-24) & (size > 0))
+    unit = _near_one(size, extreme & is_finite(size), FORMATS[x.type].bias // 4)
+    small = eps * unit * unit  # it must not vanish, since the row may be constant
+    small = where((small == 0) & (eps > 0), smallest_normal(x), small)
+    y, *means, scale, variance = normalise(affine, x * unit, small, plain=False)
+
+    def recover(stored: Sequence[Scalar]) -> list[tuple[Scalar, Scalar]]:
+        own_means, own_scale = stored[1 : 1 + len(means)], stored[1 + len(means)]
+        own_unit = _near_one(*_spread(own_scale, own_means[0] if means else x.like(0)))
+        pairs = zip(means, own_means, strict=True)
+        return [
+            (unit, own_unit),
+            (scale, own_scale / own_unit),
+            *((m, s * own_unit) for m, s in pairs),
+        ]
+
+    current.get().recover = recover
+    true_scale = where(variance == 0, 1 / sqrt(eps), scale * unit)
+    true_scale = with_derivative(true_scale, [scale], lambda g, y: [g * unit])
+    return [y, *(mean / unit for mean in means), true_scale, variance / unit / unit]
+
+
+def _inverse_root(variance: Scalar, squares: Scalar, eps: Scalar, plain: bool) -> Scalar:
+    scale = 1 / sqrt(variance + eps)
+    return alarming(scale, squares * count() > _most(eps) ** 2 / 8) if plain else kept(scale)
+
+
+def _standardised(affine: Affine, x: Scalar, eps: Scalar, plain: bool) -> list[Scalar]:
+    """The first mean is rounded, by far more than a deviation's last bit if it is large. So the
     deviations from it are centred once more.
     """
-    mean = with_derivative(_mean(x), [], lambda g, y: [])  # `rest` makes up for any change in it
+    mean = _mean(x)
+    mean = alarming(mean, abs(mean) > _most(x) / 2) if plain else mean
+    mean = with_derivative(mean, [], lambda g, y: [])  # `rest` makes up for any change in it
     deviation = x - mean
     rest = with_derivative(_mean(deviation), [x], lambda g, y: [kept(g / count())])
     squares = with_derivative(
         _mean(deviation * deviation), [x], lambda g, y: [deviation * kept(2 * g / count())]
     )
     variance = maximum(squares - rest * rest, 0)
+
+    def through_scale(g: Scalar, y: Scalar) -> list[Scalar]:
+        g = alarming(g, _spread(y, mean)[1]) if plain else g
+        return [g * y * y * y * -0.5, g * y * y * y * rest]
+
     scale = with_derivative(
-        1 / sqrt(variance + eps),
-        [squares, rest],
-        lambda g, y: [g * y * y * y * -0.5, g * y * y * y * rest],
+        _inverse_root(variance, squares, eps, plain), [squares, rest], through_scale
     )
     # Through a channel's slope and offset, the gradient needs just two sums over its elements.
     centred, slope = deviation - rest, affine.scaled(scale)
@@ -69,16 +134,27 @@ def _standardised(affine: Affine, x: Scalar, eps: Scalar) -> list[Scalar]:
     return [result, mean, rest, scale, variance]
 
 
-def _by_root_mean_square(affine: Affine, x: Scalar, eps: Scalar) -> list[Scalar]:
-    scale = 1 / sqrt(_mean(x * x) + eps)
-    unit = with_derivative(x * scale, [x], lambda g, y: [(g - y * _mean(g * y)) * scale])
-    return [affine(unit), scale]
+def _by_root_mean_square(affine: Affine, x: Scalar, eps: Scalar, plain: bool) -> list[Scalar]:
+    squares = _mean(x * x)
+    scale = _inverse_root(squares, squares, eps, plain)
+
+    def pullback(g: Scalar, y: Scalar) -> list[Scalar]:
+        factor = alarming(scale, _spread(scale, x.like(0))[1]) if plain else scale
+        return [(g - y * _mean(g * y)) * factor]
+
+    # The gradient computes it again, so that a program may change the result in place.
+    y = affine(with_derivative(x * scale, [x], pullback))
+    return [with_derivative(y, [y], lambda g, _: [g]), scale, squares]
 
 
 def _by_statistics(
     affine: Affine, x: Scalar, mean: Scalar, variance: Scalar, eps: Scalar
 ) -> list[Scalar]:
-    return [affine((x - mean) * kept(1 / sqrt(variance + eps)))]
+    scale, huge = 1 / sqrt(variance + eps), abs(mean) > 2.0**64
+    if is_plain():
+        return [affine((x - mean) * kept(alarming(scale, huge)))]
+    half = where(huge, 0.5, x.like(1))  # a deviation from a huge mean may overflow
+    return [affine((x * half - mean * half) * kept(scale / half))]
 
 
 class _Norm(Formula):
@@ -115,10 +191,11 @@ def _forms(
     return {(w, b): form(w, b) for w, b in itertools.product((False, True), repeat=2)}
 
 
-_LAYER = _forms("layer_norm", _standardised, 4, contiguous=True)
-_RMS = _forms("rms_norm", _by_root_mean_square, 2)
-_GROUP = _forms("group_norm", _standardised, 4)
-_BATCH = _forms("batch_norm", _standardised, 5)
+_STANDARDISED = partial(_in_range, _standardised)
+_LAYER = _forms("layer_norm", _STANDARDISED, 4, contiguous=True)
+_RMS = _forms("rms_norm", partial(_in_range, _by_root_mean_square), 2)
+_GROUP = _forms("group_norm", _STANDARDISED, 4)
+_BATCH = _forms("batch_norm", _STANDARDISED, 5)
 _FROZEN = _forms("batch_norm", _by_statistics, 1, "batch_norm_frozen")
 
 
@@ -148,7 +225,7 @@ def _given(name: str, shape: tuple[int, ...], **tensors: Tensor | None) -> list[
                 raise RuntimeError(
                     f"{name}(): {argument} has shape {tuple(tensor.shape)}, but must have {shape}"
                 )
-            found.append(tensor)
+            found.append(ending_in(tensor, shape))
     return found
 
 
@@ -160,7 +237,7 @@ def _over_last_dims(
     bias: Tensor | None,
     eps: float | None,
     backend: str | None,
-) -> Tensor:
+) -> Tensors:
     formula = forms[weight is not None, bias is not None]
     name, is_rms = formula.name, formula.name == "rms_norm"
     check_tensor(name, "input", input)
@@ -174,9 +251,13 @@ def _over_last_dims(
         )
     if eps is None and is_rms:
         eps = 2.0**-52 if input.dtype == torch.float64 else 2.0**-23
-    inputs = (input, *_given(name, shape, weight=weight, bias=bias))
+    inputs = (ending_in(input, shape), *_given(name, shape, weight=weight, bias=bias))
     dims = tuple(range(-len(shape), 0))
-    return apply(formula, inputs, dims, True, None, (eps,), None, backend)[0]
+    return apply(formula, inputs, dims, True, None, (eps,), None, backend)
+
+
+#: It gives the result, the mean in two parts, and the scale.
+layer_norm_and_statistics = partial(_over_last_dims, _LAYER)
 
 
 @takes_arrays
@@ -190,7 +271,7 @@ def layer_norm(
     backend: str | None = None,
 ) -> Tensor:
     """Give the last dims a mean of 0 and a variance of 1, then scale and shift each element."""
-    return _over_last_dims(_LAYER, input, normalized_shape, weight, bias, eps, backend)
+    return _over_last_dims(_LAYER, input, normalized_shape, weight, bias, eps, backend)[0]
 
 
 @takes_arrays
@@ -203,7 +284,7 @@ def rms_norm(
     backend: str | None = None,
 ) -> Tensor:
     """Divide by the root mean square of the last dims. By default `eps` is the compute type's."""
-    return _over_last_dims(_RMS, input, normalized_shape, weight, None, eps, backend)
+    return _over_last_dims(_RMS, input, normalized_shape, weight, None, eps, backend)[0]
 
 
 def _channels(name: str, input: Tensor) -> int:
@@ -224,6 +305,12 @@ def group_norm(
     backend: str | None = None,
 ) -> Tensor:
     """Layer norm over each sample's groups of channels, with a scale and shift for each channel."""
+    return group_norm_and_statistics(input, num_groups, weight, bias, eps, backend)[0]
+
+
+def group_norm_and_statistics(
+    input: Tensor, num_groups: int, weight: Any, bias: Any, eps: float, backend: str | None
+) -> Tensors:
     channels = _channels("group_norm", input)
     if num_groups <= 0 or channels % num_groups:
         raise RuntimeError(f"group_norm(): {channels} channels do not make {num_groups} groups")
@@ -234,7 +321,8 @@ def group_norm(
         *[x.view(*groups, *[1] * (input.ndim - 2)) for x in affine],
     ]
     formula, dims = _GROUP[weight is not None, bias is not None], tuple(range(2, input.ndim + 1))
-    return apply(formula, tuple(inputs), dims, True, None, (eps,), None, backend)[0].flatten(1, 2)
+    y, *statistics = apply(formula, tuple(inputs), dims, True, None, (eps,), None, backend)
+    return reshaped(y, input.shape), *statistics
 
 
 @takes_arrays
@@ -251,6 +339,24 @@ def batch_norm(
     backend: str | None = None,
 ) -> Tensor:
     """Normalise each channel by the running statistics, or by the batch's, which update those."""
+    options = (weight, bias, training, momentum, eps, backend)
+    if training and _channels("batch_norm", input) == input.numel() > 0:
+        raise ValueError("batch_norm(): training needs more than one value in each channel")
+    return batch_norm_and_statistics(input, running_mean, running_var, *options)[0]
+
+
+def batch_norm_and_statistics(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    backend: str | None,
+) -> Tensors:
+    """Without `training` there are no statistics."""
     name, has = "batch_norm", (weight is not None, bias is not None)
     shape = (_channels(name, input),)
     if eps < 0:
@@ -266,20 +372,18 @@ def batch_norm(
     if not training:
         # A later training pass may change them before this one's backward pass has read them.
         held = [(x.clone() if torch.is_grad_enabled() else x).view(column) for x in running]
-        return apply(_FROZEN[has], (input, *held, *affine), (), True, None, (eps,), None, backend)[
-            0
-        ]
+        return apply(_FROZEN[has], (input, *held, *affine), (), True, None, (eps,), None, backend)
 
     dims = (0, *range(2, input.ndim))
     n = math.prod([input.shape[dim] for dim in dims])
-    if n == 1:
-        raise ValueError(f"{name}(): training needs more than one value in each channel")
     if running:
         _FROZEN[False, False].check(Call(None, (), True, None, (eps,)), [input, *running], None)
-    y, mean, rest, _, variance = apply(
+        if torch.jit.is_tracing():  # a trace holds n as a constant
+            input = ending_in(input, [int(size) for size in input.shape])
+    y, mean, rest, scale, variance = apply(
         _BATCH[has], (input, *affine), dims, True, None, (eps,), None, backend
     )
     if running and n:
         statistics = [x.detach().view(shape) for x in (mean, rest, variance)]
         apply(_RUNNING, (*running, *statistics), (), True, None, (momentum, n), running, backend)
-    return y
+    return y, mean, rest, scale

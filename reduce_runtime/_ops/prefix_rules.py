@@ -17,14 +17,30 @@ from torch import Tensor
 from reduce_runtime._compiler.formula import Value
 from reduce_runtime._ops import maps
 from reduce_runtime._ops.along import convert
+from reduce_runtime._ops.gate import run
 from reduce_runtime._ops.groups import along_dim, collect, spread
+from reduce_runtime._ops.linalg import share_power
 from reduce_runtime._ops.reduce import Reduce, built_in, conjugate
 from reduce_runtime._ops.totals import MEANS, SUMS
 from reduce_runtime._reduction import Reduction, accumulator
-from reduce_runtime._runtime.call import Call
+from reduce_runtime._runtime.call import OPERATIONS, Call
 from reduce_runtime._runtime.launch import Tensors
-from reduce_runtime.scalar import Complex, Scalar, cos, exp, isnan, maximum, pow, sin, where
-from reduce_runtime.scalar._complex import ratio, unit
+from reduce_runtime._runtime.modes import is_unwatched
+from reduce_runtime.scalar import (
+    Complex,
+    Scalar,
+    cos,
+    exp,
+    isnan,
+    log2,
+    maximum,
+    minimum,
+    sin,
+    where,
+)
+from reduce_runtime.scalar._complex import quotient, ratio, unit
+from reduce_runtime.scalar._math import FORMATS
+from reduce_runtime.scalar._scaling import is_finite, ldexp
 
 
 def _exp_between(a: Value, b: Value) -> Value:
@@ -68,6 +84,25 @@ _DECAYING = _recurrence(
     identity=(0, 0),
     lift=lambda m, b: (m, b),
     combine=lambda p, q: (q[0], p[1] * _exp_between(p[0], q[0]) + q[1]),
+)
+
+#: h[i] = max(a[i] + h[i - 1], b[i]). Of logarithms, that is the largest term of `_LINEAR`.
+_LARGEST_TERM = _recurrence(
+    "largest_term",
+    identity=(0, -math.inf),
+    lift=lambda a, b: (a, b),
+    combine=lambda p, q: (p[0] + q[0], maximum(p[1] + q[0], q[1])),
+)
+#: Whether a product of a row's first nonzero elements is far from 1.
+_STRAYS = built_in(
+    Reduction(
+        name="strays",
+        identity=(1, 1, 1),
+        lift=lambda x: (where(x == 0, 1, abs(x)),) * 3,
+        combine=lambda p, q: (p[0] * q[0], minimum(p[1], p[0] * q[1]), maximum(p[2], p[0] * q[2])),
+        finish=lambda state: ~((state[1] > 2.0**-40) & (state[2] < 2.0**40)),
+    ),
+    "strays",
 )
 
 
@@ -141,9 +176,53 @@ def _vecdot(p: Prefixes, g: Tensor) -> Tensors:
     return p.map(lambda x, y, h: (conjugate(h) * y, h * x), *p.inputs, p.later(g))
 
 
+def _strays(p: Prefixes) -> Tensor | None:
+    """The rows whose products need scaling, or None if there are known to be none."""
+    if p.x.is_complex():
+        return None
+    call = Call(_STRAYS, p.call.dims, True, backend=p.call.backend)
+    (strays,) = run(call, [p.x.detach().flip(p.dim) if p.reverse else p.x.detach()])
+    return None if strays.is_cpu and is_unwatched(strays) and not strays.any() else strays
+
+
+def _scaled_linear(
+    p: Prefixes, strays: Tensor, a: Tensor, b: Tensor, shift: Tensor, back: bool = False
+) -> tuple[Tensor, Tensor]:
+    """`_LINEAR` of a and b * 2^shift, as values and exponents. The digits are the plain ones.
+
+    In the rows that stray, each step is scaled so that its largest term is near 1.
+    """
+
+    def logarithms(a: Scalar, b: Scalar, shift: Scalar) -> list[Scalar]:
+        return [where(is_finite(x), log2(abs(x)), 0) + n for x, n in ((a, 0), (b, shift))]
+
+    def scaled(a: Any, b: Any, shift: Any, own: Any, before: Any, strays: Any) -> list[Scalar]:
+        exponent, earlier = (
+            where(strays & is_finite(x), x, 0).to(torch.int64) for x in (own, before)
+        )
+        factor = where(strays & (before == -math.inf), 0, ldexp(a, earlier - exponent))
+        return [factor, ldexp(b, shift - exponent), exponent]
+
+    (sizes,) = p.scan(_LARGEST_TERM, *p.map(logarithms, a.detach(), b.detach(), shift), back=back)
+    *inputs, exponents = p.map(scaled, a, b, shift, sizes, p.neighbour(sizes, 0, back), strays)
+    return p.scan(_LINEAR, *inputs, back=back)[0], exponents
+
+
+def _products_before(p: Prefixes, strays: Tensor | None) -> Any:
+    inputs = p.neighbour(p.x, 0), p.neighbour(torch.zeros_like(p.x), 1)
+    if strays is None:
+        return p.scan(_LINEAR, *inputs)[0]
+    return _scaled_linear(p, strays, *inputs, strays.new_zeros((), dtype=torch.int64))
+
+
 def _prod(p: Prefixes, g: Tensor) -> Tensor:
-    (before,) = p.scan(_LINEAR, p.neighbour(p.x, 0), p.neighbour(torch.zeros_like(p.x), 1))
-    return p.map(lambda y, h: conjugate(y) * h, before, p.carried(g, p.x))
+    strays = _strays(p)
+    before = _products_before(p, strays)
+    if strays is None:
+        return p.map(lambda y, h: conjugate(y) * h, before, p.carried(g, p.x))
+    factors, zero = p.neighbour(p.x, 0, later=True), strays.new_zeros((), dtype=torch.int64)
+    after = _scaled_linear(p, strays, factors, g, zero, back=True)
+    return p.map(lambda y, m, h, n: ldexp(y * h, m + n), *before, *after)
 
 
 def _linear(p: Prefixes, g: Tensor) -> Tensors:
@@ -151,12 +230,27 @@ def _linear(p: Prefixes, g: Tensor) -> Tensors:
     return p.map(lambda y, h: conjugate(y) * h, p.neighbour(p.results[0], 0), h), h
 
 
-def _logsumexp(p: Prefixes, g: Tensor) -> Tensor:
-    def share(x: Value, y: Value, h: Value) -> Value:
-        return where(x == -math.inf, 0, conjugate(_exp_between(x, y)) * h)
+def _share(x: Value, y: Value, h: Value) -> Value:
+    return where(x == -math.inf, 0, _exp_between(x, y) * h)
+
+
+def _renormalised(p: Prefixes, values: Tensor, conjugated: bool = False) -> Tensor:
+    """The values over each prefix's sum of e^(x - y), which is not 1 once a large y is rounded."""
+
+    def divided(value: Value, y: Value, total: Value) -> Value:
+        size = abs(y.real if isinstance(y, Complex) else y)
+        large = (size > 32) & is_finite(size)
+        return where(large, quotient(value, where(large, total, 1)), value)
 
     (y,) = p.results
-    return p.map(share, p.x, y, p.scan(_DECAYING, -y.conj(), g, back=True)[0])
+    (totals,) = p.scan(_DECAYING, y, p.map(lambda x, y: _share(x, y, 1.0), p.x, y))
+    return p.map(divided, values, y, totals.conj() if conjugated else totals)
+
+
+def _logsumexp(p: Prefixes, g: Tensor) -> Tensor:
+    (y,) = p.results
+    (h,) = p.scan(_DECAYING, -y.conj(), _renormalised(p, g, conjugated=True), back=True)
+    return p.map(_share, p.x.conj(), y.conj(), h)
 
 
 def _decaying(p: Prefixes, g: Tensor) -> Tensors:
@@ -201,8 +295,20 @@ def _var(p: Prefixes, g: Tensor) -> Tensor:
     return _half_variance(p, p.map(lambda g: 2 * g, g))
 
 
+def _at_moderate_size(p: Prefixes) -> Prefixes:
+    """For a gradient that does not change with the elements' scale: rows scaled off the limits."""
+
+    def scaled(x: Value, size: Scalar) -> Value:
+        edge = 2.0 ** (FORMATS[size.type].bias - 27)
+        return x * where(size > edge, 2.0**-27, where(size < 1 / edge, 2.0**27, size.like(1)))
+
+    call = Call(OPERATIONS["vector_norm_inf"], p.call.dims, True, backend=p.call.backend)
+    return Prefixes(p.call, [p.map(scaled, p.x, *run(call, [p.x.detach()]))], p.scan, p.reverse)
+
+
 def _std(p: Prefixes, g: Tensor) -> Tensor:
     """A prefix too short to have a deviation passes nothing on."""
+    p = _at_moderate_size(p)
     return _half_variance(p, p.map(lambda g, y: ratio(g, where(isnan(y), 0, y)), g, p.results[0]))
 
 
@@ -212,13 +318,13 @@ def _directed(p: Prefixes, sizes: Tensor) -> Tensor:
 
 
 def _two_norm(p: Prefixes, g: Tensor) -> Tensor:
+    p = _at_moderate_size(p)
     return p.map(lambda x, h: x * h, p.x, p.later(p.map(ratio, g, p.results[0])))
 
 
 def _power_norm(p: Prefixes, g: Tensor) -> Tensor:
     def power(x: Value, y: Value, ord: Value) -> Value:
-        share = ratio(abs(x), y)
-        return where(share == 0, 0, pow(where(share == 0, 1, share), ord - 1))
+        return share_power(abs(x), y, ord)
 
     (y,), (ord,) = p.results, p.call.params
     h = p.carried(g, p.map(power, p.neighbour(y, 0), y, ord=ord))
@@ -263,10 +369,18 @@ def _push_linear(p: Prefixes, ta: Tensor, tb: Tensor, first: float = 0) -> Tenso
     return p.scan(_LINEAR, p.x, steps)[0]
 
 
+def _push_prod(p: Prefixes, t: Tensor) -> Tensor:
+    if (strays := _strays(p)) is None:
+        return _push_linear(p, t, torch.zeros_like(t), first=1)
+    before, shift = _products_before(p, strays)
+    plain = p.neighbour(p.results[0], 1)
+    steps = p.map(lambda t, a, b, strays: t * where(strays, a, b) + 0, t, before, plain, strays)
+    return p.map(ldexp, *_scaled_linear(p, strays, p.x, steps, shift))
+
+
 def _push_logsumexp(p: Prefixes, t: Tensor) -> Tensor:
     (y,) = p.results
-    steps = p.map(lambda x, y, t: where(x == -math.inf, 0, _exp_between(x, y) * t), p.x, y, t)
-    return p.scan(_DECAYING, y, steps)[0]
+    return _renormalised(p, p.scan(_DECAYING, y, p.map(_share, p.x, y, t))[0])
 
 
 def _push_decaying(p: Prefixes, tm: Tensor, tb: Tensor) -> Tensor:
@@ -277,7 +391,7 @@ def _push_decaying(p: Prefixes, tm: Tensor, tb: Tensor) -> Tensor:
 #: Forward mode, for the scans that torch has, and for those that their gradients use.
 _TANGENTS: dict[str, Callable[..., Tensor]] = {
     "sum": lambda p, t: p.scan(SUMS, t)[0],
-    "prod": lambda p, t: _push_linear(p, t, torch.zeros_like(t), first=1),
+    "prod": _push_prod,
     "logsumexp": _push_logsumexp,
     **{key: lambda p, t: spread(p.call, t, p.results[1]) for key in _SEARCHES},
     _LINEAR.key: _push_linear,

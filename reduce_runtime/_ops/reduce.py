@@ -19,10 +19,11 @@ from reduce_runtime._compiler import formula
 from reduce_runtime._compiler.formula import Dims, Value, current, exact, selected, total
 from reduce_runtime._compiler.specialize import Source, Specialized, Tracer, parts_of, specialize
 from reduce_runtime._ops.arguments import check_dims, check_dtype, check_keepdim, check_number
+from reduce_runtime._ops.ranges import is_plain
 from reduce_runtime._ops.traced import Result, Traced, Typing, broadcast_shape
-from reduce_runtime._reduction import Reduction
+from reduce_runtime._reduction import Ranged, Reduction
 from reduce_runtime._runtime import execute
-from reduce_runtime._runtime.call import OPERATIONS, READERS, Call
+from reduce_runtime._runtime.call import OPERATIONS, READERS, Call, Plain
 from reduce_runtime._runtime.chain import Chain
 from reduce_runtime._runtime.groups import Groups
 from reduce_runtime._runtime.launch import Kernel, Tensors, spread
@@ -57,6 +58,8 @@ class Row:
 
     def reduce(self, reduction: Reduce, value: Value) -> Value:
         return reduction.over(value, where=self.mask)[0]
+
+    is_plain = staticmethod(is_plain)
 
 
 #: `rule(row, g)` takes a result's gradient to that of one element of an input.
@@ -237,6 +240,18 @@ class Reduce(Traced):
             kernel = execute.prepare_chain(Chain.of(launch), call.backend)
         return execute.on_operands(kernel, inputs, results)
 
+    def plain(self, call: Call, inputs: Tensors) -> Plain | None:
+        ranged = self.reduction
+        if not (isinstance(ranged, Ranged) and ranged.needed(call.dtype or inputs[0].dtype)):
+            return None
+        return Plain(self.alone, ranged.least_trusted and ranged.least_trusted(*call.params))
+
+    @functools.cached_property
+    def alone(self) -> Reduce:
+        """The record of its plain definition."""
+        ranged = self.reduction
+        return replace(self, reduction=ranged.alone) if isinstance(ranged, Ranged) else self
+
     def in_place(self, call: Call, inputs: Tensors) -> bool:
         return False
 
@@ -263,7 +278,10 @@ class Reduce(Traced):
             terms = [[rules[k](row, g) for rules, g in pairs] for k in range(len(values))]
             return [selected(where, sum(own[1:], own[0])) for own in terms]
 
-        return formula.over(self.reduction, *values, params=params, where=where, pullback=pullback)
+        record = self.alone if self.alone is not self and is_plain() else self
+        return formula.over(
+            record.reduction, *values, params=params, where=where, pullback=pullback
+        )
 
     def _tracer(self, typing: Typing) -> Tracer:
         dtypes = typing.dtypes[: len(typing.dtypes) - typing.masked]

@@ -35,7 +35,7 @@ from reduce_runtime._ops.reduce import REDUCTIONS, Reduce
 from reduce_runtime._reduction import accumulator
 from reduce_runtime._runtime import execute
 from reduce_runtime._runtime import out as rules_of_out
-from reduce_runtime._runtime.call import OPERATIONS, Call, Operation
+from reduce_runtime._runtime.call import OPERATIONS, Call, Operation, Plain
 from reduce_runtime._runtime.launch import Kernel, Tensors
 from reduce_runtime._runtime.registry import chosen
 from reduce_runtime.scalar import Complex, Scalar
@@ -66,6 +66,10 @@ class _Scatter(Operation):
     def allocate(self, call: Call, inputs: Tensors) -> tuple[Tensor, ...]:
         return (torch.empty_like(inputs[0]),)
 
+    def plain(self, call: Call, inputs: Tensors) -> Plain | None:
+        plain = self.of.plain(call, inputs)
+        return plain and plain._replace(operation=_scatter(self.of.alone, self.include_self))
+
     def in_place(self, call: Call, inputs: Tensors) -> bool:
         return not (inputs[0].is_conj() or inputs[0].is_neg())
 
@@ -88,6 +92,9 @@ class _Scatter(Operation):
             combine((source, keys), results)
 
         return kernel
+
+
+_scatter = functools.cache(_Scatter)
 
 
 @functools.lru_cache(maxsize=256)

@@ -14,32 +14,62 @@ from torch import Tensor
 
 from reduce_runtime._compiler.formula import SUM, Value, exact, plus_zero
 from reduce_runtime._ops.forms import function_of
+from reduce_runtime._ops.ranges import at_three_scales
 from reduce_runtime._ops.reduce import Reduce, Row, Rule, built_in, conjugate
 from reduce_runtime._ops.traced import with_dims
-from reduce_runtime._reduction import Reduction, same
+from reduce_runtime._reduction import Ranged, Reduction, same
 from reduce_runtime._runtime.call import Saved
 from reduce_runtime.scalar import (
+    Complex,
     Scalar,
     isnan,
     maximum,
     where,
 )
 from reduce_runtime.scalar._complex import quotient
+from reduce_runtime.scalar._scaling import exponent_of, ldexp, split
 
 
 def finish_mean(total: Any, count: Scalar) -> Any:
     return plus_zero(total) / count
 
 
-MEAN = Reduction(name="mean", identity=0, combine=SUM.combine, finish=finish_mean)
-PROD = Reduction(name="prod", identity=1, combine=lambda a, b: a * b, order_free=exact)
+def _lift_factor(x: Scalar) -> tuple[Scalar, Scalar]:
+    """A state (m, e) stands for m * 2^e, so a product has the plain digits at any size."""
+    fraction, exponent = split(x)
+    return fraction, exponent.to(torch.int64)
+
+
+def _multiply(a: Any, b: Any) -> tuple[Scalar, Scalar]:
+    product = a[0] * b[0]
+    carries = abs(product) >= 2
+    return where(carries, product * 0.5, product), a[1] + b[1] + carries
+
+
+MEAN = at_three_scales(
+    Reduction(name="mean", identity=0, combine=SUM.combine, finish=finish_mean), [1], [1]
+)
+PROD = Ranged(
+    name="prod",
+    identity=(1, 0),
+    lift=_lift_factor,
+    combine=_multiply,
+    finish=lambda state: ldexp(*state),
+    plain=Reduction(name="prod", identity=1, combine=lambda a, b: a * b, order_free=exact),
+    widen=lambda state: _lift_factor(*state),
+    needed=lambda dtype: dtype.is_floating_point,
+)
 NANSUM = replace(SUM, name="nansum", lift=lambda x: where(isnan(x), 0, x))
-NANMEAN = Reduction(
-    name="nanmean",
-    identity=(0, 0),
-    lift=lambda x: (where(isnan(x), 0, x), (~isnan(x)).to(torch.int64)),
-    combine=lambda a, b: (a[0] + b[0], a[1] + b[1]),
-    finish=lambda state: finish_mean(*state),
+NANMEAN = at_three_scales(
+    Reduction(
+        name="nanmean",
+        identity=(0, 0),
+        lift=lambda x: (where(isnan(x), 0, x), (~isnan(x)).to(torch.int64)),
+        combine=lambda a, b: (a[0] + b[0], a[1] + b[1]),
+        finish=lambda state: finish_mean(*state),
+    ),
+    [1, 0],
+    [1],
 )
 
 
@@ -60,7 +90,25 @@ def _prod_rule(row: Row, g: Value) -> Value:
     nonzero, zeros = where(zero, 1, row.x), where(zero, row.x, 0)
     others, lone = row.count(zero) - zero, row.reduce(SUMS, zeros) - zeros
     of_zeros = where(others == 0, 1, where(others == 1, lone, 0))
-    return g * conjugate(quotient(row.reduce(PRODS, nonzero), nonzero) * of_zeros)
+    if isinstance(row.x, Complex) or row.is_plain():
+        return g * conjugate(quotient(row.reduce(PRODS, nonzero), nonzero) * of_zeros)
+    own = exponent_of(nonzero)
+    fraction = ldexp(nonzero, -own)
+    rest = row.reduce(_FRACTIONS, nonzero) / fraction * of_zeros
+    return g * ldexp(rest, row.reduce(_EXPONENTS, nonzero) - own)
+
+
+def _fraction_rule(row: Row, g: Value) -> Value:
+    return g * (row.results[0] / row.x)
+
+
+def _part_of_product(name: str, part: int, **rules: Any) -> Reduce:
+    stages: dict[str, Any] = {"identity": PROD.identity, "lift": PROD.lift, "combine": PROD.combine}
+    return built_in(Reduction(name=name, finish=lambda state: state[part], **stages), name, **rules)
+
+
+_FRACTIONS = _part_of_product("prod_fraction", 0, derivative=[[_fraction_rule]])
+_EXPONENTS = _part_of_product("prod_exponent", 1)
 
 
 class _Sum(Reduce):

@@ -15,10 +15,17 @@ from torch import Tensor
 from reduce_runtime._compiler import formula
 from reduce_runtime._compiler.formula import EVERY_DIM, Dims, Value, current
 from reduce_runtime._compiler.schedule import Schedule, Slot, cut
-from reduce_runtime._compiler.specialize import Source, check_dtypes, load, parts_of, real_dtypes
+from reduce_runtime._compiler.specialize import (
+    Source,
+    check_dtypes,
+    load,
+    parts_of,
+    real_dtypes,
+    setting,
+)
 from reduce_runtime._ops import gate
 from reduce_runtime._runtime import execute
-from reduce_runtime._runtime.call import READERS, Call, Operation, Saved, operation_of
+from reduce_runtime._runtime.call import READERS, Call, Operation, Plain, Saved, operation_of
 from reduce_runtime._runtime.launch import Kernel, Tensors
 from reduce_runtime._runtime.memory import operands
 from reduce_runtime._runtime.registry import choose
@@ -105,6 +112,8 @@ class Traced(Operation):
         for dtype, constant in self._compiled(call, inputs).results:
             sizes = tuple([1 if dim in constant else shape[dim] for dim in dims])
             models = [] if self.contiguous else [x for x in inputs if _is_model(x, sizes)]
+            if len(dims) < len(shape):  # an input of the result's rank lacks other dims than it
+                models = [x for x in models if str(tuple(x.shape)) == str(sizes)]
             if models and not models[0].is_contiguous():
                 results.append(torch.empty_like(models[0], dtype=dtype))
             else:
@@ -121,9 +130,12 @@ class Traced(Operation):
         kernel = prepare_steps(schedule, call, inputs[0].device, shape, *strides)
         return execute.on_operands(kernel, inputs, results)
 
+    def plain(self, call: Call, inputs: Tensors) -> Plain | None:
+        return Plain(_plain(self)) if self._compiled(call, inputs).ranged else None
+
     def in_place(self, call: Call, inputs: Tensors) -> bool:
-        step, *others = self._compiled(call, inputs).schedule.steps
-        if others or step.dims or any(x.is_complex() for x in inputs):
+        (_, (step, *others)), _, ranged = self._compiled(call, inputs)
+        if ranged or others or step.dims or any(x.is_complex() for x in inputs):
             return False
         return choose(call.backend, inputs[0].device, step.program)[0].maps_in_place
 
@@ -185,8 +197,6 @@ def _varying(shape: Sequence[int]) -> tuple[int, ...]:
 def _is_model(x: Tensor, sizes: tuple[int, ...]) -> bool:
     """Whether it has these sizes, and is not itself broadcast."""
     same = x.ndim == len(sizes) and _varying(x.shape) == _varying(sizes)
-    pairs = zip(x.shape, sizes, strict=False)
-    same = same and all(str(a) == str(b) for a, b in pairs)  # as text, symbols are not guarded
     return same and all(type(s) is not int or s for s in map(x.stride, _varying(sizes)))
 
 
@@ -198,6 +208,8 @@ class _Compiled(NamedTuple):
     schedule: Schedule
     #: Each result's dtype and constant dims.
     results: list[tuple[torch.dtype, Dims]]
+    #: It has a plain form that is another.
+    ranged: bool
 
 
 @functools.lru_cache(maxsize=2048)
@@ -222,8 +234,8 @@ def _compile(
     ]
     params = [trace.leaf(formula.Param(k), t) for k, t in enumerate(operation.param_types(typing))]
     with (
-        formula.setting(current, trace),
-        formula.setting(default_float, operation.float_type(typing)),
+        setting(current, trace),
+        setting(default_float, operation.float_type(typing)),
     ):
         rest = iter(parts)
         results = operation.evaluate([load(source, rest) for source in sources], params, typing)
@@ -234,7 +246,34 @@ def _compile(
         for part in parts_of([y.value])
     ]
     schedule = cut(operation.name, trace, slots, stored)
-    return _Compiled(schedule, [(y.dtype, y.constant) for y in results])
+    return _Compiled(schedule, [(y.dtype, y.constant) for y in results], trace.ranged)
+
+
+@dataclass(frozen=True, eq=False)
+class _Plain(Traced):
+    """A formula without what only keeps it in range."""
+
+    of: Traced
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return self.of.name
+
+    def check(self, call: Call, inputs: Tensors, out: Tensors | None) -> Call:
+        return call
+
+    def float_type(self, typing: Typing) -> Type:
+        return self.of.float_type(typing)
+
+    def param_types(self, typing: Typing) -> list[Type]:
+        return self.of.param_types(typing)
+
+    def evaluate(self, inputs: list[Value], params: list[Scalar], typing: Typing) -> list[Result]:
+        current.get().plain = True
+        return self.of.evaluate(inputs, params, typing)
+
+
+_plain = functools.lru_cache(maxsize=1024)(_Plain)
 
 
 @dataclass(frozen=True, eq=False)
@@ -277,6 +316,11 @@ class _Derivative(Traced):
         of = operation_of(key, taken_as, dtypes[: inputs - masked])
         return _interned(cls, of, inputs, rank, taken_as, masked, tuple(given), tuple(needed))
 
+    def plain(self, call: Call, inputs: Tensors) -> Plain | None:
+        """Only the first input's first gradient has a plain form that gives up where it must."""
+        first = 0 in self.needed and not isinstance(self.of, _Derivative)
+        return super().plain(call, inputs) if first else None
+
     def _typing(self, typing: Typing) -> Typing:
         return Typing(typing.dtypes[: self.inputs], self.taken_as, self.masked)
 
@@ -313,6 +357,8 @@ class Gradient(_Derivative):
                     if id(value) not in taken and value.type is stored.type:
                         taken.add(id(value))
                         reused.append((value, stored))
+        if trace.recover and not isinstance(self.of, _Derivative):
+            reused += trace.recover(inputs[self.inputs :])
         for value, stored in reused:
             trace.replace(value, stored)
         seeds = [

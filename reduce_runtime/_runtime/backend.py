@@ -55,6 +55,9 @@ class Backend(abc.ABC):
     ops: Collection[Op] = frozenset(map(Op, _V1_OPS.split()))
     #: Whether a launch that reduces nothing may be given an output that is exactly an input.
     maps_in_place: bool = False
+    #: One word that has grown, by the time a kernel returns, if any of its operations overflowed
+    #: or underflowed. A backend for CPU tensors that has it is first given a call's plain form.
+    range_errors: memoryview | None = None
 
     @abc.abstractmethod
     def prepare(self, launch: Launch) -> Kernel:

@@ -69,6 +69,14 @@ class Saved(NamedTuple):
         return found[: self.inputs], found[self.inputs :]
 
 
+class Plain(NamedTuple):
+    """An operation that has another's bits unless one of its steps overflows or underflows."""
+
+    operation: Operation
+    #: See `Ranged.least_trusted`.
+    least_trusted: float | None = None
+
+
 class Operation(abc.ABC):
     """One thing that can be computed. The cache, autograd and torch's tracers need only this."""
 
@@ -93,6 +101,10 @@ class Operation(abc.ABC):
     @abc.abstractmethod
     def prepare(self, call: Call, inputs: Tensors, results: Tensors) -> Kernel:
         """A kernel for tensors of these shapes, strides, dtypes and lazy flags. It keeps none."""
+
+    def plain(self, call: Call, inputs: Tensors) -> Plain | None:
+        """A quicker way that leaves out what only keeps it in range, if it has any such thing."""
+        return None
 
     def in_place(self, call: Call, inputs: Tensors) -> bool:
         """Whether its kernel may write a result exactly over an input."""

@@ -19,6 +19,7 @@ from reduce_runtime._runtime.execute import warn_of_fallback
 from reduce_runtime._runtime.launch import Kernel, Tensors
 from reduce_runtime._runtime.memory import has_memory, is_addressed, on_cpu, span, stores
 from reduce_runtime._runtime.modes import is_unwatched
+from reduce_runtime._runtime.ranges import prepare_in_range
 from reduce_runtime._runtime.registry import Unsupported, backends
 
 #: How many keys are remembered, and how many kinds of tensor under each.
@@ -126,7 +127,7 @@ class Prepared:
 def _kernel(call: Call, inputs: Tensors, results: Tensors) -> Kernel:
     """The operation's kernel. If no backend was named and none serves it, the CPU stands in."""
     if call.backend is not None:
-        return call.operation.prepare(call, inputs, results)
+        return prepare_in_range(call, inputs, results)
     device = inputs[0].device
 
     def through_cpu(inputs: Tensors, results: Tensors) -> None:
@@ -135,7 +136,7 @@ def _kernel(call: Call, inputs: Tensors, results: Tensors) -> Kernel:
             result.copy_(value)
 
     try:
-        kernel = call.operation.prepare(call, inputs, results)
+        kernel = prepare_in_range(call, inputs, results)
     except Unsupported as why:
         warn_of_fallback(call.operation.name, device, str(why))
         return through_cpu

@@ -28,6 +28,7 @@ class CpuBackend(Sequences):
     name = "cpu"
     device_type = "cpu"
     maps_in_place = True
+    range_errors = jit.range_errors
 
     @functools.cached_property
     def target(self) -> Target:  # type: ignore[override]

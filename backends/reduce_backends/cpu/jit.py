@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import hashlib
 import os
@@ -19,6 +20,7 @@ from reduce_backends import disk_cache
 from reduce_backends.cpu import pool
 from reduce_kernels.llvm.builder import I64, Module
 from reduce_kernels.llvm.target import Target
+from reduce_kernels.llvm.threads import RANGE_ERRORS
 from reduce_runtime.plugin import Program
 
 # Re-entrant, since a signal handler may compile while the code that it interrupted does. Held
@@ -29,6 +31,10 @@ os.register_at_fork(
 )
 
 _addresses: dict[Hashable, int] = {}
+
+#: See `Backend.range_errors`. All threads share it, so another's error can only cost time.
+_range_errors = (ctypes.c_int64 * 1)()
+range_errors = memoryview(_range_errors).cast("B").cast("q")
 
 
 @functools.cache
@@ -43,6 +49,7 @@ def _llvm() -> Any:
     getters = ("data_ptr", "storage_offset", "storage_size")
     for name in ("torch_parallel_for", *(f"aoti_torch_get_{getter}" for getter in getters)):
         llvm.add_symbol(name, pool.symbol(name) or 1)  # one that is missing is never called
+    llvm.add_symbol(RANGE_ERRORS, ctypes.addressof(_range_errors))
     return llvm
 
 

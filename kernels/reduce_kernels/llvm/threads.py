@@ -23,6 +23,10 @@ from reduce_kernels.llvm.builder import (
 
 _DEFAULT_MXCSR = 0x1F80
 _MXCSR_FLAGS = 0x3F
+#: The flags for overflow and underflow, on x86 and on Arm.
+_MXCSR_RANGE, _FPSR_RANGE = 0x18, 0x0C
+#: The symbol of a word that the host provides.
+RANGE_ERRORS = "reduce_range_errors"
 
 
 class _Deal(NamedTuple):
@@ -88,21 +92,40 @@ def _work(code: Code, worker: Int, _end: Int, at: Int) -> None:
 
 @contextlib.contextmanager
 def ieee_arithmetic(code: Code) -> Iterator[None]:
-    """Round to nearest and keep subnormals, whatever this thread was set to."""
+    """Round to nearest and keep subnormals, whatever this thread was set to.
+
+    If any operation overflows or underflows, the word `RANGE_ERRORS` grows. The processor keeps
+    flags for both, so watching costs nothing for each element.
+    """
     void = ir.VoidType()
     if code.module.target.is_x86:
-        saved, wanted = code.allocate(WORD), code.allocate(WORD)
-        code.write(wanted, I32(_DEFAULT_MXCSR))
-        code.intrinsic("llvm.x86.sse.stmxcsr", void, code.pointer(saved, I8))
-        control = Int(code, code.builder.zext(code.read(saved, I32), I64))
-        unusual = (control & ~_MXCSR_FLAGS) != _DEFAULT_MXCSR
+        word = code.allocate(WORD)
+
+        def read() -> Int:
+            code.intrinsic("llvm.x86.sse.stmxcsr", void, code.pointer(word, I8))
+            return Int(code, code.builder.zext(code.read(word, I32), I64))
+
+        def write(value: Number) -> None:
+            code.store(word, value)
+            code.intrinsic("llvm.x86.sse.ldmxcsr", void, code.pointer(word, I8))
+
+        before = read()
+        unusual = (before & (_MXCSR_RANGE | ~_MXCSR_FLAGS)) != _DEFAULT_MXCSR
         with code.when(unusual):
-            code.intrinsic("llvm.x86.sse.ldmxcsr", void, code.pointer(wanted, I8))
+            write(_DEFAULT_MXCSR)
         yield
-        with code.when(unusual):
-            code.intrinsic("llvm.x86.sse.ldmxcsr", void, code.pointer(saved, I8))
+        left_range = read() & _MXCSR_RANGE != 0
+        with code.when(unusual | left_range):
+            write(before)
     else:
-        before = code.intrinsic("llvm.aarch64.get.fpcr", I64)
-        code.intrinsic("llvm.aarch64.set.fpcr", void, I64(0))
+        saved = {r: code.intrinsic(f"llvm.aarch64.get.{r}", I64) for r in ("fpcr", "fpsr")}
+        for register in saved:
+            code.intrinsic(f"llvm.aarch64.set.{register}", void, I64(0))
         yield
-        code.intrinsic("llvm.aarch64.set.fpcr", void, before)
+        left_range = Int(code, code.intrinsic("llvm.aarch64.get.fpsr", I64)) & _FPSR_RANGE != 0
+        for register, value in saved.items():
+            code.intrinsic(f"llvm.aarch64.set.{register}", void, value)
+    with code.when(left_range):
+        module = code.module.ir
+        errors = module.globals.get(RANGE_ERRORS) or ir.GlobalVariable(module, I64, RANGE_ERRORS)
+        code.builder.atomic_rmw("add", errors, I64(1), "seq_cst")

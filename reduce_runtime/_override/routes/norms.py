@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,10 @@ import torch
 from torch import Tensor
 
 import reduce_runtime as rr
+from reduce_runtime._ops import norms
+from reduce_runtime._ops.gate import reshaped
 from reduce_runtime._override.routes.route import Route, decomposed, from_parts
+from reduce_runtime._runtime.launch import Tensors
 
 _on_top = partial(Route, above_autograd=True, above_vmap=True)
 
@@ -20,16 +24,46 @@ def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *re
     return rr.functional.batch_norm(x, mean, variance, weight, bias, *rest[:3])
 
 
+def _native(results: Tensors, shape: Sequence[int], weight: Any, bias: Any) -> tuple[Tensor, ...]:
+    """The result, the mean and the scale. As on torch's CPU, these have the parameters' dtype."""
+    y, *statistics = results
+    dtype = next(x.dtype for x in (weight, bias, y) if x is not None)
+    if not statistics:
+        return y, y.new_empty(0, dtype=dtype), y.new_empty(0, dtype=dtype)
+    mean, rest, scale = (x.detach().view(shape) for x in statistics)
+    return y, (mean + rest).to(dtype), scale.to(dtype, copy=True)
+
+
+def _native_layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float) -> Any:
+    results = norms.layer_norm_and_statistics(x, shape, weight, bias, eps, None)
+    return _native(results, results[1].shape, weight, bias)
+
+
+def _native_group_norm(x: Tensor, weight: Any, bias: Any, *sizes: Any) -> Any:
+    batch, channels, area, groups, eps = sizes
+    rows = x.reshape(batch, channels, area)
+    y, *statistics = norms.group_norm_and_statistics(rows, groups, weight, bias, eps, None)
+    return _native((reshaped(y, x.shape), *statistics), (batch, groups), weight, bias)
+
+
+def _native_batch_norm(x: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
+    running = rest[:-3] or (None, None)
+    results = norms.batch_norm_and_statistics(x, *running, weight, bias, *rest[-3:], None)  # type: ignore[call-arg]
+    return _native(results, x.shape[1:2], weight, running[0] if bias is None else bias)
+
+
 ROUTES = {
     # The last argument of torch's operators chooses cuDNN.
     "layer_norm": _on_top(lambda *args: rr.functional.layer_norm(*args[:5])),
     "group_norm": _on_top(lambda *args: rr.functional.group_norm(*args[:5])),
     "batch_norm": _on_top(_batch_norm),
     "rms_norm": _on_top(rr.functional.rms_norm),
+    "native_layer_norm": _on_top(_native_layer_norm),
+    "native_group_norm": _on_top(_native_group_norm),
+    **dict.fromkeys(["native_batch_norm", "_native_batch_norm_legit"], _on_top(_native_batch_norm)),
     **{
-        name: decomposed(name)
-        for norm in ("native_layer_norm", "native_group_norm", "native_batch_norm")
-        for name in (norm, f"{norm}_backward")
+        f"native_{kind}_norm_backward": decomposed(f"native_{kind}_norm_backward")
+        for kind in ("layer", "group", "batch")
     },
     "_weight_norm": from_parts(
         lambda v, g, dim=0: v * (g / torch.norm_except_dim(v, 2, dim)), above_autograd=True

@@ -155,6 +155,12 @@ def _transpose(
             code.write(to + target_item * k, vector)
 
 
+def clear_ends(code: Code, target: Int, rows: Int, row: Int, end: Int) -> None:
+    """Zero the last `end` bytes of each row. Stale lanes there could overflow or underflow."""
+    with code.loop(rows) as number, code.loop(end, WORD) as offset:
+        code.store(target + (number + 1) * row - end + offset, 0)
+
+
 def gather(
     code: Code,
     place: Int,
@@ -222,6 +228,11 @@ def fetch(code: Code, place: Int, element: Int, size: Int) -> None:
                 cursor.address, cursor.row_stride, cursor.layer_stride = staging, row, row * size
                 cursor.ahead = 0
                 lane, step = code.select(columns, width, row), code.select(columns, row, width)
+                with code.either(columns) as (ends_of_rows, end_of_all):
+                    with ends_of_rows, code.when(lanes < padded):
+                        code.call(clear_ends, staging, layers * size, row, table.vector * width)
+                    with end_of_all, code.when(size < fold_step):
+                        code.call(clear_ends, staging, 1, reach, fold_step * width)
                 with code.loop(layers) as layer:
                     target = staging + layer * row * size
                     code.call(gather, place, k, element, size, layer, target, lane, step)
@@ -266,6 +277,9 @@ def exchange(code: Code, place: Int, states: Int, row: Int, writing: Int) -> Non
         target = [code.select(out, a, b) for a, b in zip(tensor, staged, strict=True)]
         source = [code.select(out, b, a) for a, b in zip(tensor, staged, strict=True)]
         with code.when(staged[0] != tensor[0]):
+            with code.when(~out):
+                last = w.table.vector * operand.width
+                code.call(clear_ends, staged[0], w.place.layers, staged[1], last)
             code.call(copy, operand.width, w.place.layers, w.place.lanes, *target, *source, 0)
     with code.when(~out):
         w.run("resume", cursors, states, count)

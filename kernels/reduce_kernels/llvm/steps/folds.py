@@ -248,7 +248,9 @@ class _Along(_Fold):
             code.loop(lanes.bit_length() - 1) as halved,
             code.loop(self.width >> halved + 1, lanes) as lane,
         ):
-            pair = self.load(stack, lane * 2), self.load(stack, lane * 2 + lanes)
+            # Stale states beyond the last vector could overflow or underflow.
+            second = code.min(lane * 2 + lanes, ((self.width >> halved) - 1) & -lanes)
+            pair = self.load(stack, lane * 2), self.load(stack, second)
             self.store(stack, lane, self.merge(*pair))
         self.sweep(self.rows, lambda lane, end: self.put_states(lane, self.load(stack, lane), end))
 

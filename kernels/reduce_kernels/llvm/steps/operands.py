@@ -122,7 +122,7 @@ class Operands(Vectors):
                 self.code.prefetch(address + self.ahead[k] + line)
 
     def fetch(self, k: int, address: Int, window: Window | None = None) -> ir.Value:
-        """A vector of input `k`. Lanes outside the window hold anything."""
+        """A vector of input `k`. Lanes outside the window are 0, and so cannot overflow."""
         code, dtype, kind = self.code, self.dtypes[k], self.kinds[k]
         if kind == SPLAT:
             return self.element(address, dtype)
@@ -137,7 +137,10 @@ class Operands(Vectors):
         with staged:
             source.set(code.allocate(size))
             self._copy(k, window, source.now(), dtype.itemsize, address, self.lane_strides[k])
-        return self.elements(source, dtype)
+        bits = self.read_bits(source, self.bits(dtype.itemsize))
+        if window:
+            bits = self.builder.select(self.mask(window), bits, bits.type(None))
+        return self.widen(bits, dtype)
 
     def put(self, k: int, address: Int, result: ir.Value, window: Window | None = None) -> None:
         dtype = self.dtypes[k]

@@ -207,7 +207,9 @@ def halve(
     """
     p = Pass(code, table)
     shift, gap = width.log2(), pitch - width
+    last = (results * 2 - 1) & -p.lanes  # stale states beyond it could overflow or underflow
     with code.loop(results, p.lanes) as at:
-        a, b = (p.load(source, k + (k >> shift) * gap) for k in (at * 2, at * 2 + p.lanes))
+        second = code.min(at * 2 + p.lanes, last)
+        a, b = (p.load(source, k + (k >> shift) * gap) for k in (at * 2, second))
         left, right = (p.pick(a, b, range(odd, 2 * p.lanes, 2)) for odd in (0, 1))
         p.store(target, at, p.combine(left, right, count, count))

@@ -1,0 +1,43 @@
+"""Running a call's plain form first, on a backend that can tell when that left the range."""
+
+from __future__ import annotations
+
+import torch
+
+from reduce_runtime._runtime import registry
+from reduce_runtime._runtime.call import Call
+from reduce_runtime._runtime.launch import Kernel, Tensors
+
+
+def prepare_in_range(call: Call, inputs: Tensors, results: Tensors) -> Kernel:
+    """The operation's kernel. The whole definition is compiled only once some input needs it."""
+    operation = call.operation
+    errors = range_errors(call.backend, inputs[0].device)
+    if errors is None or (plain := operation.plain(call, inputs)) is None:
+        return operation.prepare(call, inputs, results)
+    attempt = plain.operation.prepare(call.but(operation=plain.operation), inputs, results)
+    least, whole = plain.least_trusted, None
+    in_place = operation.in_place(call, inputs)  # then an attempt could destroy its own input
+
+    def kernel(inputs: Tensors, results: Tensors) -> None:
+        nonlocal whole
+        before = errors[0]
+        if not (in_place and inputs[0].data_ptr() == results[0].data_ptr()):
+            attempt(inputs, results)
+            if errors[0] == before or (least is not None and _trusted(results, least)):
+                return
+        whole = whole or operation.prepare(call, inputs, results)
+        whole(inputs, results)
+
+    return kernel
+
+
+def range_errors(name: str | None, device: torch.device) -> memoryview | None:
+    """`Backend.range_errors` of the backend that will run a call."""
+    return registry.find(name or "cpu").range_errors if device.type == "cpu" else None
+
+
+def _trusted(results: Tensors, least: float) -> bool:
+    """Most underflows are of terms that vanish beside the others anyway."""
+    finite = all(y.isfinite().all() for y in results)
+    return finite and not (least and (results[0] < least).any())
