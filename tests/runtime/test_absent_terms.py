@@ -84,6 +84,8 @@ def test_torchs_losses_leave_out_absent_terms(dtype, override):
     for k, loss in enumerate(losses):
         assert not any(y.any() for y in derivatives(loss, x)), k
     assert F.binary_cross_entropy_with_logits(x[0], tensor(1, 1)) == INF
+    certain = tensor(INF), tensor(1)
+    assert F.binary_cross_entropy_with_logits(*certain, pos_weight=tensor(math.nan)).isnan()
     assert F.kl_div(x, target.flip(1), reduction="sum") == INF
     for log_target in (False, True):
         absent = tensor(-INF if log_target else 0)

@@ -53,8 +53,9 @@ def _nll_loss(x: Tensor, target: Tensor, weight: Tensor | None = None, *rest: An
 
 def _at_infinity(loss: Scalar, x: Scalar, target: Scalar, weight: Any, positive: Any) -> Scalar:
     """An infinite logit is certain of one class, and only the other's term is left."""
-    missed = where(x > 0, 1 - target, target if positive is None else target * positive)
-    missed = missed if weight is None else missed * weight
+    if_true = target if positive is None else times(target, positive)
+    missed = where((x > 0) & (if_true == if_true), 1 - target, if_true)  # a NaN weight stays
+    missed = missed if weight is None else times(missed, weight)
     return where(abs(x) == math.inf, times(missed, abs(x)), loss)
 
 
