@@ -226,6 +226,13 @@ def test_an_lstm_is_torchs(options):
         assert_close(results(), expected)
 
 
+def test_an_lstm_refuses_states_of_more_layers():
+    lstm, states = torch.nn.LSTM(4, 6), [torch.zeros(2, 3, 6)] * 2
+    weights = [lstm.weight_ih_l0, lstm.weight_hh_l0]
+    with served(), pytest.raises(RuntimeError):
+        torch.lstm(torch.ones(5, 3, 4), states, weights, False, 1, 0.0, False, False, False)
+
+
 def test_an_lstm_leaves_onednn_on_for_other_threads():
     lstm, x, seen = torch.nn.LSTM(4, 6), torch.ones(5, 3, 4), []
 

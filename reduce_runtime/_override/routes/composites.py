@@ -34,7 +34,7 @@ def _has_many_results(a: Tensor, b: Tensor, dims_a: Any, dims_b: Any, **outs: An
     return any(x.numel() != math.prod(x.shape[dim] for dim in dims) for x, dims in sides)
 
 
-def _tensordot(a: Tensor, b: Tensor, dims_a: Sequence[int], dims_b: Sequence[int]) -> Tensor:
+def _tensordot(a: Tensor, b: Tensor, dims_a: list[int], dims_b: list[int]) -> Tensor:
     for i, j in zip(dims_a, dims_b, strict=True):
         if b.shape[j] == 1:
             a = a.sum(i, True, dtype=a.dtype)
@@ -49,9 +49,8 @@ def _lstm_layer(
     x: Tensor, h: Tensor, c: Tensor, weights: Sequence[Any], biased: bool, order: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """One direction of one layer: its outputs, and its last two states."""
-    w_ih, w_hh, b_ih, b_hh, *projection = (
-        weights if biased else (*weights[:2], None, None, *weights[2:])
-    )
+    w_ih, w_hh, *rest = weights
+    (b_ih, b_hh), projection = (rest[:2], rest[2:]) if biased else ([None, None], rest)
     outputs = []
     for step in linear(x, w_ih, b_ih).unbind()[::order]:
         admit, forget, cell, emit = linear(h, w_hh, b_hh).add_(step).unsafe_chunk(4, 1)
@@ -68,13 +67,13 @@ def _lstm(x: Tensor, states: Sequence[Tensor], weights: Sequence[Tensor], *optio
     biased, layers, dropout, training, bidirectional, batch_first = options
     orders = (1, -1) if bidirectional else (1,)
     count, last = len(weights) // (layers * len(orders)), list[Any]()
-    starts = list(zip(*[state.unbind() for state in states], strict=True))
+    by_layer = [weights[at : at + count] for at in range(0, len(weights), count)]
+    starts = list(zip(states[0].unbind(), states[1].unbind(), by_layer, strict=True))
     x = x.transpose(0, 1) if batch_first else x
     for layer in range(layers):
         x, outputs = torch.dropout(x, dropout, training) if layer else x, []
         for order in orders:
-            own = weights[len(last) * count :][:count]
-            y, *ends = _lstm_layer(x, *starts[len(last)], own, biased, order)
+            y, *ends = _lstm_layer(x, *starts[len(last)], biased, order)
             outputs.append(y)
             last.append(ends)
         x = torch.cat(outputs, -1) if bidirectional else y

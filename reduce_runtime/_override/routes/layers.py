@@ -32,7 +32,7 @@ from reduce_runtime._runtime.modes import is_unwatched
 _on_top = partial(Route, above_autograd=True, above_vmap=True)
 _REDUCTIONS = ("none", "mean", "sum")
 _ATTENTION_BY_PARTS = Operator("aten::_scaled_dot_product_attention_math")
-_MATH = int(SDPBackend.MATH)
+_MATH = SDPBackend.MATH.value
 
 
 def _records(*tensors: Tensor | None) -> bool:
@@ -132,7 +132,8 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: 
 
 def _attention_with_weights(*args: Any, **kwargs: Any) -> Any:
     """This spelling adds even a bool mask, and its dropout must match the weights that it gives."""
-    mask, dropout, causal, _ = (*args[3:], *(None, 0.0, False, None)[len(args) - 3 :])
+    defaults: tuple[Any, ...] = (None, 0.0, False)
+    mask, dropout, causal = args[3:6] + defaults[len(args) - 3 :]
     if dropout or (mask is not None and mask.dtype == torch.bool):
         return NotImplemented
     _, weights = with_serving(False, _ATTENTION_BY_PARTS.run_generic, *args, **kwargs)
