@@ -40,7 +40,7 @@ from reduce_runtime.scalar import (
 )
 from reduce_runtime.scalar._complex import quotient, ratio, unit
 from reduce_runtime.scalar._math import FORMATS
-from reduce_runtime.scalar._scaling import is_finite, ldexp
+from reduce_runtime.scalar._scaling import is_finite, ldexp, smallest_normal
 
 
 def _exp_between(a: Value, b: Value) -> Value:
@@ -93,14 +93,14 @@ _LARGEST_TERM = _recurrence(
     lift=lambda a, b: (a, b),
     combine=lambda p, q: (p[0] + q[0], maximum(p[1] + q[0], q[1])),
 )
-#: Whether a product of a row's first nonzero elements is far from 1.
+#: Whether the products of a row's first nonzero elements lie far apart, or far from 1.
 _STRAYS = built_in(
     Reduction(
         name="strays",
         identity=(1, 1, 1),
         lift=lambda x: (where(x == 0, 1, abs(x)),) * 3,
         combine=lambda p, q: (p[0] * q[0], minimum(p[1], p[0] * q[1]), maximum(p[2], p[0] * q[2])),
-        finish=lambda state: ~((state[1] > 2.0**-40) & (state[2] < 2.0**40)),
+        finish=lambda state: ~(maximum(state[2], 1) < minimum(state[1], 1) * 2.0**90),
     ),
     "strays",
 )
@@ -186,7 +186,7 @@ def _strays(p: Prefixes) -> Tensor | None:
 
 
 def _scaled_linear(
-    p: Prefixes, strays: Tensor, a: Tensor, b: Tensor, shift: Tensor, back: bool = False
+    p: Prefixes, strays: Tensor, a: Tensor, b: Tensor, shift: Any = None, back: bool = False
 ) -> tuple[Tensor, Tensor]:
     """`_LINEAR` of a and b * 2^shift, as values and exponents. The digits are the plain ones.
 
@@ -197,32 +197,30 @@ def _scaled_linear(
         return [where(is_finite(x), log2(abs(x)), 0) + n for x, n in ((a, 0), (b, shift))]
 
     def scaled(a: Any, b: Any, shift: Any, own: Any, before: Any, strays: Any) -> list[Scalar]:
-        exponent, earlier = (
-            where(strays & is_finite(x), x, 0).to(torch.int64) for x in (own, before)
-        )
-        factor = where(strays & (before == -math.inf), 0, ldexp(a, earlier - exponent))
-        return [factor, ldexp(b, shift - exponent), exponent]
+        now, then = (where(strays & is_finite(x), x, 0).to(torch.int64) for x in (own, before))
+        factor = ldexp(a, then - now)
+        # Factors that only multiply a zero must not overflow together.
+        idle = strays & (before == -math.inf) & (abs(factor) > 1)
+        return [where(idle, 0, factor), ldexp(b, shift - now), now]
 
+    shift = strays.new_zeros((), dtype=torch.int64) if shift is None else shift
     (sizes,) = p.scan(_LARGEST_TERM, *p.map(logarithms, a.detach(), b.detach(), shift), back=back)
     *inputs, exponents = p.map(scaled, a, b, shift, sizes, p.neighbour(sizes, 0, back), strays)
     return p.scan(_LINEAR, *inputs, back=back)[0], exponents
 
 
-def _products_before(p: Prefixes, strays: Tensor | None) -> Any:
-    inputs = p.neighbour(p.x, 0), p.neighbour(torch.zeros_like(p.x), 1)
-    if strays is None:
-        return p.scan(_LINEAR, *inputs)[0]
-    return _scaled_linear(p, strays, *inputs, strays.new_zeros((), dtype=torch.int64))
+def _factors_before(p: Prefixes) -> tuple[Tensor, Tensor]:
+    """The inputs of `_LINEAR` for the product of all that precedes each element."""
+    return p.neighbour(p.x, 0), p.neighbour(torch.zeros_like(p.x), 1)
 
 
 def _prod(p: Prefixes, g: Tensor) -> Tensor:
-    strays = _strays(p)
-    before = _products_before(p, strays)
-    if strays is None:
+    if (strays := _strays(p)) is None:
+        (before,) = p.scan(_LINEAR, *_factors_before(p))
         return p.map(lambda y, h: conjugate(y) * h, before, p.carried(g, p.x))
-    factors, zero = p.neighbour(p.x, 0, later=True), strays.new_zeros((), dtype=torch.int64)
-    after = _scaled_linear(p, strays, factors, g, zero, back=True)
-    return p.map(lambda y, m, h, n: ldexp(y * h, m + n), *before, *after)
+    earlier = _scaled_linear(p, strays, *_factors_before(p))
+    later = _scaled_linear(p, strays, p.neighbour(p.x, 0, later=True), g, back=True)
+    return p.map(lambda y, m, h, n: ldexp(y * h, m + n), *earlier, *later)
 
 
 def _linear(p: Prefixes, g: Tensor) -> Tensors:
@@ -372,9 +370,13 @@ def _push_linear(p: Prefixes, ta: Tensor, tb: Tensor, first: float = 0) -> Tenso
 def _push_prod(p: Prefixes, t: Tensor) -> Tensor:
     if (strays := _strays(p)) is None:
         return _push_linear(p, t, torch.zeros_like(t), first=1)
-    before, shift = _products_before(p, strays)
-    plain = p.neighbour(p.results[0], 1)
-    steps = p.map(lambda t, a, b, strays: t * where(strays, a, b) + 0, t, before, plain, strays)
+
+    def step(t: Scalar, plain: Scalar, before: Scalar, shift: Scalar, strays: Scalar) -> Scalar:
+        normal = is_finite(plain) & (abs(plain) >= smallest_normal(plain))
+        return t * where(normal | ~strays, ldexp(plain, -shift), before) + 0
+
+    before, shift = _scaled_linear(p, strays, *_factors_before(p))
+    steps = p.map(step, t, p.neighbour(p.results[0], 1), before, shift, strays)
     return p.map(ldexp, *_scaled_linear(p, strays, p.x, steps, shift))
 
 

@@ -125,6 +125,8 @@ def _interceptor(groups: frozenset[str], audited: bool) -> Interceptor:
             for key in keys:
                 layer = functools.partial(serving.server, operator, route, key != BELOW_AUTOGRAD)
                 layers.setdefault(key, []).append(layer)
+            for key in above_autograd if route.around and not operator.outs else ():
+                layers.setdefault(key, []).append(functools.partial(_around, route.around))
             if not route.by_shard and operator.namespace == "aten" and not composite:
                 layers["Python"] = [functools.partial(serving.dtensor_server, operator, route)]
         loop = "elementwise" in groups and operator.name.startswith("_foreach_")
@@ -149,6 +151,13 @@ def _interceptor(groups: frozenset[str], audited: bool) -> Interceptor:
             yield key, kernel
 
     return kernels
+
+
+def _around(function: Any, torch_kernel: Kernel, otherwise: Kernel) -> Kernel:
+    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        return function(functools.partial(otherwise, keyset), *args, **kwargs)
+
+    return kernel
 
 
 def _from_parts(operator: Operator, torch_kernel: Kernel, otherwise: Kernel) -> Kernel:

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from reduce_runtime._override.operators import Operator, names
 from reduce_runtime._override.routes import (
     absent_terms,
+    derivatives,
     elementwise,
     indexing,
     layers,
@@ -21,7 +22,7 @@ from reduce_runtime._override.routes.route import Check, Route
 Routes = dict[str, list[tuple[str, Route]]]
 
 _TABLES = {
-    "reductions": reductions.ROUTES,
+    "reductions": reductions.ROUTES | derivatives.ROUTES,
     "elementwise": elementwise.ROUTES
     | absent_terms.ROUTES
     | powers.ROUTES

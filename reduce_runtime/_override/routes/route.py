@@ -43,6 +43,8 @@ class Route(NamedTuple):
     prepares: bool = False
     #: Each element of a result depends on one of each input, so DTensor may run it on its shards.
     by_shard: bool = False
+    #: It takes the call above autograd, after a function that sends one on to torch's derivative.
+    around: Callable[..., Any] | None = None
 
 
 def from_parts(function: Callable[..., Any], **options: Any) -> Route:

@@ -10,7 +10,7 @@ into the next line, which is the same rows one lane further.
 from __future__ import annotations
 
 from reduce_kernels.llvm.builder import Code, Int, Record
-from reduce_kernels.llvm.general.staging import copy, enter_tile, left_in_run, locate
+from reduce_kernels.llvm.general.staging import clear_ends, copy, enter_tile, left_in_run, locate
 from reduce_kernels.llvm.general.table import FOLD
 from reduce_kernels.llvm.general.tree import prefolded, reduce_block
 from reduce_kernels.llvm.general.worker import Worker, enter
@@ -50,6 +50,8 @@ def prefold(code: Code, frame: Int, worker: Int, task: Int) -> None:
     begin = part * table.windows
     end = code.min(begin + table.windows, _windows(table))
 
+    level = width * table.state_bytes
+    code.call(clear_ends, carries, block.log2(), level, level)
     # The window before the first only fills the carries.
     with code.loop(end, start=code.max(begin - 1, 0)) as window:
         code.call(fold_window, place, first, first + window * block, sheet_end, lanes)
@@ -101,6 +103,7 @@ def stage_rows(code: Code, place: Int, start: Int, sheet_end: Int, lanes: Int) -
         cursor, size = w.cursor(k), w.operand(k).width
         cursor.address = place + w.operand(k).staging_at
         cursor.row_stride = lanes.round_up(w.table.vector) * size
+        code.call(clear_ends, cursor.address, FOLD, cursor.row_stride, cursor.row_stride)
         with code.loop(FOLD) as row, code.when(start + row < sheet_end):
             present = code.min(lanes, (sheet_end - (start + row)).ceil_div(w.table.line))
             source = (code.call(locate, place, k, start + row), 0, size)

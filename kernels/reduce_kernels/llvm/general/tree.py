@@ -3,7 +3,13 @@
 from __future__ import annotations
 
 from reduce_kernels.llvm.builder import WORD, Code, Int, Number
-from reduce_kernels.llvm.general.staging import exchange, fetch, fetch_padded, left_in_run
+from reduce_kernels.llvm.general.staging import (
+    clear_ends,
+    exchange,
+    fetch,
+    fetch_padded,
+    left_in_run,
+)
 from reduce_kernels.llvm.general.table import FOLD
 from reduce_kernels.llvm.general.worker import Worker
 
@@ -78,8 +84,10 @@ def reduce_block(code: Code, place: Int, target: Int, position: Int, size: Int, 
         with code.either(left >= vector) as (whole_vectors, part_of_one):
             with whole_vectors:
                 source.set(prefolded(w) + position // level * table.state_bytes)
-            with part_of_one, code.loop(left) as k:
-                w.run("move", work, k, prefolded(w), position // level + k)
+            with part_of_one:
+                code.call(clear_ends, work, 1, *[vector * table.state_bytes] * 2)
+                with code.loop(left) as k:
+                    w.run("move", work, k, prefolded(w), position // level + k)
 
     def from_long_rows() -> None:
         with code.when(position >= w.place.folded_stop):

@@ -130,6 +130,12 @@ def pack_piece(code: Code, at: Int, helper: Int, piece: Int) -> Int:
     return f.repeat([f.bounds(piece)[0], before & -block, before & block - 1], more, step)[1]
 
 
+def _level(f: Frame, place: Int, word: Int) -> list[Any]:
+    """The states of one level of a vector's counters, and the lanes that hold one."""
+    full = f.mask(f.code.load(word))
+    return [f.cleaned(f.private(0).load(place), full), full]
+
+
 def masked_across(code: Code, at: Int) -> None:
     """For each vector and level, a word has a bit for each lane that holds a block there."""
     f = Frame(code, at)
@@ -150,7 +156,7 @@ def masked_across(code: Code, at: Int) -> None:
         count = rows - row
 
         def read(level: Any) -> list[Any]:
-            return [states.load(slot * level + row), f.mask(code.load(word(row, level)))]
+            return _level(f, slot * level + row, word(row, level))
 
         def write(level: Any, held: State, full: ir.Value) -> None:
             states.store(slot * level + row, held)
@@ -188,8 +194,8 @@ def masked_across(code: Code, at: Int) -> None:
     with code.loop(rows, f.lanes) as row:
 
         def gather(level: Int, size: Int, state: State, counts: ir.Value) -> list[Any]:
-            held = states.load(slot * level + row)
-            full, some = f.mask(code.load(word(row, level))), builder.icmp_signed(">", counts, zero)
+            held, full = _level(f, slot * level + row, word(row, level))
+            some = builder.icmp_signed(">", counts, zero)
             joined = f.choose(some, f.join(held, state, size, lambda: counts), held)
             counts = builder.add(counts, builder.select(full, f.spread(size), zero))
             return [level + 1, size * 2, f.choose(full, joined, state), counts]

@@ -9,7 +9,7 @@ from llvmlite import ir
 
 from reduce_kernels.llvm.builder import I1, I32, I64, Int, Number
 from reduce_kernels.llvm.vectors import State, Vectors
-from reduce_runtime.plugin import unselected
+from reduce_runtime.plugin import Op, unselected
 
 
 class Algebra(Vectors):
@@ -56,6 +56,12 @@ class Algebra(Vectors):
 
     def nothing(self) -> State:
         return list(map(self.constant, unselected(self.program), self.program.state))
+
+    def cleaned(self, state: State, valid: ir.Value) -> State:
+        """With zeros in the other lanes, if a product of stale states there could underflow."""
+        if all(node.op is not Op.MUL for node in self.program.combine.nodes):
+            return state
+        return self.choose(valid, state, [field.type(None) for field in state])
 
     def or_nothing(self, state: State, count: Int) -> State:
         return self.choose((count > 0).ir, state, self.nothing())
@@ -114,6 +120,9 @@ class States:
         """
         v, code = self.algebra, self.code
 
+        def loaded(at: Number, states: Int) -> State:
+            return v.cleaned(self.load(first + at), v.below(states - at))
+
         def paired(a: State, b: State, at: Number, states: Int, unit: Int) -> State:
             def counts() -> ir.Value:
                 before = v.builder.mul(v.ramp(at + 1, 2), v.spread(unit))
@@ -125,7 +134,7 @@ class States:
 
         def in_memory(states: Int, unit: Int) -> list[Int]:
             with code.loop(states, 2 * v.lanes) as at:
-                a, b = self.load(first + at), self.load(first + at + v.lanes)
+                a, b = (loaded(k, states) for k in (at, at + v.lanes))
                 # It ends within the states, as there are more than a vector of them.
                 self.store(first + (at >> 1), paired(a, b, at, states, unit))
             return [states + 1 >> 1, unit * 2]
@@ -136,7 +145,7 @@ class States:
         start = [count if isinstance(unit, int) else count.ceil_div(unit), unit]
         left = v.repeat(start, lambda states, _: states > v.lanes, in_memory)
         # Needless levels cost less than a mispredicted branch, unless there is nothing to combine.
-        last = [code.select(left[0] > 1, v.lanes, 1), *left, self.load(first)]
+        last = [code.select(left[0] > 1, v.lanes, 1), *left, loaded(0, left[0])]
         return v.repeat(last, lambda width, *_: width > 1, in_registers)[3]
 
 
