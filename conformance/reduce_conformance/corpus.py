@@ -16,7 +16,7 @@ from torch import bfloat16, float16, float32, float64, int8, int32, int64, uint8
 from reduce_conformance.bits import dtype_name
 from reduce_conformance.case import OPERATIONS, Case
 from reduce_conformance.composed import COMPOSED
-from reduce_conformance.operations import FAMILY, LONG, ONE_DIM, Operation
+from reduce_conformance.operations import FAMILY, LONG, ONE_DIM, RANGED, Operation
 from reduce_conformance.values import SPECIAL_ROWS
 from reduce_runtime.plugin import Limits
 
@@ -116,6 +116,7 @@ def _quick() -> Iterator[Case]:
     for axes in ("7xr1001", "r259x37", "2xr70001"):
         yield Case("sum", float32, axes, varied=True, stateful=True)
     yield Case("var", float32, "5xr301", stateful=True)
+    yield Case("std", float32, "7xr77", "sizes", varied=True)
     yield Case("custom.affine", float32, "5xr301", "near-one", stateful=True)
     yield from _pair("max", float32, columns=True)
     for axes in ("3xr1", "3xr7", "3xr1025", "r131x9", "r3x2xr11", "r40001"):
@@ -179,6 +180,9 @@ def _full() -> Iterator[Case]:
         for length in (1, 2, 3):
             yield Case(name, float32, f"{SPECIAL_ROWS}xr{length}", "special")
         yield Case(name, float32, "r200003", ordinary_values(name, float32), varied=True)
+    for name in RANGED:
+        for dtype in (float32, bfloat16, float64):
+            yield Case(name, dtype, "7xr77", "sizes", varied=True)
     for name in _HAS_IDENTITY:
         yield from (Case(name, float32, axes) for axes in _EMPTY)
     for name, dtype in _REPRESENTATIVES:

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reduce_conformance.operations import NORM_ORDERS
+from reduce_conformance.operations import NORM_ORDERS, RANGED
 from reduce_conformance.trial import Trial
 
 _EXACT = decimal.Context(prec=100_000)
@@ -155,11 +155,13 @@ def _split(row: list[Any]) -> list[list[Any]]:
 
 
 def _in_range(operation: str, parts: list[list[Any]]) -> bool:
-    """Whether nothing on the way can overflow or underflow, as the bounds assume."""
+    """Whether the bounds apply. For most, nothing on the way may overflow or underflow."""
     sizes = [abs(v) for part in parts for v in part if v]
-    if not all(2.0**-30 < size < 2.0**30 for size in sizes):
+    ranged = operation in RANGED and len(parts) == 1
+    low, high = (0, math.inf) if ranged else (2.0**-30, 2.0**30)
+    if not all(low < size < high for size in sizes):
         return False
-    if operation == "prod":
+    if operation == "prod" and not ranged:
         moduli = [math.hypot(*element) for element in zip(*parts, strict=True)]
         return sum(abs(math.log2(modulus)) for modulus in moduli if modulus) < 100
     return len(parts[0]) > 1 or not operation.startswith(("var", "std"))
@@ -195,7 +197,8 @@ def _shares(
         allowed = truth.bound * roundoff
         if info.bits == 16:
             allowed += max(abs(truth.value) + allowed, Decimal(info.tiny)) * Decimal(info.eps / 2)
-        if abs(truth.value) + allowed > info.max:
+        subnormal = info.bits > 16 and 0 < abs(truth.value) < info.tiny
+        if subnormal or abs(truth.value) + allowed > info.max:
             continue
         error = abs(Decimal(got) - truth.value) if math.isfinite(got) else None
         if error is None or (error and not allowed):

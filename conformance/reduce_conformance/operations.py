@@ -42,6 +42,11 @@ FAMILY = {
 #: torch reduces one dim at a time in these.
 ONE_DIM = ("prod", "aminmax", "max", "min", "argmax", "argmin", "vecdot")
 NORM_ORDERS = {"0": 0, "1": 1, "3": 3, "inf": math.inf, "-inf": -math.inf}
+#: These keep their bounds for all finite real inputs.
+RANGED = (
+    *("mean", "mean.where", "nanmean", "prod", "vector_norm", "vector_norm.3"),
+    *("var", "var.population", "std", "var_mean", "std_mean"),
+)
 MASKED = ("sum", "mean", "amax", "amin", "logsumexp")
 #: What `dtype=` is tried with, from which dtypes.
 CASTS = {

@@ -152,7 +152,7 @@ _INDICES = rr.Reduction(
         where(a[2] <= b[1], b[2], a[2]),
     ),
 )
-_STATEFUL = (TREE, SUM, MAX, VAR_MEAN)
+_STATEFUL = (TREE, SUM, MAX, VAR_MEAN.plain)
 # Indices cross 2^32 soon after this.
 _FIRST_INDEX = 2**32 - 37
 

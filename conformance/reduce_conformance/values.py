@@ -105,6 +105,14 @@ def _huge(g: _Grid) -> np.ndarray:
     return g.floats(g.bias - 2, g.bias)
 
 
+def _sizes(g: _Grid) -> np.ndarray:
+    """Each of seven rows has a size of its own, from the least normal one to the greatest."""
+    if not g.is_float:
+        return _wide(g)
+    step = (2 * g.bias - 4) * (g.row * 3 % 7) // 6
+    return g.floats(1 - g.bias, 4 - g.bias) + (step << g.point)
+
+
 def _zeros(g: _Grid) -> np.ndarray:
     return g.noise(0) & (g.sign if g.is_float else 0)
 
@@ -194,6 +202,7 @@ RECIPES: dict[str, _Recipe] = {
     "near-one": _near_one,
     "offset": _offset,
     "subnormal": _subnormal,
+    "sizes": _sizes,
     "zeros": _zeros,
     "ties": _ties,
     "last": lambda g: np.where(g.column == g.length - 1, g.greatest, g.one),

@@ -46,5 +46,11 @@ def test_constant_input_must_have_no_variance_at_all():
 
 
 def test_no_bound_applies_where_a_sum_may_overflow():
-    trial = Trial("mean", [torch.tensor([3e38, 3e38])], (0,))
+    trial = Trial("sum", [torch.tensor([3e38, 3e38, -3e38])], (0,))
     assert exact.error(trial, trial.expected()) is None
+
+
+def test_a_mean_is_held_to_its_bound_at_any_size():
+    trial = Trial("mean", [torch.tensor([3e38, 3e38])], (0,))
+    assert exact.error(trial, trial.expected()) == 0
+    assert exact.error(trial, [torch.tensor(math.inf)]) == math.inf

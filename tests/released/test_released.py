@@ -27,8 +27,12 @@ def test_the_released_plugin_passes_every_quick_case_but_for_float64(monkeypatch
 
 @pytest.mark.parametrize("path", sorted(HERE.glob("digests-*.txt")), ids=lambda path: path.name)
 def test_released_digests_are_among_todays(path):
-    released = digests.read(path)
-    assert released and released.items() <= digests.read(digests.PATH).items()
+    """But for the cases in moved.txt, which held a wrong result. The changelog names each kind."""
+    released, today = digests.read(path), digests.read(digests.PATH)
+    ids = set((HERE / "moved.txt").read_text().split())
+    mended = {digests._key(case) for case in corpus.cases(large=True) if case.id in ids}
+    assert released and released.keys() <= today.keys()
+    assert {key for key in released if released[key] != today[key]} == mended & released.keys()
 
 
 @pytest.mark.parametrize("path", sorted(HERE.glob("conformance-*")), ids=lambda path: path.name)

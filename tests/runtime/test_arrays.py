@@ -101,3 +101,17 @@ def test_arrays_that_are_not_plain_numbers_are_refused():
         rr.sum(np.ma.masked_less(X.numpy(), 0))
     with pytest.raises(TypeError, match="not <U1"):
         rr.sum(np.array(["a"]))
+
+
+def test_numpys_ddof_and_dtypes():
+    x = np.arange(12, dtype=np.float32).reshape(3, 4) ** 2
+    for name in ("var", "std"):
+        found = getattr(rr, name)(x, axis=1, ddof=0, dtype=np.float64)
+        assert found.dtype == np.float64
+        np.testing.assert_allclose(found, getattr(np, name)(x, axis=1, dtype=np.float64), 1e-14)
+    assert rr.sum(x, dtype=np.dtype("int16")).dtype == np.int16
+    assert rr.Accumulator("var", None, ddof=2).update(x).result() == rr.var(x, correction=2)
+    with pytest.raises(TypeError, match="only one of correction and ddof"):
+        rr.var(x, correction=1, ddof=1)
+    with pytest.raises(TypeError, match="numbers or bools"):
+        rr.sum(x, dtype=np.str_)

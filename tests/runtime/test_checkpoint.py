@@ -149,7 +149,7 @@ def with_chunks(**changes):
         (lambda: saved("nansum"), "nansum does not fit sum"),
         (lambda: saved("var"), "var, correction=1.0 does not fit"),
         (lambda: saved(dtype=torch.float64), "different things"),
-        (lambda: {**saved(), "version": 3}, "version 3"),
+        (lambda: {**saved(), "version": 4}, "version 4"),
         (lambda: without_checksum(stop=8), "damaged: its states"),
         (lambda: without_checksum(version=2), "damaged: its checksum"),
         (lambda: {**saved(shape=(700, 3)), "stop": 698}, "checksum"),

@@ -19,7 +19,7 @@ from reduce_conformance.composed.define import (
     define_float32,
     values_like,
 )
-from reduce_conformance.operations import Dims, Operation
+from reduce_conformance.operations import RANGED, Dims, Operation
 from reduce_runtime import scalar
 from reduce_runtime.scalar import Scalar
 
@@ -35,6 +35,7 @@ _ELEMENTARY = {
 _DIFFERENTIABLE = (
     "sum mean prod nansum nanmean amax amin max min var std var_mean std_mean logsumexp vector_norm"
 )
+_SUITED = {"prod": "near-one", "amax": "ties", "amin": "ties"}
 
 
 def _affine(x: Scalar, weight: Scalar, bias: Scalar, scale: Scalar) -> Scalar:
@@ -130,7 +131,7 @@ def _batch_norm(training: bool, library: Any, dims: Dims, x: Tensor, *affine: Te
 
 
 def _norms() -> Iterator[Operation]:
-    norm = partial(define, values=("moderate", "offset"), signature="NCHW,NCHW,C,C")
+    norm = partial(define, values=("moderate", "offset", "sizes"), signature="NCHW,NCHW,C,C")
     for name, affine in (("layer_norm", "reduced,reduced"), ("rms_norm", "reduced")):
         yield from norm(name, partial(_last_dims, name), _TRAILING, signature=f",all,{affine}")
     yield from norm("group_norm", _group_norm, "3xr8xr5xr7 2xr6xr33xr35 9xr64xr2xr2")
@@ -165,7 +166,7 @@ def _gradients() -> Iterator[Operation]:
             "5xr301 r67x19",
             dtypes=(),
             gradients=MAIN if name in ("mean", "var", "logsumexp") else FLOAT32,
-            values=({"prod": "near-one", "amax": "ties", "amin": "ties"}.get(name, "moderate"),),
+            values=(_SUITED.get(name, "moderate"), *["sizes"] * (name in RANGED)),
         )
     with_a_row = partial(define, samples="5xr301 67xr19", dtypes=(), signature="AB,AB,B")
     yield from with_a_row("gradient.vecdot", partial(_reduction, "vecdot"))

@@ -41,11 +41,13 @@ def _scans() -> Iterator[Operation]:
         ("cummin", "ties", _SHAPES, FLOAT32),
         ("logcumsumexp", "moderate", _SHAPES, MAIN),
     ):
-        function = partial(_cumulative, name)
+        function, sizes = partial(_cumulative, name), ["sizes"] * (name == "cumprod")
         yield from define(
             name, function, samples, dtypes=dtypes, gradients=(), takes_out=True, values=(values,)
         )
-        yield from define(name, function, _SHAPES, dtypes=(), gradients=FLOAT32, values=(values,))
+        yield from define(
+            name, function, _SHAPES, dtypes=(), gradients=FLOAT32, values=(values, *sizes)
+        )
     for name, reverse in (("tree", False), ("tree", True), ("var", False), ("argmax", True)):
         yield from define(
             f"scan.{name}{'-reversed' * reverse}",
