@@ -43,8 +43,8 @@ _CONSTANTS = """
 _COMPARISONS = """
     eq ne lt le gt ge equal isnan isinf isposinf isneginf signbit isin logical_and logical_or
     logical_xor logical_not any all count_nonzero nonzero nonzero_static argmax argmin searchsorted
-    bucketize hardshrink heaviside nan_to_num max_pool2d_with_indices max_pool3d_with_indices
-    adaptive_max_pool2d adaptive_max_pool3d
+    bucketize hardshrink heaviside nan_to_num max_pool3d_with_indices adaptive_max_pool2d
+    adaptive_max_pool3d
 """
 _ONE_OPERATION = (
     "neg sign copysign floor ceil trunc nextafter frexp _prelu_kernel _prelu_kernel_backward"
@@ -150,6 +150,11 @@ def _keeps_order(x: Tensor, *args: Any, stable: Any = False, **others: Any) -> b
     return bool(stable) and (x.is_cpu or not x.is_floating_point())
 
 
+def _finds_its_window(x: Tensor, *args: Any, **outs: Any) -> bool:
+    """For a window of -inf, CUDA's channels-last kernel gives index 0, wherever the window is."""
+    return x.is_cpu or x.ndim != 4 or x.stride(1) > x.stride(3)
+
+
 def _assigns(x: Any, where: Any, values: Any, accumulate: bool = False, *_: Any, **__: Any) -> bool:
     return not accumulate
 
@@ -172,6 +177,7 @@ SOMETIMES: dict[str, Callable[..., bool]] = {
     "copy": lambda x, y, *args, **outs: (
         x.dtype is not torch.float16 or getattr(y, "dtype", None) is not torch.float64
     ),
+    "max_pool2d_with_indices": _finds_its_window,
     "round": lambda x, decimals=0, **outs: decimals == 0,
     "scatter": lambda *args, reduce=None, **outs: reduce is None,
     "sort": _keeps_order,

@@ -157,6 +157,20 @@ def test_a_sort_on_a_device_puts_every_nan_last(monkeypatch):
         assert_same_bits(x.sort(descending=descending), (x[order], torch.tensor(order)))
 
 
+def test_max_pooling_on_a_device_avoids_the_channels_last_kernel(monkeypatch):
+    from reduce_runtime._override.routes import indexing
+
+    def as_on_cuda(x, *window):
+        y, indices = torch.ops.aten.max_pool2d_with_indices(x, *window)
+        return y, indices if x.is_contiguous() else indices.masked_fill(y == -math.inf, 0)
+
+    route = indexing.SCATTER["max_pool2d_with_indices"]
+    x = torch.full((1, 2, 2, 4), -math.inf).to(memory_format=torch.channels_last)
+    assert route.leaves(x.contiguous().to("meta"), [2]) and not route.leaves(x.to("meta"), [2])
+    monkeypatch.setattr(indexing, "aten", SimpleNamespace(max_pool2d_with_indices=as_on_cuda))
+    assert route.serve(x, [2])[1].flatten().tolist() == [0, 2, 0, 2]
+
+
 def test_binary_cross_entropy_checks_every_target():
     p = torch.full((3,), 0.5)
     F.binary_cross_entropy(p, p)
