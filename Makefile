@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint conform bench gpu-check
+.PHONY: demo test lint conform sweep bench gpu-check
 
 demo: $(READY)
 	$(BIN)/reduce-runtime demo
@@ -16,9 +16,13 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-conform: $(READY)
+conform: $(READY) sweep
 	$(BIN)/reduce-runtime conform --large
 	$(BIN)/reduce-runtime conform --timeout 900 --backend cuda-sim --backend musa-sim --backend ascend-sim
+
+# For example: make sweep SWEEP='--part 1/4'
+sweep: $(READY)
+	$(BIN)/python tests/opinfo_sweep.py $(SWEEP)
 
 gpu-check: $(READY)
 	$(BIN)/reduce-runtime gpu-check

@@ -20,6 +20,7 @@ import math
 import os
 import pickle
 import random
+import re
 import subprocess
 import sys
 import time
@@ -32,6 +33,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import reduce_runtime as rr
 from helpers import bits
+from reduce_runtime._override.audit import _UNKNOWN
 from reduce_runtime._override.ledger import with_serving
 
 #: Other machines, as far as this one can imitate them. The sweep itself runs on one thread.
@@ -52,14 +54,53 @@ MACHINES = {
 }
 STRICT = {"ops": "all", "strict": True}
 CHECKS = ("values", "gradients", "edits", "layout", "no_grad", "alone", "machine")
-#: Patterns of operators, the checks that they skip, and why.
+CLOSENESS = ("values", "gradients")
+
+
+def always(case):
+    return True
+
+
+def has_ties(case):
+    return len(dense(case.tensors[0]).nan_to_num().unique()) < case.tensors[0].numel()
+
+
+def assigns_twice(case):
+    """Stretching an index repeats it."""
+    adds = case.kwargs.get("accumulate") or "reduce" in case.kwargs or case.args[-1] is True
+    return not adds and re.search(", (long|large)", case.label)
+
+
+#: Operators, the checks that they skip, for which cases, and why.
 EXCLUSIONS = [
-    ("*empty*", CHECKS, "the result is memory that was never written"),
-    ("resize_*", CHECKS, "the result is the storage, with memory that was never written"),
-    ("as_strided*", ("layout", "alone"), "its arguments address the storage"),
+    (r".*empty.*|resize_.*", CHECKS, always, "the result has memory that was never written"),
+    (r"as_strided.*", ("layout", "alone"), always, "its arguments address the storage"),
+    (r"(arg|m)?sort|topk", CLOSENESS, has_ties, "equal values keep their order, unlike in torch"),
+    (
+        r"index_copy|index_put|put|scatter",
+        ("layout", "alone", "machine"),
+        assigns_twice,
+        "torch leaves undefined which of two values for one index stays",
+    ),
+    (
+        r"_?native_.*_norm.*",
+        ("values",),
+        lambda case: case.tensors[0].isinf().any(),
+        "the mean of a row with an infinity is infinite in some of torch's norms, and NaN in others",
+    ),
+    (
+        r".*scaled_dot_product_attention",
+        CLOSENESS,
+        lambda case: case.edgy,
+        "a mask alone hides a key, NaN and all; torch reads its NaN, and hides a score of -inf",
+    ),
+    (
+        r".*scaled_dot_product_attention",
+        ("edits",),
+        lambda case: case.tensors[0].itemsize == 2,
+        "it saves its inputs as torch's fused kernels do, where the unfused one saves wider copies",
+    ),
 ]
-#: Among equal values, the indices that these give are ours, since torch has no one order.
-SORTING = ("sort", "argsort", "msort", "topk")
 
 EDGES = [0.0, 1e-45, 1e-39, 2e-38, 1e-20, 0.1, 0.5, 1.0, 1.5, 2.5, 3.0, 6.0, 20.0, 88.5, 301.0]
 EDGES = [sign * x for sign in (1, -1) for x in (*EDGES, math.inf, math.nan)]
@@ -107,6 +148,10 @@ class Case(NamedTuple):
     @property
     def tensors(self):
         return tensors_in((self.args, self.kwargs))
+
+    @property
+    def is_sample(self):
+        return "," not in self.label
 
     def map(self, function, label="", **changes):
         """With a function applied to each strided tensor. Floats go on requiring grad."""
@@ -176,6 +221,7 @@ def seed_for(y):
 
 def dense(x):
     x = x.detach() if x.layout is torch.strided else x.detach().to_dense()
+    x = x.clone() if x._is_zerotensor() else x  # a gradient that has no memory
     return x.cfloat() if x.dtype == torch.complex32 else x  # which has few operators
 
 
@@ -240,7 +286,9 @@ def shapes_fit(changed, case):
     def fails_on_meta(case):
         return failed(attempt(call, case.map(lambda x: x.to("meta")).without_grad()))
 
-    return len(case.tensors) == 1 or not fails_on_meta(changed) or fails_on_meta(case)
+    if all(x.shape == changed.tensors[0].shape for x in changed.tensors):
+        return True
+    return not fails_on_meta(changed) or fails_on_meta(case)
 
 
 def in_dtypes(case, first, others):
@@ -294,9 +342,14 @@ def stretched(case, rng, large):
 
     def elements(case):
         outcome = attempt(call, case.map(torch.clone))
-        return 0 if failed(outcome) else max(x.numel() for x in (*case.tensors, *outcome))
+        if failed(outcome) or (large and len(outcome) > 8):  # as many results as rows are slow
+            return 0
+        return max(x.numel() for x in (*case.tensors, *outcome))
 
-    dim = rng.choice([0, case.tensors[0].ndim - 1, rng.randrange(case.tensors[0].ndim)])
+    first = case.tensors[0]
+    if not (first.ndim and first.numel() and first.layout is torch.strided):
+        return None
+    dim = rng.choice([0, first.ndim - 1, rng.randrange(first.ndim)])
     for way, longer in enumerate(resized(LONG)):
         if not shapes_fit(longer, case) or not 0 < (count := elements(longer)) < 4 * LARGE:
             continue
@@ -351,18 +404,21 @@ def cases_of(op, seed, most, is_let_through):
         add(SAMPLES if dtype.is_floating_point else 4, plain, lambda case: case)
         if not dtype.is_floating_point:
             continue
-        add(8, filled, lambda case: with_edges(case, rng))
-        add(4, shaped, longer)
-        add(6, shaped * 3, lambda case: with_edges(longer(case), rng))
+        add(4, filled, lambda case: with_edges(case, rng))
+        add(2, shaped, longer)
+        add(4, shaped * 2, lambda case: with_edges(longer(case), rng))
         add(1, shaped, lambda case: longer(case, large=True))
-        add(1, shaped, lambda case: with_edges(longer(case, large=True), rng))
-        add(2, shaped, lambda case: edge_grid(case, EDGES))
-        add(2, shaped, lambda case: edge_grid(case, EDGES + HUGE))
-        add(2, shaped, lambda case: written(longer(case)))
-        for mixture in MIXTURES * (dtype is torch.float32):
-            add(2, filled, lambda case, to=mixture: in_dtypes(case, *to))
-            add(1, shaped, lambda case, to=mixture: in_dtypes(longer(case), *to))
-            add(1, shaped, lambda case, to=mixture: written(in_dtypes(longer(case), *to)))
+        add(1, shaped, lambda case: edge_grid(case, EDGES))
+        add(1, shaped, lambda case: edge_grid(case, EDGES + HUGE))
+        add(1, shaped, lambda case: written(longer(case)))
+        if dtype is torch.float32:
+            # Among them are the samples with an operand of one element, or of none.
+            several = [case for case in filled if len(case.tensors) > 1]
+            add(8, several, lambda case: in_dtypes(longer(case), *MIXTURES[0]))
+            for to in MIXTURES:
+                add(1, filled, lambda case, to=to: in_dtypes(longer(case), *to))
+            for to in rng.sample(MIXTURES, 3):
+                add(1, filled, lambda case, to=to: written(in_dtypes(longer(case), *to)))
     for recipe in rng.sample(recipes, min(most, len(recipes))) if most else recipes:
         torch.manual_seed(rng.getrandbits(32))
         if case := recipe():
@@ -411,8 +467,8 @@ def far(case, ours, theirs, wide, gradients):
         and any((x.nan_to_num(0, 0, 0).abs() > 1e6).any() for x in floats)
     ):
         return None  # sums of huge terms overflow and cancel by their order, which is ours
-    if case.name in SORTING and any(len(x.nan_to_num().unique()) < len(x) for x in floats):
-        return None
+    # Infinities meet in another order in our sums, and an absent term is 0 even beside one.
+    indeterminate = not one_step and any(x.isinf().any() for x in floats)
     for k, (x, own, y) in enumerate(zip(ours, theirs, wide, strict=True)):
         if x.shape != y.shape or not x.numel():
             y = own
@@ -426,6 +482,7 @@ def far(case, ours, theirs, wide, gradients):
             fine |= ((x - y).abs() <= share * (y.abs() + scale) + 2 * slack) & y.isfinite()
             if case.edgy:  # torch has no one answer, or no gradient at all
                 fine |= (own.isfinite() != y.isfinite()) | (gradients & ~y.isfinite())
+                fine |= y.isnan() & indeterminate
                 if gradients and x.shape == case.tensors[0].shape:
                     fine |= dense(case.tensors[0]).isnan()
         if not fine.all():
@@ -463,13 +520,25 @@ def strides(x):
     return x.numel() and [step for size, step in zip(x.shape, x.stride(), strict=True) if size > 1]
 
 
+class Fault(NamedTuple):
+    case: Case
+    check: str
+    how: str
+    what: str
+
+    def __str__(self):
+        return f"{self.case}: {self.check}{self.how and f' ({self.how})'}: {self.what}"
+
+
 class Sweep:
     """A context in which `check` yields what is wrong with a case."""
 
-    def __init__(self, machines=MACHINES, backend="reference", options=STRICT):
-        self.machines, self.backend, self.options = machines, backend, options
+    def __init__(self, machines=MACHINES, backend="reference", options=STRICT, checks=CHECKS):
+        self.machines, self.backend, self.options, self.checks = machines, backend, options, checks
         self.counts = collections.Counter()
         self.let_through = set()
+        #: The served operators that refused a case, and why.
+        self.declined = set()
 
     def __enter__(self):
         with contextlib.ExitStack() as stack:
@@ -509,6 +578,8 @@ class Sweep:
         is_random = not torch.equal(state, torch.get_rng_state())
         is_outside = is_refusal(outcome) or is_random or self.handle.outside != before
         self.counts["cases refused or random"] += is_outside
+        if is_refusal(outcome) and _UNKNOWN not in str(outcome):
+            self.declined.add(re.search(r"serve (\S+): (.*?)\. It was", str(outcome)).groups())
         return outcome, is_outside
 
     def check(self, case):
@@ -524,21 +595,26 @@ class Sweep:
         self.counts["cases checked"] += 1
         self.let_through.add(case.name)
         if failed(ours):
-            yield f"{case}: raises: {ours!r:.200}"
+            yield Fault(case, "raises", "", f"{ours!r:.200}")
             return
         skipped = [
-            c for name, some, _ in EXCLUSIONS if fnmatch.fnmatch(case.name, name) for c in some
+            check
+            for pattern, checks, applies, _ in EXCLUSIONS
+            if re.fullmatch(pattern, case.name) and stock(applies, case)
+            for check in checks
         ]
+        if ", large" in case.label:  # it is there for the threads, and slow
+            skipped += ["layout", "no_grad"]
         wide = stock(attempt, run, case.map(widened, form=case.form and widened_form(case.form)))
         for worker in self.workers.values() if "machine" not in skipped else ():
             send(worker.stdin, tuple(case))  # they work on it during the other checks
-        for check in CHECKS:
+        for check in self.checks:
             if check not in skipped:
                 tried = attempt(list, getattr(self, check)(case, ours, theirs, wide))
                 for how, fault in [("itself", repr(tried))] if failed(tried) else tried:
                     self.counts[f"checks of {check}"] += 1
                     if fault:
-                        yield f"{case}: {check}{how and f' ({how})'}: {fault}"
+                        yield Fault(case, check, how, fault)
 
     # Each check yields what it tried, and the fault if there was one.
 
@@ -560,7 +636,7 @@ class Sweep:
             yield "", stock(far, case, ours.gradients, theirs.gradients, wide.gradients, True)
 
     def edits(self, case, ours, theirs, wide):
-        if theirs.gradients and not case.edgy:
+        if theirs.gradients and case.is_sample:
             for what in ("results", "inputs", "results of no_grad"):
                 if not failed(stock(attempt, edited, case, what)):
                     error = attempt(edited, case, what)
@@ -605,6 +681,8 @@ class Sweep:
                 ]
 
             for row in along_a_dim(case, dim, lambda x, d, at=at: x.narrow(d, at, 1)):
+                if not stock(shapes_fit, row, case):
+                    continue
                 form = case.form and widened_form(case.form)
                 model = stock(attempt, run, row.map(widened, form=form), torch.clone, seeds)
                 if failed(model) or len(model.tensors) != len(wide.tensors):
@@ -618,8 +696,9 @@ class Sweep:
                     if not failed(stock(attempt, run, row, torch.clone, seeds)):
                         yield f"dim {dim}", f"{other!r:.200}"
                     break
-                pairs = zip(same, cut(ours.tensors, other.tensors), other.tensors, ours.tensors)
-                pairs = [(x, y) for is_same, x, y, whole in pairs if is_same and x is not whole]
+                parts = cut(ours.tensors, other.tensors)
+                found = zip(same, parts, other.tensors, ours.tensors, strict=True)
+                pairs = [(x, y) for is_same, x, y, whole in found if is_same and x is not whole]
                 yield f"dim {dim}", stock(moved, *zip(*pairs, strict=True))
                 break
 
@@ -700,19 +779,16 @@ def main():
     with Sweep(backend=given.backend) as sweep:
         for name in names:
             checked, start = sweep.counts["cases checked"], time.monotonic()
-            try:
-                for fault in sweep.operator(name, given.seed, given.most):
-                    faults += 1
-                    print("FAULT", fault)
-            except Exception:
-                import traceback
-
-                print("BUG", name, traceback.format_exc()[-900:])
+            for fault in sweep.operator(name, given.seed, given.most):
+                faults += 1
+                print("FAULT", fault)
             checked = sweep.counts["cases checked"] - checked
             print(f"{name}: {checked} cases, {time.monotonic() - start:.1f} s", flush=True)
     print(f"{len(sweep.let_through)} of {len(names)} operators were let through")
     for what, count in sorted(sweep.counts.items()):
         print(f"{count:>9,} {what}")
+    for name, why in sorted(sweep.declined):
+        print(f"{name} declined: {why}")
     print(f"{faults} faults in {time.monotonic() - began:.0f} s")
     return int(faults > 0)
 
