@@ -30,7 +30,7 @@ class Model(torch.nn.Module):
             layers.rms_norm(x, (24,), weight),
             layers.group_norm(x, 2, weight),
             layers.batch_norm(x, None, None, weight, training=True),
-            layers.batch_norm(x, weight, weight.abs()),
+            layers.batch_norm(x, weight.detach(), weight.detach().abs()),
             layers.linear(x, x),
             layers.scaled_dot_product_attention(x, x, x, is_causal=True),
             rr.cumprod(x, 1),
