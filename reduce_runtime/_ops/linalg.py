@@ -18,7 +18,15 @@ from reduce_runtime._ops.arguments import Dims, check_number, check_tensor, reso
 from reduce_runtime._ops.arrays import takes_arrays
 from reduce_runtime._ops.extremes import shared
 from reduce_runtime._ops.gate import apply
-from reduce_runtime._ops.ranges import alarming, at_three_scales
+from reduce_runtime._ops.ranges import (
+    SAFELY_LARGE,
+    alarming,
+    ranged,
+    scaled,
+    scaled_down,
+    unless_overflowed,
+    unless_underflowed,
+)
 from reduce_runtime._ops.reduce import Reduce, Row, Rule, built_in, conjugate
 from reduce_runtime._reduction import Ranged, Reduction, same
 from reduce_runtime.scalar import (
@@ -43,8 +51,32 @@ VECDOT = replace(
 
 
 NORM_1 = Reduction(name="vector_norm", identity=0, lift=lambda x: abs(x), combine=SUM.combine)
-NORM_2 = at_three_scales(
-    replace(NORM_1, lift=magnitude_squared, finish=sqrt), [2], [1], squares=True
+
+
+def _lift_squares(x: Value) -> Any:
+    """A state is a sum of squares: of the elements, of them scaled down, and of them scaled up."""
+    plain, down, up = (magnitude_squared(scaled(x, sign)) for sign in (0, -1, 1))
+    return plain, scaled_down(plain, 2, down), up
+
+
+def _add_squares(a: Any, b: Any) -> Any:
+    total = a[0] + b[0]
+    return total, scaled_down(total, 2, a[1] + b[1]), a[2] + b[2]
+
+
+def _finish_squares(state: Any, count: Scalar) -> Scalar:
+    plain, down, up = map(sqrt, state)
+    return unless_underflowed(unless_overflowed(plain, down), up, 1, count)
+
+
+NORM_2 = ranged(
+    replace(NORM_1, lift=magnitude_squared, finish=sqrt),
+    least_trusted=SAFELY_LARGE,
+    identity=(0, 0, 0),
+    lift=_lift_squares,
+    combine=_add_squares,
+    finish=_finish_squares,
+    widen=lambda state: [scaled(state[0], degree) for degree in (0, -2, 2)],
 )
 NORM_0 = replace(
     NORM_1,

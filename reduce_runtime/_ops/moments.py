@@ -18,10 +18,19 @@ from reduce_runtime._compiler.formula import Value
 from reduce_runtime._compiler.specialize import parts_of
 from reduce_runtime._ops.arguments import Dims, check_number, resolve_aliases
 from reduce_runtime._ops.gate import apply
-from reduce_runtime._ops.ranges import alarming, at_three_scales
+from reduce_runtime._ops.ranges import (
+    SAFELY_LARGE,
+    alarming,
+    by_part,
+    ranged,
+    scaled,
+    scaled_down,
+    unless_overflowed,
+    unless_underflowed,
+)
 from reduce_runtime._ops.reduce import REDUCTIONS, Row, built_in
-from reduce_runtime._ops.totals import MEANS, finish_mean, mean_rule
-from reduce_runtime._reduction import Reduction
+from reduce_runtime._ops.totals import MEAN, MEANS, finish_mean, mean_rule
+from reduce_runtime._reduction import Ranged, Reduction
 from reduce_runtime._warn import warn
 from reduce_runtime.scalar import (
     Complex,
@@ -31,7 +40,7 @@ from reduce_runtime.scalar import (
     where,
 )
 from reduce_runtime.scalar._complex import magnitude_squared, ratio
-from reduce_runtime.scalar._scaling import exponent_of, power_of_two
+from reduce_runtime.scalar._scaling import exponent_of, is_finite, power_of_two
 
 
 def _lift_moments(x: Any) -> Any:
@@ -72,25 +81,81 @@ _STD = replace(
 )
 
 
-def _with_mean(spread: Reduction) -> Reduction:
-    """The mean comes from a sum of its own, so that it has the bits of a call to mean."""
-    return replace(
-        spread,
+def _combine_in_range(a: Any, b: Any, na: Scalar, nb: Scalar) -> Any:
+    """The fourth field is the third for elements scaled up, or once that has overflowed, down."""
+    hi, lo, squares = _combine_moments(a, b, na, nb)
+    na, nb = na.to(squares.dtype), nb.to(squares.dtype)
+    w, finite = nb / (na + nb), squares < math.inf
+    scale = where(finite, scaled(1.0, 1), scaled(1.0, -1))
+    d = (b[0] * scale - a[0] * scale) + (b[1] - a[1]) * scale
+    left, right = (where(~finite & (x[2] < math.inf), scaled(x[2], -2), x[3]) for x in (a, b))
+    # If the means are too far apart to subtract, the spread dwarfs the low part.
+    far = scaled(a[0] * scale + d * w, 1)
+    lo = by_part(lambda hi, lo: where(is_finite(hi), lo, 0), hi, lo)
+    hi = by_part(lambda hi, far: where(is_finite(hi), hi, far), hi, far)
+    return hi, lo, squares, (left + right) + magnitude_squared(d) * (na * w)
+
+
+def _in_range(plain: Reduction, degree: int) -> Ranged:
+    def finish(state: Any, count: Scalar, correction: Scalar) -> Scalar:
+        hi, lo, squares, other = state
+        own, down, up = (
+            plain.finish((hi, lo, x), count, correction)
+            for x in (squares, scaled_down(squares, 2, other), other)
+        )
+        return unless_underflowed(unless_overflowed(own, down, degree), up, degree, count)
+
+    return ranged(
+        plain,
+        least_trusted=SAFELY_LARGE,
+        identity=(*plain.identity, 0),
+        lift=lambda x: (*_lift_moments(x), 0.0),
+        combine=_combine_in_range,
+        finish=finish,
+        widen=lambda state, correction: (*state, scaled(state[2], 2)),
+    )
+
+
+def _with_mean(spread: Ranged) -> Ranged:
+    """The mean comes from sums of its own, so that it has the bits of a call to mean."""
+    plain = replace(
+        spread.plain,
         name=f"{spread.name}_mean",
         identity=(math.nan, 0, 0, 0),
         lift=lambda x: (*_lift_moments(x), x),
         combine=lambda a, b, na, nb: (*_combine_moments(a, b, na, nb), a[3] + b[3]),
         finish=lambda state, count, correction: (
-            spread.finish(state, count, correction),
+            spread.plain.finish(state, count, correction),
             finish_mean(state[3], count),
         ),
     )
 
+    def joined(moments: Any, sums: Any) -> Any:
+        return *moments[:3], sums[0], moments[3], sums[1]
 
-VAR = at_three_scales(_VAR, [1, 1, 2], [2], squares=True)
-STD = at_three_scales(_STD, [1, 1, 2], [1], squares=True)
-VAR_MEAN = at_three_scales(_with_mean(_VAR), [1, 1, 2, 1], [2, 1], squares=True)
-STD_MEAN = at_three_scales(_with_mean(_STD), [1, 1, 2, 1], [1, 1], squares=True)
+    def moments(state: Any) -> Any:
+        return *state[:3], state[4]
+
+    return ranged(
+        plain,
+        least_trusted=SAFELY_LARGE,
+        identity=joined(spread.identity, MEAN.identity),
+        lift=lambda x: joined(spread.lift(x), MEAN.lift(x)),
+        combine=lambda a, b, na, nb: joined(
+            spread.combine(moments(a), moments(b), na, nb), MEAN.combine(a[3::2], b[3::2])
+        ),
+        finish=lambda state, count, correction: (
+            spread.finish(moments(state), count, correction),
+            MEAN.finish(state[3::2], count),
+        ),
+        widen=lambda state, correction: joined(
+            spread.widen(state[:3], correction), MEAN.widen(state[3:])
+        ),
+    )
+
+
+VAR, STD = _in_range(_VAR, 2), _in_range(_STD, 1)
+VAR_MEAN, STD_MEAN = _with_mean(VAR), _with_mean(STD)
 
 
 def _per_freedom(row: Row, g: Scalar) -> Scalar:

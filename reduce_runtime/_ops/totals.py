@@ -14,7 +14,7 @@ from torch import Tensor
 
 from reduce_runtime._compiler.formula import SUM, Value, exact, plus_zero
 from reduce_runtime._ops.forms import function_of
-from reduce_runtime._ops.ranges import at_three_scales
+from reduce_runtime._ops.ranges import ranged, scaled, scaled_down, unless_overflowed
 from reduce_runtime._ops.reduce import Reduce, Row, Rule, built_in, conjugate
 from reduce_runtime._ops.traced import with_dims
 from reduce_runtime._reduction import Ranged, Reduction, same
@@ -46,8 +46,28 @@ def _multiply(a: Any, b: Any) -> tuple[Scalar, Scalar]:
     return where(carries, product * 0.5, product), a[1] + b[1] + carries
 
 
-MEAN = at_three_scales(
-    Reduction(name="mean", identity=0, combine=SUM.combine, finish=finish_mean), [1], [1]
+def _add_twice(a: Any, b: Any) -> Any:
+    """A state is a sum, and that of the elements scaled down."""
+    total = a[0] + b[0]
+    return total, scaled_down(total, 1, a[1] + b[1])
+
+
+def _finish_twice(state: Any, count: Scalar) -> Any:
+    return unless_overflowed(finish_mean(state[0], count), finish_mean(state[1], count))
+
+
+def _twice(total: Value) -> Any:
+    return total, scaled(total, -1)
+
+
+MEAN = ranged(
+    Reduction(name="mean", identity=0, combine=SUM.combine, finish=finish_mean),
+    least_trusted=0,
+    identity=(0, 0),
+    lift=_twice,
+    combine=_add_twice,
+    finish=_finish_twice,
+    widen=lambda state: _twice(*state),
 )
 PROD = Ranged(
     name="prod",
@@ -60,16 +80,27 @@ PROD = Ranged(
     needed=lambda dtype: dtype.is_floating_point,
 )
 NANSUM = replace(SUM, name="nansum", lift=lambda x: where(isnan(x), 0, x))
-NANMEAN = at_three_scales(
-    Reduction(
-        name="nanmean",
-        identity=(0, 0),
-        lift=lambda x: (where(isnan(x), 0, x), (~isnan(x)).to(torch.int64)),
-        combine=lambda a, b: (a[0] + b[0], a[1] + b[1]),
-        finish=lambda state: finish_mean(*state),
-    ),
-    [1, 0],
-    [1],
+_NANMEAN = Reduction(
+    name="nanmean",
+    identity=(0, 0),
+    lift=lambda x: (where(isnan(x), 0, x), (~isnan(x)).to(torch.int64)),
+    combine=lambda a, b: (a[0] + b[0], a[1] + b[1]),
+    finish=lambda state: finish_mean(*state),
+)
+
+
+def _with_count(sums: Any, count: Scalar) -> Any:
+    return sums[0], count, sums[1]
+
+
+NANMEAN: Ranged = ranged(
+    _NANMEAN,
+    least_trusted=0,
+    identity=(0, 0, 0),
+    lift=lambda x: NANMEAN.widen(_NANMEAN.lift(x)),
+    combine=lambda a, b: _with_count(_add_twice(a[::2], b[::2]), a[1] + b[1]),
+    finish=lambda state: _finish_twice(state[::2], state[1]),
+    widen=lambda state: _with_count(_twice(state[0]), state[1]),
 )
 
 

@@ -99,7 +99,9 @@ def test_ptxas_fuses_no_product_into_a_sum(compile_variant, capability):
         (definitions.SUM, torch.float32, (8192, 50257), 1, 4),
         (definitions.SUM, torch.bfloat16, (8192, 50257), 1, 4),
         (definitions.SUM, torch.bfloat16, (8192, 16385), 0, 4),
-        (definitions.VAR, torch.bfloat16, (8192, 50257), 1, 9),
+        (definitions.VAR, torch.float16, (8192, 50257), 1, 9),
+        (definitions.VAR.plain, torch.bfloat16, (8192, 50257), 1, 9),
+        (definitions.VAR, torch.bfloat16, (8192, 50257), 1, 22),  # with what keeps it in range
     ],
     ids=str,
 )

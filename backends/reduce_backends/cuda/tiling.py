@@ -184,7 +184,7 @@ def _column_tile(work: Work, gpu: Gpu) -> Tiling:
     """Lanes take neighbouring vectors of the innermost kept axis. A map is tiled like this."""
     groups = (tuple(range(len(work.kept))),)
     # A vector of columns has a state for each, in every slot of the counter.
-    widest = floor_pow2((32 if work.any_order or work.length == 1 else 16) // work.words)
+    widest = floor_pow2((32 if work.any_order or work.length == 1 else 24) // work.words)
     vector, loads = _step(work, gpu, work.walks(groups), 0, widest)
 
     length = ceil_pow2(work.length)

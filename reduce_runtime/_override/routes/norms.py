@@ -30,13 +30,18 @@ def _native(results: Tensors, shape: Sequence[int], weight: Any, bias: Any) -> t
     dtype = next(x.dtype for x in (weight, bias, y) if x is not None)
     if not statistics:
         return y, y.new_empty(0, dtype=dtype), y.new_empty(0, dtype=dtype)
-    mean, rest, scale = (x.detach().view(shape) for x in statistics)
+    mean, rest, scale = (x.view(shape) for x in statistics)
     return y, (mean + rest).to(dtype), scale.to(dtype, copy=True)
+
+
+def _detached(results: Tensors) -> Tensors:
+    """In torch, only group norm's statistics have a derivative."""
+    return results[0], *(x.detach() for x in results[1:])
 
 
 def _native_layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float) -> Any:
     results = norms.layer_norm_and_statistics(x, shape, weight, bias, eps, None)
-    return _native(results, results[1].shape, weight, bias)
+    return _native(_detached(results), results[1].shape, weight, bias)
 
 
 def _native_group_norm(x: Tensor, weight: Any, bias: Any, *sizes: Any) -> Any:
@@ -49,7 +54,7 @@ def _native_group_norm(x: Tensor, weight: Any, bias: Any, *sizes: Any) -> Any:
 def _native_batch_norm(x: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
     running = rest[:-3] or (None, None)
     results = norms.batch_norm_and_statistics(x, *running, weight, bias, *rest[-3:], None)  # type: ignore[call-arg]
-    return _native(results, x.shape[1:2], weight, running[0] if bias is None else bias)
+    return _native(_detached(results), x.shape[1:2], weight, running[0] if bias is None else bias)
 
 
 ROUTES = {
