@@ -665,6 +665,8 @@ class Sweep:
         if failed(wide) or not first.numel() or first.layout is not torch.strided:
             return
         longest = sorted(range(first.ndim), key=lambda dim: -first.shape[dim])[:1]
+        if "max_pool" in case.name:  # for a window that is all padding, torch writes out of bounds
+            longest = []
         for dim in {dim for dim in (0, *longest) if first.ndim and first.shape[dim] > 1}:
             size = first.shape[dim]
             at = size * 2 // 5
