@@ -33,8 +33,15 @@ def prepare_in_range(call: Call, inputs: Tensors, results: Tensors) -> Kernel:
 
 
 def range_errors(name: str | None, device: torch.device) -> memoryview | None:
-    """`Backend.range_errors` of the backend that will run a call."""
-    return registry.find(name or "cpu").range_errors if device.type == "cpu" else None
+    """`Backend.range_errors`, if one backend is sure to run all of a call."""
+    if device.type != "cpu":
+        return None
+    if name is None:
+        own = [b for b in registry.backends() if b.device_type == "cpu" and b.kind == "hardware"]
+        name = max(own, key=lambda backend: (backend.available, backend.priority)).name
+        if name != "cpu":  # it may decline some programs
+            return None
+    return registry.find(name).range_errors
 
 
 def _trusted(results: Tensors, least: float) -> bool:

@@ -6,6 +6,8 @@ import torch
 import reduce_runtime as rr
 from helpers import assert_same_bits, values
 from reduce_backends.cpu import jit, native
+from reduce_conformance.reference import ReferenceBackend
+from reduce_runtime._runtime import prepared, registry
 
 
 def backward(function):
@@ -62,10 +64,21 @@ def test_a_term_that_vanishes_beside_others_costs_no_second_run(monkeypatch):
     x = values((7, 1003))
     x[:, 5] = 1e-30
     expected = rr.vector_norm(x, 2, 1, backend="reference")
-    record, prepared = rr._ops.linalg._TWO, []
+    record, seen = rr._ops.linalg._TWO, []
     prepare = type(record).prepare
-    monkeypatch.setattr(type(record), "prepare", lambda *a: prepared.append(a[0]) or prepare(*a))
+    monkeypatch.setattr(type(record), "prepare", lambda *a: seen.append(a[0]) or prepare(*a))
     assert_same_bits(rr.vector_norm(x, 2, 1), expected)
-    assert prepared == [record.alone]
+    assert seen == [record.alone]
     rr.vector_norm(x * 1e-30, 2, 1)
-    assert prepared == [record.alone, record]
+    assert seen == [record.alone, record]
+
+
+def test_a_plugin_that_outranks_the_cpu_gets_the_whole_definition(monkeypatch):
+    class Preferred(ReferenceBackend):
+        name, device_type, kind, priority = "preferred", "cpu", "hardware", 1
+
+    installed = (*registry.backends(), Preferred())
+    monkeypatch.setattr(registry, "_installed", lambda: installed)
+    monkeypatch.setattr(prepared, "cache", type(prepared.cache)())
+    x = torch.full((1, 1, 2, 1), 2.0**127)
+    assert rr.mean(x) == 2.0**127
