@@ -171,6 +171,12 @@ def test_max_pooling_on_a_device_avoids_the_channels_last_kernel(monkeypatch):
     assert route.serve(x, [2])[1].flatten().tolist() == [0, 2, 0, 2]
 
 
+def test_huber_loss_has_the_dtype_of_its_input():
+    half = X.bfloat16()
+    expected = F.huber_loss(half.float(), Y, reduction="none").bfloat16()
+    assert_same_bits(F.huber_loss(half, Y, reduction="none"), expected)
+
+
 def test_binary_cross_entropy_checks_every_target():
     p = torch.full((3,), 0.5)
     F.binary_cross_entropy(p, p)

@@ -225,7 +225,9 @@ def _loss_routes(name: str, loss: Function, slope: Function) -> dict[str, Route]
             p, target = rest[:2]
             if not ((p >= 0) & (p <= 1) & (target >= 0) & (target <= 1)).all():
                 raise ValueError("its input or target is not between 0 and 1")
-        return _now(name, loss, *rest)
+        losses = _now(name, loss, *rest)
+        # Unlike the other losses, torch's does not take on the dtype of a wider target.
+        return _rounded(losses, rest[0].dtype) if name == "huber_loss" else losses
 
     def gradient(grad: Any, count: Any, *rest: Any) -> Any:
         return grad * slope(*rest) / count
