@@ -65,7 +65,7 @@ def check_dtype(name: str, dtype: Any) -> torch.dtype | None:
     if isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic)):
         return as_tensor(np.empty(0, dtype)).dtype
     if not isinstance(dtype, type) or dtype not in _PYTHON_DTYPES:
-        raise TypeError(f"{name}(): dtype must be a dtype of torch or NumPy, got {dtype!r}")
+        raise TypeError(f"{name}(): dtype must be a torch.dtype or a NumPy one, got {dtype!r}")
     return _PYTHON_DTYPES[dtype]
 
 

@@ -37,10 +37,13 @@ def test_released_digests_are_among_todays(path):
 
 @pytest.mark.parametrize("path", sorted(HERE.glob("conformance-*")), ids=lambda path: path.name)
 def test_a_released_report_agrees_with_todays(path, tmp_path, capsys):
+    """But for a case that held a wrong result."""
     today = tmp_path / "today.json"
-    options = ["--backend=reference", "--reduction=var", "--jobs=1", f"--json={today}"]
-    assert main(["conform", "--quick", *options]) == 0
-    assert main(["compare", str(path), str(today)]) == 0
+    for reduction, status in (("logsumexp", 0), ("var", 1)):
+        options = ["--backend=reference", f"--reduction={reduction}", "--jobs=1", f"--json={today}"]
+        assert main(["conform", "--quick", *options]) == 0
+        assert main(["compare", str(path), str(today)]) == status
+    assert "1 differ:\n  var/float32/19xr77/special/contiguous " in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("path", sorted(HERE.glob("gpu-check-*")), ids=lambda path: path.name)

@@ -188,8 +188,8 @@ def test_zeros_and_ties():
 
 def test_the_tree_decides_overflow_and_integers_wrap():
     large = torch.tensor([3e38, 3e38])
-    assert rr.mean(large).item() == inf
-    assert rr.mean(large, dtype=torch.float64).item() == large[0].item()
+    assert rr.sum(large).item() == inf
+    assert rr.sum(large, dtype=torch.float64).item() == 2 * large[0].item()
     assert rr.sum(torch.tensor([2**63 - 1, 1])).item() == -(2**63)
     assert rr.prod(torch.tensor([3] * 41)).item() % 2**64 == 3**41 % 2**64
 

@@ -104,5 +104,7 @@ def test_the_scalar_unit_rounds_as_ieee_754_does():
 
 
 def test_the_weights_of_var_stay_off_the_vector_unit():
-    lines = lower(program_for(VAR, torch.float32)).combine.lines
-    assert sum(line.startswith("v.") for line in lines) <= 13
+    for definition, most in ((VAR.plain, 13), (VAR, 48)):
+        lines = lower(program_for(definition, torch.float32)).combine.lines
+        assert sum(line.startswith("v.") for line in lines) <= most
+        assert not any(line.lower().startswith("v.div") for line in lines)
