@@ -75,6 +75,7 @@ def assigns_twice(case):
 EXCLUSIONS = [
     (r".*empty.*|resize_.*", CHECKS, always, "the result has memory that was never written"),
     (r"as_strided.*", ("layout", "alone"), always, "its arguments address the storage"),
+    (r"(nan)?quantile", ("gradients",), has_ties, "it goes to whichever equal value sorts there"),
     (r"(arg|m)?sort|topk", CLOSENESS, has_ties, "equal values keep their order, unlike in torch"),
     (
         r"index_copy|index_put|put|scatter",
@@ -86,7 +87,7 @@ EXCLUSIONS = [
         r"_?native_.*_norm.*",
         ("values",),
         lambda case: case.tensors[0].isinf().any(),
-        "the mean of a row with an infinity is infinite in some of torch's norms, and NaN in others",
+        "the mean of a row with an infinity is infinite in some of torch's norms, NaN in others",
     ),
     (
         r".*scaled_dot_product_attention",
@@ -95,7 +96,7 @@ EXCLUSIONS = [
         "a mask alone hides a key, NaN and all; torch reads its NaN, and hides a score of -inf",
     ),
     (
-        r".*scaled_dot_product_attention",
+        r".*(scaled_dot_product_attention|rms_norm)",
         ("edits",),
         lambda case: case.tensors[0].itemsize == 2,
         "it saves its inputs as torch's fused kernels do, where the unfused one saves wider copies",
@@ -116,6 +117,8 @@ MIXTURES = [
     (torch.float64, torch.float16),
     (torch.float32, torch.bool),
 ]
+#: Samples are multiplied by this to become integers.
+WHOLE = 401
 #: Two AVX-512 vectors of bfloat16 and a tail; and enough for torch to split among three threads.
 LONG, LARGE = 67, 70_001
 #: A few operators have hundreds of samples. The seed picks so many of them for each dtype.
@@ -299,7 +302,7 @@ def in_dtypes(case, first, others):
             return x
         dtype = next(dtypes)
         # Whole numbers beyond what 16 bits hold, and the last digits of a wider float.
-        scale = 1 + 2**-30 if dtype.is_floating_point else 401
+        scale = 1 + 2**-30 if dtype.is_floating_point else WHOLE
         return (x.double().nan_to_num(1, 1, 1) * scale).to(dtype)
 
     return case.map(converted, f", {first} with {others}".replace("torch.", ""))
@@ -474,9 +477,13 @@ def far(case, ours, theirs, wide, gradients):
             y = own
         fine = (x == own) | (x == y.to(x.dtype)) | (x.isnan() & (own.isnan() | y.isnan()))
         if is_inexact(x) and x.numel():
+            # Integers have no float64 form, and torch's float32 sinh overflows a little early.
+            fine |= (y.dtype == torch.float32) & (2 * x == y) & y.isinf()
             x, own, y = map(widened, (x, own, y))
             # Cancellation leaves an error in proportion to the other elements.
             scale = y.abs().where(y.abs() < 1e4, 0).max().clamp(min=0.1)
+            if not one_step and re.search(r", int64 with|with int", case.label):
+                scale = max(scale, WHOLE)
             error = (own - y).abs()
             slack = error if one_step else error.nan_to_num(0, 0).max()
             fine |= ((x - y).abs() <= share * (y.abs() + scale) + 2 * slack) & y.isfinite()

@@ -8,6 +8,7 @@ never a false all-clear. A name stands for its in-place, `out=`, `_copy` and `_f
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,8 +44,7 @@ _CONSTANTS = """
 _COMPARISONS = """
     eq ne lt le gt ge equal isnan isinf isposinf isneginf signbit isin logical_and logical_or
     logical_xor logical_not any all count_nonzero nonzero nonzero_static argmax argmin searchsorted
-    bucketize hardshrink heaviside nan_to_num max_pool3d_with_indices adaptive_max_pool2d
-    adaptive_max_pool3d
+    bucketize hardshrink heaviside nan_to_num adaptive_max_pool2d adaptive_max_pool3d
 """
 _ONE_OPERATION = (
     "neg sign copysign floor ceil trunc nextafter frexp _prelu_kernel _prelu_kernel_backward"
@@ -150,9 +150,12 @@ def _keeps_order(x: Tensor, *args: Any, stable: Any = False, **others: Any) -> b
     return bool(stable) and (x.is_cpu or not x.is_floating_point())
 
 
-def _finds_its_window(x: Tensor, *args: Any, **outs: Any) -> bool:
-    """For a window of -inf, CUDA's channels-last kernel gives index 0, wherever the window is."""
-    return x.is_cpu or x.ndim != 4 or x.stride(1) > x.stride(3)
+def _finds_its_window(dims: int, x: Tensor, *args: Any, **outs: Any) -> bool:
+    """For a window of -inf, some channels-last kernels give an index that lies outside it.
+
+    They are CUDA's in two dims and the CPU's in three.
+    """
+    return (dims == 2 and x.is_cpu) or x.ndim != dims + 2 or x.stride(1) > x.stride(-1)
 
 
 def _assigns(x: Any, where: Any, values: Any, accumulate: bool = False, *_: Any, **__: Any) -> bool:
@@ -177,7 +180,7 @@ SOMETIMES: dict[str, Callable[..., bool]] = {
     "copy": lambda x, y, *args, **outs: (
         x.dtype is not torch.float16 or getattr(y, "dtype", None) is not torch.float64
     ),
-    "max_pool2d_with_indices": _finds_its_window,
+    **{f"max_pool{n}d_with_indices": partial(_finds_its_window, n) for n in (2, 3)},
     "round": lambda x, decimals=0, **outs: decimals == 0,
     "scatter": lambda *args, reduce=None, **outs: reduce is None,
     "sort": _keeps_order,

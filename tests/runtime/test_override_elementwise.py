@@ -171,6 +171,15 @@ def test_max_pooling_on_a_device_avoids_the_channels_last_kernel(monkeypatch):
     assert route.serve(x, [2])[1].flatten().tolist() == [0, 2, 0, 2]
 
 
+@pytest.mark.parametrize("dims", [2, 3])
+@pytest.mark.parametrize("name", ["max_pool", "adaptive_max_pool"])
+def test_a_window_of_minus_infinity_gives_its_first_index_in_any_layout(name, dims):
+    x = torch.full((2, 67, *[4] * dims), -math.inf)
+    pool = getattr(F, f"{name}{dims}d")
+    _, indices = pool(x.movedim(1, -1).contiguous().movedim(-1, 1), 2, return_indices=True)
+    assert (indices.flatten(2) == torch.tensor([0, 2, 8, 10, 32, 34, 40, 42][: 2**dims])).all()
+
+
 def test_huber_loss_has_the_dtype_of_its_input():
     half = X.bfloat16()
     expected = F.huber_loss(half.float(), Y, reduction="none").bfloat16()

@@ -77,8 +77,8 @@ def _histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tenso
     return scaled.long().clamp(max=bins - 1).bincount(minlength=bins).to(x.dtype)
 
 
-def _max_pool(x: Tensor, *window: Any) -> Any:
-    return aten.max_pool2d_with_indices(x.clone(memory_format=torch.contiguous_format), *window)
+def _max_pool(name: str, x: Tensor, *window: Any) -> Any:
+    return getattr(aten, name)(x.clone(memory_format=torch.contiguous_format), *window)
 
 
 def _max_pool_backward(dims: int, grad: Tensor, x: Tensor, *rest: Any) -> Tensor:
@@ -135,7 +135,10 @@ SCATTER = {
     "histc": _of_floats(_histc),
     "unfold_backward": Route(_unfold_backward),
     "col2im": Route(_fold),
-    "max_pool2d_with_indices": Route(_max_pool, leaves=exact.SOMETIMES["max_pool2d_with_indices"]),
+    **{
+        name: Route(partial(_max_pool, name), leaves=exact.SOMETIMES[name])
+        for name in ("max_pool2d_with_indices", "max_pool3d_with_indices")
+    },
     **{
         f"{name.format(dims)}_backward": Route(partial(_max_pool_backward, dims))
         for name in ("max_pool{}d_with_indices", "adaptive_max_pool{}d")
