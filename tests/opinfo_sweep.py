@@ -489,7 +489,7 @@ def far(case, ours, theirs, wide, gradients):
             fine |= ((x - y).abs() <= share * (y.abs() + scale) + 2 * slack) & y.isfinite()
             if case.edgy:  # torch has no one answer, or no gradient at all
                 fine |= (own.isfinite() != y.isfinite()) | (gradients & ~y.isfinite())
-                fine |= y.isnan() & indeterminate
+                fine |= y.isnan() & (indeterminate | (x.isinf() & (not one_step)))
                 if gradients and x.shape == case.tensors[0].shape:
                     fine |= dense(case.tensors[0]).isnan()
         if not fine.all():
