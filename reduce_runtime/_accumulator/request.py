@@ -63,8 +63,6 @@ def parse(reduction: Any, dims: Any, keepdim: Any, dtype: Any, options: dict[str
         raise TypeError(f"{name}() takes no dtype; only {', '.join(takers)} do")
     if "correction" in record.defaults and "unbiased" in options and "correction" not in options:
         options["correction"] = bool(options.pop("unbiased"))
-    if "correction" in record.defaults and "ddof" in options and "correction" not in options:
-        options["correction"] = options.pop("ddof")
     values = tuple(zip(record.params, record.take_params(options), strict=True))
     if dims == 0 and options.keys() & {"dim", "axis"}:
         dims = None

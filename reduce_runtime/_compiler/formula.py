@@ -134,6 +134,11 @@ class Trace:
                 known[id(x)] = x, dims
         return EVERY_DIM.intersection(*(known[id(x)][1] for x in parts))
 
+    def recovered(self, stored: Sequence[Scalar]) -> list[tuple[Scalar, Scalar]]:
+        """What `recover` gives, for the innermost derivative alone."""
+        recover, self.recover = self.recover, None
+        return recover(stored) if recover else []
+
     def replace(self, value: Scalar, other: Scalar) -> None:
         """Read `other` for `value`, also in what was computed from it. Its derivative stays."""
         value.rule = rule_of(value)

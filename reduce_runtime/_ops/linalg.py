@@ -170,7 +170,7 @@ def _norm(reduction: Reduction, key: str, rule: Rule, **rules: Any) -> Reduce:
 
 _ZERO = _norm(NORM_0, "0", lambda row, g: row.x.like(0))
 _ONE = _norm(NORM_1, "1", lambda row, g: g * unit(row.x))
-_TWO = _norm(NORM_2, "2", lambda row, g: g * ratio(row.x, row.results[0]))
+EUCLIDEAN = _norm(NORM_2, "2", lambda row, g: g * ratio(row.x, row.results[0]))
 _LARGEST = _norm(NORM_MAX, "inf", _extreme_rule, needs_elements=lambda ord: True)
 _SMALLEST = _norm(NORM_MIN, "-inf", _extreme_rule, needs_elements=lambda ord: True)
 
@@ -180,7 +180,7 @@ def _of_order(dims: Any, params: Sequence[float]) -> Reduce | None:
     (ord,) = params
     if abs(ord) == math.inf:
         return _LARGEST if ord > 0 else _SMALLEST
-    return _TWO if ord == 2 else _ONE if ord == 1 else _ZERO if ord == 0 else None
+    return EUCLIDEAN if ord == 2 else _ONE if ord == 1 else _ZERO if ord == 0 else None
 
 
 _NORMS = _norm(

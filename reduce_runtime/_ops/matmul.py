@@ -14,9 +14,9 @@ from reduce_runtime._ops.arguments import check_tensor
 from reduce_runtime._ops.arrays import takes_arrays
 from reduce_runtime._ops.formulas import Formula
 from reduce_runtime._ops.gate import apply, run
+from reduce_runtime._ops.linalg import EUCLIDEAN
 from reduce_runtime._runtime.call import Call
 from reduce_runtime._runtime.launch import Kernel, Tensors
-from reduce_runtime.scalar import sqrt, where
 
 
 def broadcast(name: str, what: str, *shapes: Sequence[int]) -> list[int]:
@@ -85,17 +85,11 @@ def _scaled(a: Any, b: Any, bias: Any = None, *, alpha: Any, beta: Any) -> Any:
     return alpha * total(a * b) if bias is None else alpha * total(a * b) + beta * bias
 
 
-def _distance(a: Any, b: Any) -> Any:
-    """At 0 its gradient is 0, as in torch."""
-    squares = total((a - b) * (a - b))
-    return where(squares == 0, 0, sqrt(where(squares == 0, 1, squares)))
-
-
 #: The result has the second operand's dtype.
 PRODUCT = _product("matmul", "matmul", sum_of_products)
 _LINEAR = _product("linear", "linear", sum_of_products)
 _SCALED = _product("addmm", "addmm", _scaled, "alpha", "beta")
-_DISTANCE = _product("cdist", "cdist", _distance)
+_DISTANCE = _product("cdist", "cdist", lambda a, b: EUCLIDEAN.over(a - b))
 _SUM = Formula("sum", lambda x, like: total(x), "sum_to", result_dtype=lambda x, like: like)
 
 

@@ -20,6 +20,7 @@ from reduce_runtime._ops.along import convert
 from reduce_runtime._ops.gate import run
 from reduce_runtime._ops.groups import along_dim, collect, spread
 from reduce_runtime._ops.linalg import share_power
+from reduce_runtime._ops.ranges import by_part
 from reduce_runtime._ops.reduce import Reduce, built_in, conjugate
 from reduce_runtime._ops.totals import MEANS, SUMS
 from reduce_runtime._reduction import Reduction, accumulator
@@ -39,8 +40,7 @@ from reduce_runtime.scalar import (
     where,
 )
 from reduce_runtime.scalar._complex import quotient, ratio, unit
-from reduce_runtime.scalar._math import FORMATS
-from reduce_runtime.scalar._scaling import is_finite, ldexp, smallest_normal
+from reduce_runtime.scalar._scaling import exponent_of, is_finite, ldexp, smallest_normal
 
 
 def _exp_between(a: Value, b: Value) -> Value:
@@ -182,7 +182,12 @@ def _strays(p: Prefixes) -> Tensor | None:
         return None
     call = Call(_STRAYS, p.call.dims, True, backend=p.call.backend)
     (strays,) = run(call, [p.x.detach().flip(p.dim) if p.reverse else p.x.detach()])
-    return None if strays.is_cpu and is_unwatched(strays) and not strays.any() else strays
+    return _unless_none(strays)
+
+
+def _unless_none(rows: Tensor) -> Tensor | None:
+    """A device is never waited for, so there some rows are always taken to be chosen."""
+    return None if rows.is_cpu and is_unwatched(rows) and not rows.any() else rows
 
 
 def _scaled_linear(
@@ -276,38 +281,65 @@ def _tied(
     return p.map(lambda tie, h: where(tie != 0, h, 0), ties, p.carried(shares, unchanged))
 
 
-def _half_variance(p: Prefixes, g: Tensor) -> Tensor:
-    """The sum of w[j] * (x[i] - mean[j]) over j >= i, from deviations alone, so nothing cancels."""
+def _later_over(
+    p: Prefixes, term: Callable[..., Scalar], g: Tensor, y: Tensor, *others: Tensor, **params: Any
+) -> tuple[Tensor, Tensor | None]:
+    """`later` of `term(g / y, *others)`, with its exponents if some y is too extreme for a sum."""
+
+    def is_extreme(y: Scalar) -> Scalar:
+        return (y > 2.0**80) | ((y < 2.0**-80) & (y > 0))
+
+    def scaled(g: Scalar, y: Scalar, strays: Scalar, *rest: Scalar, **params: Scalar) -> Any:
+        shift = where(strays, -exponent_of(y), 0).to(torch.int64)
+        return y.like(1), term(ratio(g, ldexp(y, shift)), *rest, **params), shift
+
+    call = Call(OPERATIONS["any"], p.call.dims, True, backend=p.call.backend)
+    if (strays := _unless_none(*run(call, [p.map(is_extreme, y.detach())]))) is None:
+        terms = p.map(
+            lambda g, y, *rest, **k: term(ratio(g, y), *rest, **k), g, y, *others, **params
+        )
+        return p.later(terms), None
+    sums, exponents = _scaled_linear(
+        p, strays, *p.map(scaled, g, y, strays, *others, **params), True
+    )
+    return p.map(lambda h: h + 0, sums), exponents
+
+
+def _shifted(p: Prefixes, x: Tensor, exponents: Tensor | None) -> Tensor:
+    if exponents is None:
+        return x
+    return p.map(lambda x, n: by_part(lambda part: ldexp(part, n), x), x, exponents)
+
+
+def _per_freedom(g: Scalar, n: Scalar, correction: Scalar) -> Scalar:
+    return ratio(g, maximum(n - correction, 0))
+
+
+def _half_variance(p: Prefixes, weights: Tensor, exponents: Tensor | None = None) -> Tensor:
+    """The sum of w[j] * (x[i] - mean[j]) over j >= i, from deviations alone, so nothing cancels.
+
+    `weights` holds the sums of w from each element on.
+    """
 
     def terms(x: Value, mean: Value, weight: Value, n: Value) -> tuple[Value, Value]:
         own = (x - mean) * weight
         return own + ratio(own, n - 1), ratio(own, n - 1)
 
-    counts, (means,) = p.counts(), p.scan(MEANS, p.x)
-    weights = p.map(lambda g, n, c: ratio(g, maximum(n - c, 0)), g, counts, c=p.call.params[0])
-    own, drift = p.map(terms, p.x, means, p.later(weights), counts)
+    x, means = (_shifted(p, t, exponents) for t in (p.x, *p.scan(MEANS, p.x)))
+    own, drift = p.map(terms, x, means, weights, p.counts())
     return p.map(lambda a, b: a - b, own, p.later(drift))
 
 
 def _var(p: Prefixes, g: Tensor) -> Tensor:
-    return _half_variance(p, p.map(lambda g: 2 * g, g))
-
-
-def _at_moderate_size(p: Prefixes) -> Prefixes:
-    """For a gradient that does not change with the elements' scale: rows scaled off the limits."""
-
-    def scaled(x: Value, size: Scalar) -> Value:
-        edge = 2.0 ** (FORMATS[size.type].bias - 27)
-        return x * where(size > edge, 2.0**-27, where(size < 1 / edge, 2.0**27, size.like(1)))
-
-    call = Call(OPERATIONS["vector_norm_inf"], p.call.dims, True, backend=p.call.backend)
-    return Prefixes(p.call, [p.map(scaled, p.x, *run(call, [p.x.detach()]))], p.scan, p.reverse)
+    twice = p.map(lambda g, n, c: _per_freedom(2 * g, n, c), g, p.counts(), c=p.call.params[0])
+    return _half_variance(p, p.later(twice))
 
 
 def _std(p: Prefixes, g: Tensor) -> Tensor:
     """A prefix too short to have a deviation passes nothing on."""
-    p = _at_moderate_size(p)
-    return _half_variance(p, p.map(lambda g, y: ratio(g, where(isnan(y), 0, y)), g, p.results[0]))
+    y = p.map(lambda y: where(isnan(y), 0, y), p.results[0])
+    weights = _later_over(p, _per_freedom, g, y, p.counts(), correction=p.call.params[0])
+    return _half_variance(p, *weights)
 
 
 def _directed(p: Prefixes, sizes: Tensor) -> Tensor:
@@ -316,8 +348,8 @@ def _directed(p: Prefixes, sizes: Tensor) -> Tensor:
 
 
 def _two_norm(p: Prefixes, g: Tensor) -> Tensor:
-    p = _at_moderate_size(p)
-    return p.map(lambda x, h: x * h, p.x, p.later(p.map(ratio, g, p.results[0])))
+    sums, exponents = _later_over(p, lambda share: share, g, p.results[0])
+    return p.map(lambda x, h: x * h, _shifted(p, p.x, exponents), sums)
 
 
 def _power_norm(p: Prefixes, g: Tensor) -> Tensor:

@@ -127,6 +127,8 @@ class Reduce(Traced):
     def take_params(self, keywords: dict[str, Any]) -> tuple[float, ...]:
         """Its parameters' values, which are removed from the keywords."""
         values = []
+        if "correction" in self.defaults and "ddof" in keywords and "correction" not in keywords:
+            keywords["correction"] = keywords.pop("ddof")
         for param in self.params:
             value = keywords.pop(param, None)
             if value is None and param not in self.defaults:

@@ -82,7 +82,12 @@ class Traced(Operation):
     ) -> list[Result]:
         """The results' tangents. A gradient is linear in its seed, so this is its gradient."""
         trace = current.get()
-        results = [y for y in self.evaluate(inputs, params, typing) if not formula.exact(y.dtype)]
+        results = self.evaluate(inputs, params, typing)
+        if trace.recover:  # the first results stand in for stored ones
+            stored, results = [y.value for y in results], self.evaluate(inputs, params, typing)
+            for value, other in trace.recovered(stored):
+                trace.replace(value, other)
+        results = [y for y in results if not formula.exact(y.dtype)]
         seeds = [
             _joined(
                 [trace.leaf(formula.Operand(-1, y.constant), x.type) for x in parts_of([y.value])]
@@ -357,8 +362,7 @@ class Gradient(_Derivative):
                     if id(value) not in taken and value.type is stored.type:
                         taken.add(id(value))
                         reused.append((value, stored))
-        if trace.recover and not isinstance(self.of, _Derivative):
-            reused += trace.recover(inputs[self.inputs :])
+        reused += trace.recovered(inputs[self.inputs :])
         for value, stored in reused:
             trace.replace(value, stored)
         seeds = [

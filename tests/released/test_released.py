@@ -39,7 +39,7 @@ def test_released_digests_are_among_todays(path):
 def test_a_released_report_agrees_with_todays(path, tmp_path, capsys):
     """But for a case that held a wrong result."""
     today = tmp_path / "today.json"
-    for reduction, status in (("logsumexp", 0), ("var", 1)):
+    for reduction, status in (("argmax", 0), ("var", 1)):
         options = ["--backend=reference", f"--reduction={reduction}", "--jobs=1", f"--json={today}"]
         assert main(["conform", "--quick", *options]) == 0
         assert main(["compare", str(path), str(today)]) == status

@@ -111,6 +111,7 @@ def test_numpys_ddof_and_dtypes():
         np.testing.assert_allclose(found, getattr(np, name)(x, axis=1, dtype=np.float64), 1e-14)
     assert rr.sum(x, dtype=np.dtype("int16")).dtype == np.int16
     assert rr.Accumulator("var", None, ddof=2).update(x).result() == rr.var(x, correction=2)
+    assert rr.scan("var", x, 1, ddof=0)[0, 0] == 0
     with pytest.raises(TypeError, match="only one of correction and ddof"):
         rr.var(x, correction=1, ddof=1)
     with pytest.raises(TypeError, match="numbers or bools"):

@@ -154,6 +154,26 @@ def test_layers_and_their_gradients(name, eps, on_the_reference):
 
 
 @pytest.mark.parametrize("name", LAYERS)
+def test_forward_derivatives_of_layers(name, on_the_reference):
+    x = torch.cat([rows(), torch.full((1, 24), 2.0**100)])
+    tangent = values(x.shape, seed=1)
+    found, wide = (
+        torch.func.jvp(lambda x, f=f: LAYERS[name](f, x, 1e-36), (x.to(d),), (tangent.to(d),))[1]
+        for f, d in ((rr.functional, torch.float32), (F, torch.float64))
+    )
+    assert_close_by_row(found, wide, 8)
+
+
+@pytest.mark.parametrize("name", ["std", "vector_norm"])
+def test_a_scans_gradient_on_a_row_of_every_size(name, on_the_reference):
+    x = rows()[1:-1, :3].T.contiguous()
+    found, wide = (
+        with_gradient(lambda x: rr.scan(name, x, 1)[:, 1:], x)[1] for x in (x, x.double())
+    )
+    assert_close_by_row(found, wide, 16)
+
+
+@pytest.mark.parametrize("name", LAYERS)
 def test_float64_layers_ignore_the_scale(name, on_the_reference):
     x = values((3, 24), torch.float64)
     result, gradient = with_gradient(lambda x: LAYERS[name](rr.functional, x, 0), x)
@@ -279,3 +299,22 @@ def test_torchs_logsumexp_and_prod_have_our_gradients(on_the_reference):
         assert with_gradient(lambda x: x.logsumexp(0), T([1e8, 1e8]))[1].tolist() == [-0.75] * 2
         found = with_gradient(lambda x: x.prod(1), x)
     assert_same_bits(found, with_gradient(lambda x: rr.prod(x, 1), x))
+
+
+@needs_override
+@pytest.mark.parametrize("function", [lambda x: x.std(1), lambda x: x.norm(3, 1)])
+def test_an_extreme_row_moves_no_zero_of_anothers_gradient(function, on_the_reference):
+    x = T([[1.0, 0, -1, 0], [1e35, 0, 0, 0]])
+    with rr.override():
+        alone, batched = (with_gradient(function, x[:n])[1][0] for n in (1, 2))
+    assert_same_bits(batched, alone)
+
+
+@needs_override
+def test_torchs_norms_at_the_edges(on_the_reference):
+    with rr.override():
+        _, tangent = torch.func.jvp(torch.linalg.vector_norm, (T([3e38, 1e38]),), (T([2.0, 0]),))
+        _, gradient = with_gradient(lambda x: x.norm(-2), T([0, 2e-20, 1.0]))
+        distances = torch.cdist(T([[3e20, 4e20], [3e-25, 4e-25]]), torch.zeros(1, 2))
+    assert tangent.item() == pytest.approx(6 / 10**0.5) and not gradient.any()
+    assert distances.flatten().tolist() == pytest.approx([5e20, 5e-25], rel=2e-7, abs=0)

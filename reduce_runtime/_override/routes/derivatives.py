@@ -18,32 +18,38 @@ from reduce_runtime._override.routes.route import Route
 from reduce_runtime._runtime.modes import is_unwatched
 
 
+def _only_in(rows: Tensor, x: Tensor) -> Tensor:
+    """x, with a gradient of -0.0 outside these rows. Adding that changes no bit, as +0.0 would."""
+    negated = -x
+    return -torch.where(rows, negated, negated.detach())
+
+
 def _ours_at_extremes(
     name: str, down: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     """torch's formula divides by a power of the result. Rows where that is extreme get our own."""
-    is_norm = "norm" in name
-    order, dims = (*args, None, None)[:2] if is_norm else (None, (*args, None)[0])
-    differentiated = (x.requires_grad and torch.is_grad_enabled()) or _private.in_dual_level()
+    order, dims = (*args, None, None)[:2] if "norm" in name else (None, (*args, None)[0])
+    order = 2 if order is None else order
+    reverse = x.requires_grad and torch.is_grad_enabled() and (order != 2 or "std" in name)
     if (
         thread.serving
-        or not (differentiated and x.is_floating_point() and x.numel())
-        or type(x) not in (Tensor, torch.nn.Parameter)
-        or (is_norm and order in (None, 0, 1, 2, math.inf, -math.inf))
+        or not ((reverse or _private.in_dual_level()) and x.is_floating_point() and x.numel())
+        or not (type(x) in (Tensor, torch.nn.Parameter) or hasattr(x, "placements"))
+        or order in (0, 1, math.inf, -math.inf)
     ):
         return down(x, *args, **kwargs)
-    ours = partial(with_serving, True, reductions.ROUTES[name].serve, x, *args, **kwargs)
-    can_ask = x.is_cpu and is_unwatched(x)  # a device is never waited for
-    first = down(x, *args, **kwargs) if can_ask else ours()
-    size, power = as_list(first)[0].detach(), max(abs(order - 1), 1) if order else 1
-    limit = 2.0 ** int(0.85 * math.frexp(torch.finfo(x.dtype).max)[1] / power)
-    extreme = (size > limit) | ((size <= 1 / limit) & (size > 0))
-    if can_ask and not extreme.any():
-        return first
-    reduced = [dim % max(x.ndim, 1) for dim in dims] if dims else range(x.ndim)
-    rows = extreme.reshape([1 if dim in reduced else n for dim, n in enumerate(x.shape)])
-    theirs = down(torch.where(rows, x.detach(), x), *args, **kwargs)
-    pairs = zip(as_list(ours() if can_ask else first), as_list(theirs), strict=True)
+    theirs = down(x, *args, **kwargs)
+    exponent = 0.85 * math.frexp(torch.finfo(x.dtype).max)[1] / max(abs(order - 1), 1)
+    limit = float(f"{2**exponent:.4g}")  # a C library's last digits are its own
+    size = as_list(theirs)[0].detach()
+    extreme = (size > limit) | ((size <= 1 / limit) & ((size > 0) | (order < 0)))
+    if x.is_cpu and is_unwatched(x) and not extreme.any():  # a device is never waited for
+        return theirs
+    rows = extreme
+    for dim in sorted(dim % x.ndim for dim in dims) if dims and 0 < rows.ndim < x.ndim else ():
+        rows = rows.unsqueeze(dim)
+    ours = with_serving(True, reductions.ROUTES[name].serve, _only_in(rows, x), *args, **kwargs)
+    pairs = zip(as_list(ours), as_list(down(_only_in(~rows, x), *args, **kwargs)), strict=True)
     results = tuple(torch.where(extreme, a, b) for a, b in pairs)
     return results if results[1:] else results[0]
 

@@ -64,7 +64,7 @@ def test_a_term_that_vanishes_beside_others_costs_no_second_run(monkeypatch):
     x = values((7, 1003))
     x[:, 5] = 1e-30
     expected = rr.vector_norm(x, 2, 1, backend="reference")
-    record, seen = rr._ops.linalg._TWO, []
+    record, seen = rr._ops.linalg.EUCLIDEAN, []
     prepare = type(record).prepare
     monkeypatch.setattr(type(record), "prepare", lambda *a: seen.append(a[0]) or prepare(*a))
     assert_same_bits(rr.vector_norm(x, 2, 1), expected)
