@@ -40,7 +40,7 @@ from reduce_runtime._override import Override, override
 from reduce_runtime._reduction import Reduction
 from reduce_runtime._runtime.registry import BackendError, FallbackWarning, backends, use_backend
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Accumulator",

@@ -299,9 +299,8 @@ def _later_over(
             lambda g, y, *rest, **k: term(ratio(g, y), *rest, **k), g, y, *others, **params
         )
         return p.later(terms), None
-    sums, exponents = _scaled_linear(
-        p, strays, *p.map(scaled, g, y, strays, *others, **params), True
-    )
+    ones, terms, shifts = p.map(scaled, g, y, strays, *others, **params)
+    sums, exponents = _scaled_linear(p, strays, ones, terms, shifts, back=True)
     return p.map(lambda h: h + 0, sums), exponents
 
 

@@ -20,7 +20,7 @@ _RANDOM = names(
     """
 )
 #: From a CPU generator these are the same on every processor. The rest use its math library or MKL.
-_PORTABLE = names("rand randint randperm random uniform")
+_PORTABLE = names("rand rand_like randint randint_like randperm random uniform")
 _UNSEEDED = "it drew random numbers before any torch.manual_seed"
 #: Only headings for the report, searched in an operator's name. The first that matches names it.
 _KINDS = {
@@ -41,8 +41,11 @@ _KINDS = {
     "collective": r"^(all_?)?reduce(_|$)|^_reduce_scatter",
     "ties": r"sort|topk|kthvalue|median|^mode|unique",
 }
+#: On integers these still compute in floats, saturate on some processors, or pick among ties.
+_INEXACT_ON_INTEGERS = re.compile(r"(_aa|::(l(in|og)space|_int_mm|mode|kthvalue))\b|median\.dim")
 _FUSED = "fused=True rounds as each device likes; leave it out, or pass foreach=True"
 _UNKNOWN = "it is not known to give the same bits on every device"
+_REASONS = {"optimizer": _FUSED, "convolution": f"{_UNKNOWN}, and is served in 1 and 2 dims only"}
 
 
 def _family(operator: Operator) -> str:
@@ -90,11 +93,21 @@ def has_floats(*values: Any) -> bool:
     )
 
 
+def may_round(operator: Operator, *values: Any) -> bool:
+    """Whether these arguments or results make it more than integer work, which is exact.
+
+    Nothing is known of what an extension's operator does with its integers.
+    """
+    known = operator.namespace in ("aten", "c10d", *exact.WRAPPING_NAMESPACES)
+    if known and not _INEXACT_ON_INTEGERS.search(operator.qualified):
+        return has_floats(*values)
+    return any(not x.is_meta for x in tensors_in(values))
+
+
 def auditor(
     operator: Operator, above_autograd: bool, torch_kernel: Kernel, otherwise: Kernel
 ) -> Kernel:
     is_exact = exact.SOMETIMES.get(operator.family)
-    weighs_pixels = operator.name.endswith("_aa")  # antialiasing is in floats, also for uint8
     wraps = not above_autograd and only_calls_others(operator)
 
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
@@ -108,8 +121,8 @@ def auditor(
             or (wraps and not operator.has_device_kernel(keyset))
         ):
             return torch_kernel(keyset, *args, **kwargs)
-        kind, floating = kind_of(operator), weighs_pixels or has_floats(args, kwargs)
-        why = _FUSED if kind == "optimizer" else _UNKNOWN
+        kind, floating = kind_of(operator), may_round(operator, args, kwargs)
+        why = _REASONS.get(kind, _UNKNOWN)
         if floating and kind != RANDOM and ledger.refuses(operator.label, outside=True):
             if operator.namespace == "aten":  # a call that is simply wrong gets torch's own error
                 ledger.with_serving(True, operator.rehearse, torch_kernel, keyset, args, kwargs)
@@ -121,7 +134,7 @@ def auditor(
             thread.audited = False
         if kind == RANDOM:
             _count_draw(operator, args, kwargs, next(tensors_in(result)))
-        elif floating or has_floats(result):
+        elif floating or may_round(operator, result):
             ledger.count_outside(kind, operator.label, why)
         return result
 

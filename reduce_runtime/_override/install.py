@@ -77,8 +77,15 @@ def _activate(wanted: list[Ledger]) -> None:
 
 def _run_compiled_code_eagerly(undo: contextlib.ExitStack) -> None:
     undo.enter_context(torch.compiler.set_stance("force_eager"))
-    undo.callback(_private.set_script_fuses, _private.script_fuses())
-    _private.set_script_fuses(False)  # TorchScript's fused kernels would bypass us too
+    # TorchScript's fused kernels would bypass us too, so the program may not turn them on again.
+    for fuses, set_fuses in (
+        (_private.script_fuses, _private.set_script_fuses),
+        (_private.onednn_fuses, _private.set_onednn_fuses),
+    ):
+        if fuses():
+            undo.callback(set_fuses, True)
+            set_fuses(False)
+        watch.wrap(undo, _private.extension_module, set_fuses.__name__, lambda *_: None)
 
 
 def device_keys() -> list[str]:

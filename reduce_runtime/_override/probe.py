@@ -34,8 +34,10 @@ _CALLS, _PLACES = 3, (0.0, 0.3, 0.5, 0.7, 1.0)
 #: These groups bring their own gradients, so torch's operators for them no longer run.
 _GRADIENTS = {
     **dict.fromkeys(["convolution", "pooling", "matmul"], "matmul"),
-    **{"attention": "attention", "fused norm": "norms"},
+    **{"attention": "attention", "fused norm": "norms", "distance": "matmul"},
 }
+#: The override turns off the path that calls these.
+_FUSED_LAYERS = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
 
 
 @dataclass
@@ -82,6 +84,8 @@ class Probe:
         self, operator: Operator, routes: dict[str, Route], torch_kernel: Kernel
     ) -> Kernel:
         is_exact = exact.SOMETIMES.get(operator.family)
+        if operator.has_kernel(IMPLICIT):  # what its route leaves is judged by its parts
+            is_exact = next((route.leaves for route in routes.values()), is_exact)
         #: Kinds of call that the operator's routes do not take, such as a convolution in 3 dims.
         declined: set[Any] = set()
 
@@ -100,7 +104,7 @@ class Probe:
                     return result
                 if _draws(operator, args):
                     self.random.add((operator.label, _caller()))
-                elif not group and audit.has_floats(args, result):
+                elif not group and audit.may_round(operator, args, result):
                     self.unserved.add((operator.label, _caller()))
             return result
 
@@ -125,6 +129,8 @@ class Probe:
 
     def _group_of(self, operator: Operator) -> str | None:
         """For one of torch's gradients, the group that serves the call that it belongs to."""
+        if operator.name in _FUSED_LAYERS:
+            return "attention"
         forward, backward, _ = operator.name.partition("_backward")
         if not backward or any(name.startswith(forward) for name, _ in list(self.unserved)):
             return None

@@ -12,7 +12,8 @@ _BY_HAND = (
 )
 _UNSEEN = (
     "Not seen: what ran outside the override or bypassed torch's operators, NumPy's and Python's "
-    "random numbers, and a seed taken from the clock or the system."
+    "random numbers, a seed taken from the clock or the system, and two assignments to one index "
+    "in one call."
 )
 
 
@@ -52,9 +53,13 @@ def report(ledger: Ledger) -> str:
     if dependent:
         batch = f"Some results depend on the batch or on padding. {' '.join(dependent)}"
     else:
-        batch = "Nothing seen depends on the batch or on padding, unless the program sums over them"
-        batch += ", draws random numbers for them" * bool(random)
-        batch += " or a call that was not served does." if why else "."
+        *first, last = [
+            "the program sums over them",
+            *["it draws random numbers for them"] * bool(random),
+            *["a call that was not served does"] * bool(why),
+        ]
+        unless = " or ".join([*[", ".join(first)] * bool(first), last])
+        batch = f"Nothing seen depends on the batch or on padding, unless {unless}."
 
     def mark(name: str) -> str:
         return f"{name} (allowed)" if name in ledger.allowed else name

@@ -5,6 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import multiprocessing.spawn
+import os
+import re
+import subprocess
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,6 +21,8 @@ from reduce_runtime._override.operators import Kernel
 _AUTOCAST = "autocast picks other dtypes on another kind of device"
 _COMPILED = "the program turned it on again; compiled code uses its own order"
 _GRADIENTS = "A weight's gradient is a sum over both; see accumulate_gradients."
+#: The end of a word in a command. Tools such as git and compilers compute no tensors.
+_RUNS_PYTHON = re.compile(r"(python[\d.]*|\.py|\.sh|torchrun|accelerate|deepspeed)['\"\s]")
 #: Their loops and their foreach forms round differently, and the device chooses between the two.
 _TWO_FORMULAS = (torch.optim.NAdam, torch.optim.RAdam, torch.optim.ASGD, torch.optim.Adagrad)
 
@@ -34,6 +39,8 @@ def begin(undo: contextlib.ExitStack) -> None:
     wrap(undo, torch.autograd, _private.run_backward.__name__, _on_backward)
     wrap(undo, torch, "set_autocast_enabled", _on_autocast)
     wrap(undo, multiprocessing.spawn, "get_preparation_data", _on_spawn)
+    wrap(undo, os, "system", _on_command)
+    wrap(undo, subprocess.Popen, "__init__", _on_command)
     undo.callback(register_optimizer_step_pre_hook(_on_step).remove)
 
 
@@ -66,6 +73,13 @@ def _on_spawn(preparation_data: Callable[..., Any], name: str) -> Any:
         if not one.follows_spawn:
             one.doubt("it spawned a process, which only `reduce-runtime run` would cover")
     return preparation_data(name)
+
+
+def _on_command(start: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    command = [x for x in args if not isinstance(x, subprocess.Popen)][:1] or kwargs.get("args")
+    if not ledger.thread.serving and _RUNS_PYTHON.search(str(command)):
+        ledger.doubt("it started another Python program or a script, which it does not cover")
+    return start(*args, **kwargs)
 
 
 def _on_step(optimizer: torch.optim.Optimizer, *arguments: Any) -> None:

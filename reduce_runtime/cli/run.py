@@ -64,7 +64,8 @@ def run(arguments: argparse.Namespace) -> int:
     given = {name: getattr(arguments, name) for name in ("ops", "strict", "allow", "audit")}
     options = {name: value for name, value in given.items() if value is not None}
     if arguments.probe and options:
-        raise UsageError(f"--probe runs torch's own kernels; leave out --{', --'.join(options)}")
+        flags = [f"--{'no-' * (value is False)}{name}" for name, value in options.items()]
+        raise UsageError(f"--probe runs torch's own kernels; leave out {', '.join(flags)}")
     if "allow" in options:
         options["allow"] = ",".join(options["allow"])
     target = argv[0]

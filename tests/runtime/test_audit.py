@@ -196,3 +196,7 @@ def test_the_list_names_only_operators_that_exist():
 def test_unknown_groups_are_refused(ops):
     with pytest.raises((ValueError, TypeError), match="ops must be"):
         rr.override(ops=ops)
+
+
+def test_an_integer_linspace_is_listed():
+    assert listed(lambda: torch.linspace(-7, 10, 52, dtype=torch.long)) == {"linspace"}

@@ -80,6 +80,20 @@ def test_it_lists_what_no_group_serves_and_random_numbers():
     assert "randn, called by" in probe.report()
 
 
+def test_it_lists_what_a_strict_run_would_refuse_and_no_more():
+    def program():
+        x = values((2, 3, 8)).requires_grad_()
+        torch.cdist(x, x).sum().backward()
+        torch.cdist(x, x, p=1)
+        F.interpolate(torch.ones(1, 1, 9, 9, dtype=torch.uint8), 4, mode="bilinear", antialias=True)
+        with torch.no_grad():
+            layer(x)
+
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    unserved = {name for name, _ in probed(program)[1].unserved}
+    assert unserved == {"_cdist_forward", "_upsample_bilinear2d_aa"}
+
+
 def test_it_does_not_mix_with_the_override(capsys):
     assert main(["run", "--probe", "--ops", "all", "train.py"]) == 2
     assert "leave out --ops" in capsys.readouterr().err

@@ -6,6 +6,8 @@ import itertools
 import multiprocessing
 import os
 import queue
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -281,3 +283,42 @@ def test_what_depends_on_the_batch_is_named():
     }.items():
         clean, _, second = verdicts(program)
         assert clean and cause in second
+
+
+@nested
+def test_another_python_program_spoils_the_verdict_and_a_tool_does_not():
+    assert verdicts(lambda: subprocess.run(["echo", "/lib/python3.11/tool"], capture_output=True))[
+        0
+    ]
+    for start in (
+        lambda: subprocess.run([sys.executable, "-c", "pass"]),
+        lambda: subprocess.run(args=[sys.executable, "-c", "pass"]),
+        lambda: os.system(f"{sys.executable} -c pass"),
+    ):
+        assert "another Python program" in verdicts(start)[1]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_cannot_turn_its_fusion_back_on():
+    model, x = nn.Sequential(nn.Linear(784, 33), nn.GELU()).eval(), values((8, 784))
+    with rr.override(), torch.no_grad():
+        torch.jit.enable_onednn_fusion(True)
+        frozen = torch.jit.freeze(torch.jit.trace(model, x))
+        assert not torch.jit.onednn_fusion_enabled()
+        assert_same_bits([frozen(x) for _ in range(4)], [model(x)] * 4)
+
+
+@nested
+def test_integer_work_that_is_not_exact_is_served_or_refused():
+    @torch.library.custom_op("verdict::noisy", mutates_args=())
+    def noisy(ids: torch.Tensor) -> torch.Tensor:
+        return (torch.randn(ids.shape) * 1e7).long()
+
+    a, b = values((2, 64, 64), torch.int8)
+    with rr.override() as handle:
+        assert_same_bits(torch._int_mm(a, b), a.int() @ b.int())
+        assert a.median() == a.flatten().sort().values[2047] and handle.reproducible
+        for call in (noisy, torch.mode, lambda x: x.median(0)):
+            with pytest.raises(rr.BackendError):
+                call(a)
+    assert handle.served["_int_mm"] == 1

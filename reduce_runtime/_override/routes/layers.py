@@ -217,6 +217,7 @@ MATMUL = {
         for name in ("addmm", "baddbmm", "addmv")
         for overload in ("default", "out")
     },
+    "_int_mm": Route(lambda a, b: rr.matmul(a.int(), b.int())),  # oneDNN's may saturate
     "addr": _of_floats(_addr),
     "addbmm": _of_floats(_addbmm),
     "conv1d": _of_floats(rr.functional.conv1d),
