@@ -225,7 +225,7 @@ def _given(name: str, shape: tuple[int, ...], **tensors: Tensor | None) -> list[
                 raise RuntimeError(
                     f"{name}(): {argument} has shape {tuple(tensor.shape)}, but must have {shape}"
                 )
-            found.append(ending_in(tensor, shape))
+            found.append(tensor)
     return found
 
 
@@ -251,7 +251,9 @@ def _over_last_dims(
         )
     if eps is None and is_rms:
         eps = 2.0**-52 if input.dtype == torch.float64 else 2.0**-23
-    inputs = (ending_in(input, shape), *_given(name, shape, weight=weight, bias=bias))
+    inputs = (input, *_given(name, shape, weight=weight, bias=bias))
+    if torch.jit.is_tracing():
+        inputs = tuple([ending_in(x, shape) for x in inputs])
     dims = tuple(range(-len(shape), 0))
     return apply(formula, inputs, dims, True, None, (eps,), None, backend)
 

@@ -43,7 +43,10 @@ def masked_short(code: Code, at: Int) -> None:
             return [element + f.lanes, held + f.ones(f.flags(mask))]
 
         _, count = f.repeat([0, 0], lambda element, _: element < length, step)
-        f.conclude(line, f.or_nothing(buffer.fold(0, count), count), f.spread(count), 1)
+        buffer.clear(count)
+        f.conclude(
+            line, f.or_nothing(buffer.fold(0, count, cleared=True), count), f.spread(count), 1
+        )
 
 
 def masked_along(code: Code, at: Int) -> None:
@@ -118,7 +121,10 @@ def pack_piece(code: Code, at: Int, helper: Int, piece: Int) -> Int:
         element, held = _sweep(f, element, length, held, block, visit)
         count = code.min(held, block)
         with code.when(first >= before):  # else the block belongs to an earlier piece
-            f.shared().store_lane(first >> block.trailing_zeros(), buffer.fold(0, count))
+            with code.when(count < block):
+                buffer.clear(count)
+            state = buffer.fold(0, count, cleared=True)
+            f.shared().store_lane(first >> block.trailing_zeros(), state)
         buffer.store(0, buffer.load(block))
         return [element, first + count, held - count]
 

@@ -57,11 +57,15 @@ class Algebra(Vectors):
     def nothing(self) -> State:
         return list(map(self.constant, unselected(self.program), self.program.state))
 
+    @property
+    def multiplies(self) -> bool:
+        """Then stale states in unused lanes could underflow, and so must be zeroed."""
+        return any(node.op is Op.MUL for node in self.program.combine.nodes)
+
     def cleaned(self, state: State, valid: ir.Value) -> State:
-        """With zeros in the other lanes, if a product of stale states there could underflow."""
-        if all(node.op is not Op.MUL for node in self.program.combine.nodes):
-            return state
-        return self.choose(valid, state, [field.type(None) for field in state])
+        return (
+            self.choose(valid, state, [x.type(None) for x in state]) if self.multiplies else state
+        )
 
     def or_nothing(self, state: State, count: Int) -> State:
         return self.choose((count > 0).ir, state, self.nothing())
@@ -113,7 +117,13 @@ class States:
                 address, v.builder.bitcast(v.to_memory(value), v.bits(type.dtype.itemsize)), mask
             )
 
-    def fold(self, first: Number, count: Int, unit: Number = 1) -> State:
+    def clear(self, first: Number) -> None:
+        """Zero the two vectors from here on, which is quicker than a fold's own cleaning."""
+        v = self.algebra
+        for at in (0, v.lanes) if v.multiplies else ():
+            self.store(first + at, [v.constant(0, type) for type in v.program.state])
+
+    def fold(self, first: Number, count: Int, unit: Number = 1, cleared: bool = False) -> State:
         """The tree of the states from `first` on, in lane 0. They are overwritten.
 
         They stand for `count` elements, `unit` each but for the last. With none, it is garbage.
@@ -121,7 +131,8 @@ class States:
         v, code = self.algebra, self.code
 
         def loaded(at: Number, states: Int) -> State:
-            return v.cleaned(self.load(first + at), v.below(states - at))
+            state = self.load(first + at)
+            return state if cleared else v.cleaned(state, v.below(states - at))
 
         def paired(a: State, b: State, at: Number, states: Int, unit: Int) -> State:
             def counts() -> ir.Value:
