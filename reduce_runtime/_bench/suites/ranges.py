@@ -1,0 +1,48 @@
+"""What staying in range costs: each reduction beside its plain definition."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import torch
+
+from reduce_runtime._bench.case import Case, Result, equal_to_peer
+from reduce_runtime._bench.measure import Bench
+from reduce_runtime._bench.suites import Suite
+from reduce_runtime._bench.targets import Verdict, at_most
+from reduce_runtime._ops.gate import apply
+from reduce_runtime._ops.linalg import EUCLIDEAN
+from reduce_runtime._ops.reduce import REDUCTIONS, Reduce
+
+_SMALL = (8, 768)
+_VALUES = {"near 1": lambda x: (1 + x / 1000,), "zeros": lambda x: (torch.zeros_like(x),)}
+
+
+def _run(record: Reduce, dim: int, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return apply(record, (x,), dim, False, None, (1,) * len(record.params))
+
+
+def _cases(bench: Bench) -> Iterator[Case]:
+    records = [REDUCTIONS["mean"], REDUCTIONS["var"], EUCLIDEAN, REDUCTIONS["prod"]]
+    shapes = [_SMALL, (128, 784), (2048, 2048)]
+    for record, shape, dim, values in itertools.product(records, shapes, (1, 0), _VALUES):
+        layout = f"{shape[0]} x {shape[1]} over dim {dim}, {values}"
+        ours, plain = (partial(_run, one, dim) for one in (record, record.alone))
+        inputs = ([shape], _VALUES[values])
+        yield Case(
+            record.name, torch.float32, layout, ours, {"plain": plain}, *inputs, check=equal_to_peer
+        )
+
+
+def _judge(results: Sequence[Result]) -> Iterator[Verdict]:
+    small = [result for result in results if result.case.shapes[0] == _SMALL]
+    large = [result for result in results if result not in small]
+    yield from at_most("100,000 elements or more, times the plain time", large, 1.05)
+    yield from at_most(
+        "a small call, us more", small, 1, lambda r: r.microseconds() * (1 - r.ratio())
+    )
+
+
+SUITES = [Suite("range", "what staying in range costs on ordinary input", _cases, {"cpu": _judge})]
