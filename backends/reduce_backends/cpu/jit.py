@@ -6,8 +6,6 @@ import ctypes
 import functools
 import hashlib
 import os
-import re
-import sys
 import threading
 from collections.abc import Callable, Hashable
 from pathlib import Path
@@ -16,6 +14,7 @@ from typing import Any
 import llvmlite
 from llvmlite import ir
 
+import reduce_kernels.llvm
 from reduce_backends import disk_cache
 from reduce_backends.cpu import pool
 from reduce_kernels.llvm.builder import I64, Module
@@ -102,9 +101,9 @@ def _load(body: Callable[..., Any], target: Target, program: Program | None, opt
         return machine(target).emit_object(parse(body, target, program, options))
 
     llvm = _llvm()
-    sources = [_source_digest(module) for module in (body.__module__, __name__)]
     versions = (llvmlite.__version__, llvm.llvm_version_info)
-    key = (body.__name__, target, program and program.digest, options, sources, versions)
+    name = f"{body.__module__}.{body.__qualname__}"
+    key = (name, target, program and program.digest, options, _sources(), versions)
     code = disk_cache.cached(disk_cache.key("cpu", *key), build)
     # Code reaches its constants by 32-bit offsets. llvmlite's memory manager puts them in one
     # block, whereas LLVM's own may leave a large tensor between them.
@@ -117,14 +116,10 @@ def _load(body: Callable[..., Any], target: Target, program: Program | None, opt
 
 
 @functools.cache
-def _source_digest(module: str) -> str:
-    """It changes with the module's source, and with that of the kernel modules that it imports."""
-    text = Path(str(sys.modules[module].__file__)).read_text(encoding="utf-8")
-    imports = re.findall(r"^from (reduce_kernels\S*) import (\([^)]*\)|.*)", text, re.MULTILINE)
-    names = [
-        inner if (inner := f"{outer}.{name}") in sys.modules else outer
-        for outer, listed in imports
-        for name in re.findall(r"\w+", listed)
-    ]
-    parts = [text, *map(_source_digest, dict.fromkeys(names))]
-    return hashlib.sha256("".join(parts).encode()).hexdigest()
+def _sources() -> str:
+    """A digest of every file that may write IR, so that no edit or move can serve stale code."""
+    digest = hashlib.sha256()
+    for folder in (Path(reduce_kernels.llvm.__file__).parent, Path(__file__).parent):
+        for path in sorted(folder.rglob("*.py")):
+            digest.update(repr((path.relative_to(folder), path.read_bytes())).encode())
+    return digest.hexdigest()
