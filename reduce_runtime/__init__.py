@@ -22,7 +22,6 @@ from reduce_runtime._ops import (
     nanmean,
     nansum,
     prod,
-    reduce,
     std,
     std_mean,
     sum,
@@ -31,11 +30,12 @@ from reduce_runtime._ops import (
     vecdot,
     vector_norm,
 )
+from reduce_runtime._ops.core import reduce
 from reduce_runtime._ops.explain import plan
-from reduce_runtime._ops.groups import reduce_by
-from reduce_runtime._ops.matmul import matmul
-from reduce_runtime._ops.scans import cummax, cummin, cumprod, cumsum, logcumsumexp, scan
-from reduce_runtime._ops.softmax import log_softmax, softmax
+from reduce_runtime._ops.nn.matmul import matmul
+from reduce_runtime._ops.nn.softmax import log_softmax, softmax
+from reduce_runtime._ops.sequences.groups import reduce_by
+from reduce_runtime._ops.sequences.scans import cummax, cummin, cumprod, cumsum, logcumsumexp, scan
 from reduce_runtime._override import Override, override
 from reduce_runtime._reduction import Reduction
 from reduce_runtime._runtime.registry import BackendError, FallbackWarning, backends, use_backend

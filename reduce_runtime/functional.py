@@ -1,10 +1,10 @@
 """The layers of torch.nn.functional, with the same bits everywhere."""
 
-from reduce_runtime._ops.attention import scaled_dot_product_attention
-from reduce_runtime._ops.convolution import conv1d, conv2d
-from reduce_runtime._ops.losses import cross_entropy
-from reduce_runtime._ops.matmul import linear
-from reduce_runtime._ops.norms import batch_norm, group_norm, layer_norm, rms_norm
+from reduce_runtime._ops.nn.attention import scaled_dot_product_attention
+from reduce_runtime._ops.nn.convolution import conv1d, conv2d
+from reduce_runtime._ops.nn.losses import cross_entropy
+from reduce_runtime._ops.nn.matmul import linear
+from reduce_runtime._ops.nn.norms import batch_norm, group_norm, layer_norm, rms_norm
 
 __all__ = [
     "batch_norm",

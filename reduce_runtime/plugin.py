@@ -14,7 +14,8 @@ from reduce_runtime._compiler.specialize import program_for
 from reduce_runtime._reduction import Reduction
 from reduce_runtime._runtime.backend import API_VERSION, Backend, Kernel, Push, Tensors
 from reduce_runtime._runtime.chain import Chain, Link, Temporary
-from reduce_runtime._runtime.groups import Groups
+from reduce_runtime._runtime.defaults.groups import Groups
+from reduce_runtime._runtime.defaults.scans import Scan
 from reduce_runtime._runtime.launch import Launch
 from reduce_runtime._runtime.planner import (
     Axis,
@@ -27,7 +28,6 @@ from reduce_runtime._runtime.planner import (
     floor_pow2,
 )
 from reduce_runtime._runtime.registry import Unsupported, hookimpl
-from reduce_runtime._runtime.scans import Scan
 from reduce_runtime.scalar._ir import BITS_DTYPES, CONVERSIONS, LOAD_TYPES, Function, Node, Op, Type
 
 __all__ = [

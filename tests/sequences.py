@@ -5,7 +5,7 @@ import math
 import torch
 
 import reduce_runtime as rr
-from reduce_runtime._ops.reduce import REDUCTIONS
+from reduce_runtime._ops.core.reduce import REDUCTIONS
 from reduce_runtime._runtime import registry
 from reduce_runtime._runtime.planner import aligned_blocks
 from reduce_runtime._runtime.sequences import prepare_groups, prepare_scan

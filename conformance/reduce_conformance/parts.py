@@ -14,8 +14,8 @@ import reduce_runtime as rr
 from reduce_conformance.bits import dtype_name
 from reduce_conformance.operations import Dims, Operation
 from reduce_runtime._compiler.formula import SUM
-from reduce_runtime._ops.extremes import MAX
-from reduce_runtime._ops.moments import VAR_MEAN
+from reduce_runtime._ops.reductions.extremes import MAX
+from reduce_runtime._ops.reductions.moments import VAR_MEAN
 from reduce_runtime._runtime import registry
 from reduce_runtime._runtime.planner import aligned_blocks
 from reduce_runtime.plugin import Backend, Launch, Program, ceil_div, ceil_pow2, program_for

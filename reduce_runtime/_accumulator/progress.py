@@ -14,8 +14,8 @@ from reduce_runtime._accumulator.reader import Reader
 from reduce_runtime._accumulator.request import Form
 from reduce_runtime._accumulator.stack import Stack
 from reduce_runtime._runtime import prepared
+from reduce_runtime._runtime.defaults.views import as_bits
 from reduce_runtime._runtime.planner import aligned_blocks
-from reduce_runtime._runtime.views import as_bits
 
 
 class Progress(NamedTuple):

@@ -13,8 +13,8 @@ from torch import Tensor
 from reduce_runtime._accumulator.blocks import CPU
 from reduce_runtime._accumulator.request import Form, Request, bind
 from reduce_runtime._compiler.program import Program
-from reduce_runtime._ops.arguments import check_tensor, check_tensors
-from reduce_runtime._ops.arrays import as_tensor
+from reduce_runtime._ops.core.arguments import check_tensor, check_tensors
+from reduce_runtime._ops.core.arrays import as_tensor
 from reduce_runtime._runtime import execute, memory
 from reduce_runtime._runtime.backend import Push
 from reduce_runtime._runtime.launch import Launch

@@ -15,8 +15,13 @@ from reduce_runtime._accumulator.blocks import Tree
 from reduce_runtime._compiler.derived import state_mapping
 from reduce_runtime._compiler.program import Program
 from reduce_runtime._compiler.specialize import Source, specialize, widening
-from reduce_runtime._ops.arguments import check_dtype, check_keepdim, list_dims, resolve_aliases
-from reduce_runtime._ops.reduce import REDUCTIONS, Reduce, record_of
+from reduce_runtime._ops.core.arguments import (
+    check_dtype,
+    check_keepdim,
+    list_dims,
+    resolve_aliases,
+)
+from reduce_runtime._ops.core.reduce import REDUCTIONS, Reduce, record_of
 from reduce_runtime._reduction import Ranged, Reduction
 from reduce_runtime._runtime.call import Call
 from reduce_runtime._runtime.execute import encode_params

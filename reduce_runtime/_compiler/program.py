@@ -41,6 +41,9 @@ class Program:
     order_free: bool = False
     #: Each input element is the state of `Launch.unit` elements. Otherwise the unit is always 1.
     consumes: bool = False
+    #: The int64 inputs that are not read: each element's value is its offset, in elements, by the
+    #: launch's strides for that input. Any tensor is passed in their place. Only maps have them.
+    offset_inputs: tuple[int, ...] = ()
 
     @cached_property
     def state(self) -> tuple[Type, ...]:
@@ -54,7 +57,8 @@ class Program:
     def digest(self) -> str:
         """Equal for programs that lower to the same code."""
         code = (self.inputs, self.outputs, self.lift, self.combine, self.finish)
-        return hashlib.sha256(repr((code, self.order_free, self.consumes)).encode()).hexdigest()
+        traits = (code, self.order_free, self.consumes, *self.offset_inputs)
+        return hashlib.sha256(repr(traits).encode()).hexdigest()
 
     @cached_property
     def operations(self) -> frozenset[tuple[Op, Type]]:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
-from reduce_runtime._ops.arguments import check_tensors
-from reduce_runtime._ops.arrays import takes_arrays
-from reduce_runtime._ops.reduce import REDUCTIONS
+from reduce_runtime._ops.core.arguments import check_tensors
+from reduce_runtime._ops.core.arrays import takes_arrays
+from reduce_runtime._ops.core.reduce import REDUCTIONS
 from reduce_runtime._runtime import execute, registry
 from reduce_runtime._runtime.call import Call
 from reduce_runtime._runtime.memory import operands

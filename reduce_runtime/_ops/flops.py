@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reduce_runtime._ops.convolution import OUTPUT, WEIGHT
-from reduce_runtime._ops.matmul import broadcast
-from reduce_runtime._ops.traced import Gradient, Tangent
+from reduce_runtime._ops.core.traced import Gradient, Tangent
+from reduce_runtime._ops.nn.convolution import OUTPUT, WEIGHT
+from reduce_runtime._ops.nn.matmul import broadcast
 from reduce_runtime._torch.operators import parse
 
 _COUNTER = "torch.utils.flop_counter"

@@ -12,11 +12,11 @@ import torch
 
 from reduce_runtime._compiler.program import Program
 from reduce_runtime._runtime.chain import Chain, link_by_link
-from reduce_runtime._runtime.groups import Groups, size_by_size
+from reduce_runtime._runtime.defaults.groups import Groups, size_by_size
+from reduce_runtime._runtime.defaults.masks import packed
+from reduce_runtime._runtime.defaults.scans import Scan, level_by_level
 from reduce_runtime._runtime.launch import Kernel, Launch, Tensors
-from reduce_runtime._runtime.masks import packed
 from reduce_runtime._runtime.planner import Limits, Split, aligned_blocks, ceil_pow2
-from reduce_runtime._runtime.scans import Scan, level_by_level
 from reduce_runtime._signals import signals_deferred
 from reduce_runtime.scalar._ir import Op, Type
 
@@ -55,6 +55,12 @@ class Backend(abc.ABC):
     ops: Collection[Op] = frozenset(map(Op, _V1_OPS.split()))
     #: Whether a launch that reduces nothing may be given an output that is exactly an input.
     maps_in_place: bool = False
+    #: Whether its kernels and scans may be given further arguments: values for all of the launch's
+    #: `params`, encoded alike, to use in their place for that call. A chain's are those of each
+    #: link in turn. Otherwise the core prepares a launch again for each new value.
+    takes_params: bool = False
+    #: Whether it may be given programs that have `offset_inputs`. Otherwise the core stores them.
+    computes_offsets: bool = False
     #: One word that has grown, by the time a kernel returns, if any of its operations overflowed
     #: or underflowed. A backend for CPU tensors that has it is first given a call's plain form.
     range_errors: memoryview | None = None

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+from reduce_runtime._runtime.defaults.views import views
 from reduce_runtime._runtime.launch import Kernel, Launch, Tensors
-from reduce_runtime._runtime.views import views
 
 
 class Link(NamedTuple):

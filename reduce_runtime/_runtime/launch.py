@@ -24,7 +24,8 @@ Tensors: TypeAlias = Sequence[torch.Tensor]
 
 #: `kernel(inputs, outputs)`. The tensors are real, have the launch's strides and any alignment,
 #: and no output overlaps another operand. It may be called often, and from several threads.
-Kernel: TypeAlias = Callable[[Tensors, Tensors], None]
+#: See `Backend.takes_params` for the arguments that may follow.
+Kernel: TypeAlias = Callable[..., None]
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ import functools
 import torch
 
 from reduce_runtime._compiler.derived import selecting
+from reduce_runtime._runtime.defaults.groups import Groups, size_by_size
+from reduce_runtime._runtime.defaults.masks import packed
+from reduce_runtime._runtime.defaults.scans import Scan
 from reduce_runtime._runtime.execute import backend_for, prepare
-from reduce_runtime._runtime.groups import Groups, size_by_size
 from reduce_runtime._runtime.launch import Kernel, Launch
-from reduce_runtime._runtime.masks import packed
-from reduce_runtime._runtime.scans import Scan
 
 
 @functools.lru_cache(maxsize=1024)

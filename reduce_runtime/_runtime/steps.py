@@ -13,7 +13,7 @@ from reduce_runtime._compiler.schedule import Schedule, Step
 from reduce_runtime._runtime import execute
 from reduce_runtime._runtime.call import Call
 from reduce_runtime._runtime.chain import Chain, Link, Temporary
-from reduce_runtime._runtime.groups import Groups
+from reduce_runtime._runtime.defaults.groups import Groups
 from reduce_runtime._runtime.launch import Kernel, Launch, Tensors
 from reduce_runtime._runtime.sequences import prepare_groups
 

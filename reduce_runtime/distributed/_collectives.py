@@ -13,8 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from reduce_runtime._accumulator.reader import plain
-from reduce_runtime._ops import custom, extremes, totals
-from reduce_runtime._ops.arrays import call_on_arrays, has_arrays
+from reduce_runtime._ops.core.arrays import call_on_arrays, has_arrays
+from reduce_runtime._ops.reductions import custom, extremes, sums
 from reduce_runtime._reduction import Reduction, same
 from reduce_runtime._runtime import out as _out
 from reduce_runtime._runtime.planner import ceil_div
@@ -44,9 +44,9 @@ def _bitwise(name: str, identity: int, join: Callable[[Any, Any], Any]) -> Calla
 
 
 _OPS: dict[str, Callable[..., Any]] = {
-    "SUM": totals.sum,
-    "AVG": totals.mean,
-    "PRODUCT": totals.prod,
+    "SUM": sums.sum,
+    "AVG": sums.mean,
+    "PRODUCT": sums.prod,
     "MIN": extremes.amin,
     "MAX": extremes.amax,
     "BAND": _bitwise("BAND", -1, operator.and_),

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from reduce_runtime._ops import gate
-from reduce_runtime._ops.traced import with_dims
+from reduce_runtime._ops.core import dispatch
+from reduce_runtime._ops.core.traced import with_dims
 from reduce_runtime._runtime import out as rules_of_out
 from reduce_runtime._runtime.call import Call
 from reduce_runtime._runtime.launch import Tensors
@@ -43,7 +43,9 @@ def run(call: Call, inputs: Tensors, out: Tensors | None) -> tuple[Tensor, ...]:
     if not ShardedCall.can_run(call):
         with on_the_wire():
             wholes = [x.full_tensor() for x in sharded]
-        results: tuple[Tensor, ...] = tuple(_replicated(y, mesh) for y in gate.run(call, wholes))
+        results: tuple[Tensor, ...] = tuple(
+            _replicated(y, mesh) for y in dispatch.run(call, wholes)
+        )
         if out is not None:
             _check_out(name, out, results)
         return results if out is None else _fill(out, results)

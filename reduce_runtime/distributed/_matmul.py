@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from reduce_runtime._accumulator.reader import plain
-from reduce_runtime._ops.arguments import check_tensors
-from reduce_runtime._ops.arrays import call_on_arrays, has_arrays
-from reduce_runtime._ops.matmul import PRODUCT, matmul, product_views
+from reduce_runtime._ops.core.arguments import check_tensors
+from reduce_runtime._ops.core.arrays import call_on_arrays, has_arrays
+from reduce_runtime._ops.nn.matmul import PRODUCT, matmul, product_views
 from reduce_runtime._runtime.call import Call
 from reduce_runtime._runtime.launch import Tensors
 from reduce_runtime._runtime.registry import chosen, find

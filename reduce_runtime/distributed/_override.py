@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from reduce_runtime import _private
-from reduce_runtime._ops.reduce import REDUCTIONS
+from reduce_runtime._ops.core.reduce import REDUCTIONS
 from reduce_runtime.distributed._collectives import Collective, op_name
 from reduce_runtime.distributed._link import on_the_wire
 from reduce_runtime.distributed._work import Work

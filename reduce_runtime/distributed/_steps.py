@@ -13,11 +13,11 @@ from torch import Tensor
 from reduce_runtime._accumulator.blocks import CPU, Tree
 from reduce_runtime._compiler.formula import Count, Dims, Param
 from reduce_runtime._compiler.schedule import Schedule, Step
-from reduce_runtime._ops.reduce import Reduce
-from reduce_runtime._ops.traced import Traced, with_dims
+from reduce_runtime._ops.core.reduce import Reduce
+from reduce_runtime._ops.core.traced import Traced, with_dims
 from reduce_runtime._runtime import execute, prepared
 from reduce_runtime._runtime.call import Call
-from reduce_runtime._runtime.groups import Groups
+from reduce_runtime._runtime.defaults.groups import Groups
 from reduce_runtime._runtime.launch import Launch, Tensors
 from reduce_runtime._runtime.memory import operands
 from reduce_runtime._runtime.planner import contiguous_strides

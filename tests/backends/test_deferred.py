@@ -3,7 +3,7 @@
 import inspect
 import runpy
 
-from reduce_backends import deferred
+from reduce_backends.common import deferred
 from reduce_runtime.plugin import Backend
 
 

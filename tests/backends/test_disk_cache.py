@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import definitions as defs
-from reduce_backends import disk_cache
+from reduce_backends.common import disk_cache
 from reduce_backends.cpu import jit
 from reduce_runtime.plugin import program_for
 

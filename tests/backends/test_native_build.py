@@ -4,11 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from reduce_backends.native_build import (
+from reduce_backends.common.native_build import (
     BuildError,
     Compiler,
 )
-from reduce_backends.toolchain import Sdk, host_compiler, import_failure
+from reduce_backends.common.toolchain import Sdk, host_compiler, import_failure
 
 ARGUMENTS = ["-shared", "-fPIC", "main.cpp"]
 SOURCES = {

@@ -12,7 +12,7 @@ from reduce_conformance.case import OPERATIONS, Case
 from reduce_conformance.operations import DTYPES, FAMILY, FLOATS
 from reduce_conformance.trial import Trial
 from reduce_conformance.values import RECIPES, SPECIAL_ROWS, generate
-from reduce_runtime._ops.reduce import REDUCTIONS
+from reduce_runtime._ops.core.reduce import REDUCTIONS
 from reduce_runtime.plugin import CONVERSIONS, Limits, Op, Type
 
 FULL, QUICK = corpus.cases(), corpus.cases(quick=True)

@@ -6,7 +6,7 @@ import torch
 
 import reduce_runtime as rr
 from helpers import assert_same_bits, values
-from reduce_runtime._ops.arrays import as_tensor
+from reduce_runtime._ops.core.arrays import as_tensor
 
 X = values((6, 35))
 CALLS = {

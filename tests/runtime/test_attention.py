@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import reduce_runtime as rr
 from gradients import normal, with_gradients
 from helpers import assert_same_bits
-from reduce_runtime._ops.attention import blocks
+from reduce_runtime._ops.nn.attention import blocks
 from reduce_runtime._runtime import prepared
 
 attention = rr.functional.scaled_dot_product_attention

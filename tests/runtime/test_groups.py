@@ -7,7 +7,7 @@ from torch.autograd import gradcheck, gradgradcheck
 
 import reduce_runtime as rr
 from helpers import assert_same_bits, values
-from reduce_runtime._ops import scatter
+from reduce_runtime._ops.sequences import scatter
 from reduce_runtime._runtime import registry
 from sequences import CALLS, DIFFERENTIABLE, alone, as_tuple
 

@@ -92,7 +92,7 @@ def test_special_values_do_not_feel_the_padding(name, dtype):
 def test_a_large_input_is_packed_in_slabs(dims, keepdim, monkeypatch):
     x, mask = values((5, 7, 19)), values((5, 7, 19), torch.bool)
     mask[:, :3] = torch.arange(19) < 11  # some slabs need no packing
-    monkeypatch.setattr("reduce_runtime._runtime.masks._SLAB", 300)
+    monkeypatch.setattr("reduce_runtime._runtime.defaults.masks._SLAB", 300)
     got = rr.mean(x, dims, keepdim, where=mask, backend="reference")
     assert_same_bits(got.squeeze(), selected_alone("mean", x, dims, mask))
 

@@ -11,9 +11,9 @@ from torch.testing import assert_close
 import reduce_runtime as rr
 from gradients import normal, with_gradients
 from helpers import assert_same_bits, values
-from reduce_runtime._ops import windows
-from reduce_runtime._ops.matmul import addmm
-from reduce_runtime._ops.pooling import adaptive_avg_pool2d, avg_pool2d
+from reduce_runtime._ops.nn import windows
+from reduce_runtime._ops.nn.matmul import addmm
+from reduce_runtime._ops.nn.pooling import adaptive_avg_pool2d, avg_pool2d
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import reduce_runtime as rr
 from helpers import assert_same_bits, needs_override, values
-from reduce_runtime._ops import scatter
+from reduce_runtime._ops.sequences import scatter
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 T, HALVES = torch.tensor, torch.arange(100) / 2

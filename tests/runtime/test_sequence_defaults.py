@@ -48,7 +48,7 @@ def test_each_group_is_a_tree_of_its_own(length, own, dim):
 @pytest.mark.parametrize("dims", [(0,), (2,), (0, 2), (0, 1, 2)])
 @pytest.mark.parametrize("sizes", [(4, 3, 5), (1, 3, 5), (4, 1, 1), (1, 3, 1)])
 def test_a_mask_leaves_the_tree_of_the_selected(dims, sizes, monkeypatch):
-    monkeypatch.setattr("reduce_runtime._runtime.masks._SLAB", 25)
+    monkeypatch.setattr("reduce_runtime._runtime.defaults.masks._SLAB", 25)
     x, mask = values((4, 3, 5), torch.int32), values(sizes, torch.bool, 2)
     order = [*(dim for dim in range(3) if dim not in dims), *dims]
     got = torch.stack(masked("reference", HASH, x, mask, dims), -1).view(-1, 2).tolist()

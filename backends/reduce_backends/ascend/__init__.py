@@ -1,6 +1,6 @@
 """Huawei Ascend NPUs: one Ascend C source, built by CANN or against a model of the chip."""
 
-from reduce_backends.deferred import Deferred
+from reduce_backends.common.deferred import Deferred
 from reduce_runtime.plugin import Backend, hookimpl
 
 

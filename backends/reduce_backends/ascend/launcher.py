@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from reduce_backends import stages
 from reduce_backends.ascend.tiling import BufferOverflow, Chip, Tiling, tile
-from reduce_backends.native_build import LaunchError
-from reduce_backends.stages import Addresses, Allocate, Run, Schedule, Stage, Start
+from reduce_backends.common import stages
+from reduce_backends.common.native_build import LaunchError
+from reduce_backends.common.stages import Addresses, Allocate, Run, Schedule, Stage, Start
 from reduce_kernels.ascendc import source
 from reduce_runtime.plugin import LOAD_TYPES, Backend, Launch, Limits, Program, Split, Type
 

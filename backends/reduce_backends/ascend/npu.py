@@ -12,10 +12,10 @@ import torch
 
 from reduce_backends.ascend.launcher import Entry, Launcher
 from reduce_backends.ascend.tiling import BUFFER_BYTES, Chip
-from reduce_backends.native_build import LaunchError
-from reduce_backends.stages import Addresses
-from reduce_backends.toolchain import Sdk, import_failure
-from reduce_backends.vendor_built import VendorBuilt
+from reduce_backends.common.native_build import LaunchError
+from reduce_backends.common.sdk_backend import VendorBuilt
+from reduce_backends.common.stages import Addresses
+from reduce_backends.common.toolchain import Sdk, import_failure
 from reduce_kernels.ascendc import source
 from reduce_runtime.plugin import Kernel, Launch, Program, Tensors
 

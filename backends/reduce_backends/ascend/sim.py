@@ -9,10 +9,10 @@ from typing import Literal
 
 import torch
 
-from reduce_backends import stages
 from reduce_backends.ascend.launcher import Entry, Launcher
 from reduce_backends.ascend.tiling import Chip
-from reduce_backends.toolchain import HostBuilt
+from reduce_backends.common import stages
+from reduce_backends.common.toolchain import HostBuilt
 from reduce_kernels.ascendc import source
 from reduce_runtime.plugin import Kernel, Launch, Tensors
 

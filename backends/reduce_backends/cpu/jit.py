@@ -15,7 +15,7 @@ import llvmlite
 from llvmlite import ir
 
 import reduce_kernels.llvm
-from reduce_backends import disk_cache
+from reduce_backends.common import disk_cache
 from reduce_backends.cpu import pool
 from reduce_kernels.llvm.builder import I64, Module
 from reduce_kernels.llvm.target import Target

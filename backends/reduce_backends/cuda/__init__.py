@@ -1,6 +1,6 @@
 """`cuda`, which runs Triton kernels on NVIDIA GPUs, and `cuda-sim`, which interprets them."""
 
-from reduce_backends.deferred import Deferred
+from reduce_backends.common.deferred import Deferred
 from reduce_runtime.plugin import Backend, hookimpl
 
 

@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from reduce_backends import stages
+from reduce_backends.common import stages
+from reduce_backends.common.stages import Addresses, Run, Scratch, Start
 from reduce_backends.cuda.access import VECTOR_BYTES
 from reduce_backends.cuda.schedule import Grid, chain_grid, scan_grids, schedule
 from reduce_backends.cuda.tiling import Gpu
 from reduce_backends.cuda.work import Work, fuse
-from reduce_backends.stages import Addresses, Run, Scratch, Start
 from reduce_kernels.triton import _private
 from reduce_kernels.triton.variant import Variant
 from reduce_runtime.plugin import Backend, Chain, Kernel, Launch, Scan, Split, Tensors

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from reduce_backends.common.stages import Addresses, Run, Start
 from reduce_backends.cuda.backend import INSTALL, TritonBackend, triton_missing
 from reduce_backends.cuda.tiling import Gpu
 from reduce_backends.cuda.work import Work
-from reduce_backends.stages import Addresses, Run, Start
 from reduce_kernels.triton import _private as triton_private
 from reduce_kernels.triton.variant import Variant
 from reduce_runtime import _private

@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from reduce_backends.common.stages import Schedule
 from reduce_backends.cuda.access import access
 from reduce_backends.cuda.tiling import Gpu, Tiling, choose_block, choose_tile
 from reduce_backends.cuda.work import Work, extent
-from reduce_backends.stages import Schedule
 from reduce_kernels.triton.lowering import signed
 from reduce_kernels.triton.variant import Variant
 from reduce_runtime.plugin import Axis, Launch, Split, ceil_div, ceil_pow2

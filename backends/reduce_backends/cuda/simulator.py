@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+from reduce_backends.common.stages import Addresses, Run, Start
 from reduce_backends.cuda.backend import TritonBackend, triton_missing
 from reduce_backends.cuda.tiling import TINY, Gpu
 from reduce_backends.cuda.work import Work
 from reduce_backends.cuda.worker import Memory, interpreter
-from reduce_backends.stages import Addresses, Run, Start
 from reduce_kernels.triton import _private
 from reduce_kernels.triton.variant import Variant
 from reduce_runtime.plugin import Kernel, Launch, Limits

@@ -1,6 +1,6 @@
 """Moore Threads GPUs: one kernel source, built by mcc, by the host's compiler or by nvcc."""
 
-from reduce_backends.deferred import Deferred
+from reduce_backends.common.deferred import Deferred
 from reduce_runtime.plugin import Backend, hookimpl
 
 

@@ -7,10 +7,10 @@ from functools import cached_property
 
 import torch
 
+from reduce_backends.common.native_build import LaunchError
+from reduce_backends.common.toolchain import HostBuilt
 from reduce_backends.musa.launcher import Launcher
 from reduce_backends.musa.tiling import Card
-from reduce_backends.native_build import LaunchError
-from reduce_backends.toolchain import HostBuilt
 from reduce_kernels.musa import source
 from reduce_runtime.plugin import BITS_DTYPES, Kernel, Launch, Tensors
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import struct
 
+from reduce_backends.common.stages import Stage
 from reduce_backends.musa.tiling import Tiling
-from reduce_backends.stages import Stage
 from reduce_runtime.plugin import Axis, ceil_div
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from reduce_backends.common.sdk_backend import VendorBuilt
+from reduce_backends.common.toolchain import Sdk, import_failure
 from reduce_backends.musa.launcher import Launcher
 from reduce_backends.musa.tiling import Card
-from reduce_backends.toolchain import Sdk, import_failure
-from reduce_backends.vendor_built import VendorBuilt
 from reduce_kernels.musa import source
 from reduce_runtime.plugin import Kernel, Launch, Tensors
 

@@ -9,10 +9,10 @@ from collections.abc import Callable
 
 import torch
 
+from reduce_backends.common.native_build import LaunchError
+from reduce_backends.common.stages import Addresses, Run, Schedule, Stage, Start
 from reduce_backends.musa import geometry
 from reduce_backends.musa.tiling import MAX_STATE_BYTES, Card, Tiling, padded_state_bytes, tile
-from reduce_backends.native_build import LaunchError
-from reduce_backends.stages import Addresses, Run, Schedule, Stage, Start
 from reduce_kernels.musa import source
 from reduce_runtime.plugin import Backend, Launch, Limits, Program, Split
 

@@ -12,9 +12,9 @@ from reduce_runtime._bench.case import Case, Result, equal_to_peer
 from reduce_runtime._bench.measure import Bench
 from reduce_runtime._bench.suites import Suite
 from reduce_runtime._bench.targets import Verdict, at_most
-from reduce_runtime._ops.gate import apply
-from reduce_runtime._ops.linalg import EUCLIDEAN
-from reduce_runtime._ops.reduce import REDUCTIONS, Reduce
+from reduce_runtime._ops.core.dispatch import apply
+from reduce_runtime._ops.core.reduce import REDUCTIONS, Reduce
+from reduce_runtime._ops.reductions.linalg import EUCLIDEAN
 
 _SMALL = (8, 768)
 _VALUES = {"near 1": lambda x: (1 + x / 1000,), "zeros": lambda x: (torch.zeros_like(x),)}

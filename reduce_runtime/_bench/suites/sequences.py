@@ -17,7 +17,7 @@ from reduce_runtime._bench.measure import Bench
 from reduce_runtime._bench.reductions import MAIN
 from reduce_runtime._bench.suites import Suite
 from reduce_runtime._bench.targets import Verdict, at_least, beside_torch
-from reduce_runtime._ops import scatter
+from reduce_runtime._ops.sequences import scatter
 
 _BINS = 1000
 

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from reduce_runtime._ops.gate import reshaped
-from reduce_runtime._ops.matmul import distances
+from reduce_runtime._ops.core.dispatch import reshaped
+from reduce_runtime._ops.nn.matmul import distances
 from reduce_runtime._override.operators import Operator
 from reduce_runtime._override.routes.route import Check, Route, from_parts
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reduce_runtime._ops.formulas import Formula
-from reduce_runtime._ops.gate import apply
+from reduce_runtime._ops.core.dispatch import apply
+from reduce_runtime._ops.core.formulas import Formula
 from reduce_runtime._override import exact
 from reduce_runtime._override.ledger import with_serving
 from reduce_runtime._override.operators import NUMBERS

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import reduce_runtime as rr
-from reduce_runtime._ops import scatter
+from reduce_runtime._ops.sequences import scatter
 from reduce_runtime._override import exact
 from reduce_runtime._override.routes.route import Route
 from reduce_runtime._reduction import accumulator

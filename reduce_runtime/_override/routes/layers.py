@@ -17,10 +17,10 @@ from torch.nn.attention import SDPBackend
 
 import reduce_runtime as rr
 from reduce_runtime import _private
-from reduce_runtime._ops.gate import reshaped
-from reduce_runtime._ops.matmul import addmm, broadcast
-from reduce_runtime._ops.pooling import adaptive_avg_pool2d, avg_pool2d
-from reduce_runtime._ops.softmax import softmax_gradient
+from reduce_runtime._ops.core.dispatch import reshaped
+from reduce_runtime._ops.nn.matmul import addmm, broadcast
+from reduce_runtime._ops.nn.pooling import adaptive_avg_pool2d, avg_pool2d
+from reduce_runtime._ops.nn.softmax import softmax_gradient
 from reduce_runtime._override import exact
 from reduce_runtime._override.ledger import RANDOM, active, count_outside, thread, with_serving
 from reduce_runtime._override.operators import Operator

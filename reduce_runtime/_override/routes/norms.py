@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 import reduce_runtime as rr
-from reduce_runtime._ops import norms
-from reduce_runtime._ops.gate import reshaped
+from reduce_runtime._ops.core.dispatch import reshaped
+from reduce_runtime._ops.nn import norms
 from reduce_runtime._override.routes.route import Route, decomposed, from_parts
 from reduce_runtime._runtime.launch import Tensors
 

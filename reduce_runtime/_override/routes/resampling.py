@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from reduce_runtime import _private
-from reduce_runtime._ops.formulas import Formula
-from reduce_runtime._ops.gate import apply
+from reduce_runtime._ops.core.dispatch import apply
+from reduce_runtime._ops.core.formulas import Formula
 from reduce_runtime._override.routes.indexing import sent_back
 from reduce_runtime._override.routes.route import Route, from_parts
 from reduce_runtime.scalar import Scalar, where

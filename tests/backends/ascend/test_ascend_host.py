@@ -14,11 +14,11 @@ import torch
 import reduce_runtime as rr
 from definitions import AMAX, SUM
 from helpers import assert_same_bits, values
-from reduce_backends import native_build
 from reduce_backends.ascend.npu import AscendBackend
 from reduce_backends.ascend.sim import ModelBackend
 from reduce_backends.ascend.tiling import Chip
-from reduce_backends.native_build import LaunchError
+from reduce_backends.common import native_build
+from reduce_backends.common.native_build import LaunchError
 from reduce_runtime.plugin import Launch, Unsupported, program_for
 
 STAND_INS = Path(__file__).with_name("cann")

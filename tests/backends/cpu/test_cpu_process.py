@@ -16,7 +16,7 @@ import reduce_runtime as rr
 from helpers import assert_same_bits, bits, values
 from reduce_backends.cpu import CpuBackend, jit, native
 from reduce_kernels.llvm import lowering
-from reduce_runtime._ops.totals import SUM
+from reduce_runtime._ops.reductions.sums import SUM
 from reduce_runtime._signals import signals_deferred
 from reduce_runtime.plugin import Launch, program_for
 

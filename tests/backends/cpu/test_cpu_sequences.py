@@ -12,7 +12,7 @@ from helpers import assert_same_bits, values
 from reduce_backends.cpu import jit, native, sequences
 from reduce_kernels.llvm.sequences.frame import Form
 from reduce_kernels.llvm.target import Target
-from reduce_runtime._ops.reduce import REDUCTIONS
+from reduce_runtime._ops.core.reduce import REDUCTIONS
 from reduce_runtime._runtime import registry
 from reduce_runtime._runtime.sequences import prepare_groups, prepare_scan
 from reduce_runtime.plugin import Groups, Launch, program_for

@@ -17,10 +17,10 @@ import torch
 import reduce_runtime as rr
 from helpers import assert_same_bits, values
 from musa_helpers import SUM
+from reduce_backends.common.toolchain import host_compiler
 from reduce_backends.musa import reduce_runtime_backends
 from reduce_backends.musa.emulator import EmulatorBackend, Stream
 from reduce_backends.musa.gpu import MusaBackend
-from reduce_backends.toolchain import host_compiler
 from reduce_runtime._runtime import execute, registry
 from reduce_runtime.plugin import Launch, Unsupported
 

@@ -11,7 +11,7 @@ from helpers import values
 from reduce_backends.ascend.launcher import Entry
 from reduce_backends.ascend.sim import ModelBackend, region
 from reduce_backends.ascend.tiling import Chip
-from reduce_backends.native_build import LaunchError
+from reduce_backends.common.native_build import LaunchError
 from reduce_kernels.ascendc import source
 from reduce_runtime.plugin import program_for
 

@@ -9,9 +9,9 @@ import torch
 import definitions as builtin
 from musa_helpers import FINGERPRINT, SUM, run, shape_only
 from patterns import AFFINE, MATMUL, PRODUCT
+from reduce_backends.common.native_build import BuildError, LaunchError
 from reduce_backends.musa.gpu import NvccBackend
 from reduce_backends.musa.tiling import Card, tile
-from reduce_backends.native_build import BuildError, LaunchError
 from reduce_kernels.musa import source
 from reduce_runtime.plugin import Launch, Reduction, program_for, scalar
 

@@ -1,0 +1,163 @@
+"""Average pooling: each window's sum, over torch's divisor."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from reduce_runtime._compiler.formula import total
+from reduce_runtime._ops.core.arguments import check_floating, check_tensor
+from reduce_runtime._ops.core.dispatch import apply, run
+from reduce_runtime._ops.core.formulas import Formula
+from reduce_runtime._ops.nn.convolution import CONVOLUTION, Sizes, check_sizes
+from reduce_runtime._ops.reductions.sums import mean
+from reduce_runtime._reduction import accumulator
+from reduce_runtime._runtime.call import OPERATIONS, Call, Operation, Saved
+from reduce_runtime._runtime.launch import Kernel, Tensors
+from reduce_runtime._runtime.prepared import execute
+
+_DIVIDE = Formula(
+    "avg_pool2d",
+    lambda sums, rows, columns, like: sums / (rows * columns).to(sums.dtype),
+    result_dtype=lambda *dtypes: dtypes[-1],
+)
+_TOTAL = Formula(
+    "adaptive_avg_pool2d", lambda x, like: total(x), result_dtype=lambda x, like: like, listed=False
+)
+
+
+def _check_images(name: str, x: Tensor) -> None:
+    check_tensor(name, "input", x)
+    check_floating(name, x.dtype)
+    if x.ndim not in (3, 4) or 0 in x.shape[-3:]:
+        raise RuntimeError(f"{name}(): needs 3-d or 4-d images, not empty, got {tuple(x.shape)}")
+
+
+def _divided(x: Tensor, sums: Tensor, sides: Sequence[Tensor], backend: str | None) -> Tensor:
+    inputs = (sums, sides[0].unsqueeze(-1), sides[1], x.new_empty(()))
+    return apply(_DIVIDE, inputs, (), True, None, (), None, backend)[0]
+
+
+def avg_pool2d(
+    input: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    *,
+    backend: str | None = None,
+) -> Tensor:
+    """`F.avg_pool2d`: a convolution of each channel with ones, and then a division."""
+    name = "avg_pool2d"
+    _check_images(name, input)
+    taps = check_sizes(name, "kernel_size", kernel_size, 2, 1)
+    strides = taps if stride in (None, (), []) else check_sizes(name, "stride", stride, 2, 1)
+    before = check_sizes(name, "padding", padding, 2, 0)
+    if divisor_override == 0:
+        raise RuntimeError(f"{name}(): divisor_override must not be 0")
+    after, sides = [], []
+    for size, window, step, pad in zip(input.shape[-2:], taps, strides, before, strict=True):
+        last = (size + 2 * pad - window + (step - 1 if ceil_mode else 0)) // step * step
+        last -= step if last >= size + pad else 0  # no window starts in the padding at the end
+        if 2 * pad > window or last < 0:
+            raise RuntimeError(
+                f"{name}(): a window of {window} must be at least twice the padding of {pad}, and "
+                f"fit a side of {size}"
+            )
+        after.append(last + window - size - pad if ceil_mode else pad)
+        starts = torch.arange(-pad, last - pad + 1, step, device=input.device)
+        margin = pad if count_include_pad else 0
+        sides.append((starts + window).clamp(max=size + margin) - starts.clamp(min=-margin))
+    if divisor_override is not None:
+        sides = [torch.full((1,), n, device=input.device) for n in (divisor_override, 1)]
+    # Each channel is a group of its own.
+    channels, batched = input.shape[-3], input.ndim == 4
+    inputs = (input if batched else input[None], input.new_ones(()).expand(channels, 1, *taps))
+    params = (*strides, 1, 1, *before, *after, channels)
+    (sums,) = apply(CONVOLUTION, inputs, (), True, accumulator(input.dtype), params, None, backend)
+    return _divided(input, sums if batched else sums[0], sides, backend)
+
+
+def _bounds(size: int, count: int, device: Any = "cpu") -> tuple[Tensor, Tensor]:
+    """Where each of `count` adaptive windows starts, and its length."""
+    steps = torch.arange(count + 1, device=device) * size
+    starts = steps[:-1] // count
+    return starts, (steps[1:] + (count - 1)) // count - starts
+
+
+def _by_length(size: int, count: int, device: torch.device) -> list[tuple[Tensor, Tensor]]:
+    """The windows of each length, and their elements."""
+    starts, lengths = _bounds(size, count)
+    chosen = [((lengths == n).nonzero(), n) for n in set(lengths.tolist())]
+    return [
+        (k[:, 0].to(device), (starts[k] + torch.arange(n, device="cpu")).to(device))
+        for k, n in chosen
+    ]
+
+
+class _AdaptiveSum(Operation):
+    """The sums of adaptive windows. The second input gives the result's dtype and last two sizes.
+
+    The windows that hold an element are themselves such a window, so this is its own transpose.
+    """
+
+    name = "adaptive_avg_pool2d"
+    key = "adaptive_sum"
+
+    def check(self, call: Call, inputs: Tensors, out: Tensors | None) -> Call:
+        return call
+
+    def allocate(self, call: Call, inputs: Tensors) -> tuple[Tensor, ...]:
+        x, like = inputs
+        return (like.new_empty((*x.shape[:-2], *like.shape[-2:])),)
+
+    def prepare(self, call: Call, inputs: Tensors, results: Tensors) -> Kernel:
+        (x, _), (y,) = inputs, results
+        kinds = [_by_length(x.shape[dim], y.shape[dim], x.device) for dim in (-2, -1)]
+        summing = Call(_TOTAL, (x.ndim - 1, x.ndim + 1), False, None, (), call.backend)
+
+        def kernel(inputs: Tensors, results: Tensors) -> None:
+            (x, _), (y,) = inputs, results
+            for (rows, down), (columns, across) in itertools.product(*kinds):
+                (sums,) = execute(summing, [x[..., down, :][..., across], y.new_empty(())])
+                y[..., rows[:, None], columns] = sums
+
+        return kernel
+
+    def saves(self, call: Call, inputs: Tensors, results: Tensors) -> Collection[int]:
+        return ()
+
+    def gradients(
+        self, saved: Saved, grads: Sequence[Any], needed: Sequence[bool]
+    ) -> Sequence[Tensor | None]:
+        like = saved.outlines[0].blank()
+        return [run(saved.call, (grads[0], like))[0] if needed[0] else None, None]
+
+    def tangents(self, saved: Saved, tangents: Sequence[Any]) -> Sequence[Tensor | None]:
+        return run(saved.call, (tangents[0], saved.outlines[1].blank()))
+
+
+_ADAPTIVE_SUM = OPERATIONS[_AdaptiveSum.key] = _AdaptiveSum()
+
+
+def adaptive_avg_pool2d(input: Tensor, output_size: Any, *, backend: str | None = None) -> Tensor:
+    """`F.adaptive_avg_pool2d`."""
+    name = "adaptive_avg_pool2d"
+    _check_images(name, input)
+    sizes = input.shape[-2:]
+    if isinstance(output_size, (tuple, list)) and len(output_size) == 2:
+        output_size = [sizes[k] if n is None else n for k, n in enumerate(output_size)]
+    counts = check_sizes(name, "output_size", output_size, 2, 1)
+    if sizes[0] % counts[0] == 0 == sizes[1] % counts[1]:
+        tiled = input.unflatten(-2, (counts[0], -1)).unflatten(-1, (counts[1], -1))
+        return mean(tiled, (-3, -1), backend=backend)
+    like = input.new_empty((), dtype=accumulator(input.dtype)).expand(counts)
+    (sums,) = apply(_ADAPTIVE_SUM, (input, like), (), True, None, (), None, backend)
+    sides = [_bounds(sizes[k], counts[k], input.device)[1] for k in (0, 1)]
+    return _divided(input, sums, sides, backend)

@@ -1,0 +1,1 @@
+"""torch's reduction family: for each its definition, its derivative and its public function."""

@@ -1,0 +1,1 @@
+"""The defaults of a backend's optional methods, composed of plain launches."""
