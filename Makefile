@@ -22,7 +22,7 @@ conform: $(READY) sweep
 
 # For example: make sweep SWEEP='--part 1/4'
 sweep: $(READY)
-	$(BIN)/python tests/opinfo_sweep.py $(SWEEP)
+	$(BIN)/python tests/support/opinfo_sweep.py $(SWEEP)
 
 gpu-check: $(READY)
 	$(BIN)/reduce-runtime gpu-check

@@ -1,7 +1,5 @@
 import contextlib
-import json
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,27 +13,11 @@ from reduce_runtime._bench.measure import Bench, WrongResult
 from reduce_runtime.cli import main
 
 TINY = ["--elements", "3000", "--rounds", "1"]
-RELEASED = Path(__file__).parents[2] / "released"
 SUITES = suites.find()
 
 
 def bench(**settings):
     return Bench(torch.device("cpu"), None, [], rounds=1, **settings)
-
-
-def test_bench_writes_a_chart_and_every_field_of_the_released_json(tmp_path):
-    report, chart = tmp_path / "bench.json", tmp_path / "bench.png"
-    chosen = ["--suite", "sum", "--suite", "latency", "--layout", "columns"]
-    assert main(["bench", *chosen, *TINY, "--json", str(report), "--chart", str(chart)]) == 0
-    assert chart.read_bytes().startswith(b"\x89PNG")
-    now, then = (json.loads(path.read_text()) for path in (report, RELEASED / "bench-0.1.0.json"))
-    assert (now["version"], now.keys()) == (then["version"], then.keys())
-    assert now["latency"].keys() == then["latency"].keys()
-    assert now["targets"][0].keys() == then["targets"][0].keys()
-    for new, old in zip(now["results"], then["results"], strict=True):
-        assert new["ratio"] == new["torch_seconds"] / new["seconds"]
-        assert new.keys() == old.keys()
-        assert all(new[key] == old[key] for key in old if not isinstance(old[key], float))
 
 
 def test_bench_stops_at_a_wrong_result(monkeypatch, capsys):

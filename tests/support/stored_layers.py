@@ -1,6 +1,6 @@
 """Calls that version 0.2 could store. Run on that version, this writes their fixtures.
 
-python tests/stored_layers.py tests/runtime/data
+python tests/support/stored_layers.py tests/stored/files
 """
 
 import sys

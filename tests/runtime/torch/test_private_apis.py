@@ -106,7 +106,7 @@ def private_uses(path):
 
 
 def test_no_other_module_names_a_private_api():
-    root = Path(__file__).parents[2]
+    root = Path(__file__).parents[3]
     files = [
         p
         for top in ("reduce_runtime", "backends", "kernels", "conformance")

@@ -13,9 +13,9 @@ import released_calls
 import stored_layers
 from helpers import assert_same_bits, values
 
-DATA = Path(__file__).with_name("data")
-RESULTS = torch.load(DATA / "results-v1.pt", weights_only=True)
-LAYERS = torch.load(DATA / "results-v2.pt", weights_only=True)
+FILES = Path(__file__).with_name("files")
+RESULTS = torch.load(FILES / "results-v1.pt", weights_only=True)
+LAYERS = torch.load(FILES / "results-v2.pt", weights_only=True)
 
 pytestmark = pytest.mark.usefixtures("on_the_reference")
 
@@ -27,7 +27,7 @@ def test_gradients_and_tangents_keep_their_bits():
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="torch 2.13 wrote the file")
 def test_an_exported_program_runs():
-    model = torch.export.load(DATA / "program-v1.pt2").module()
+    model = torch.export.load(FILES / "program-v1.pt2").module()
     assert_same_bits(model(released_calls.sample()), RESULTS["program"])
 
 
@@ -37,14 +37,14 @@ def test_layers_and_their_gradients_keep_their_bits():
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="torch 2.13 wrote the file")
 def test_exported_maps_and_layers_run():
-    model = torch.export.load(DATA / "program-v2.pt2").module()
+    model = torch.export.load(FILES / "program-v2.pt2").module()
     assert_same_bits(stored_layers.results(model), LAYERS["results"])
 
 
 @pytest.mark.parametrize("version", [2, 3])
 @pytest.mark.parametrize("scale", [1, 2.0**100])
 def test_a_stored_stream_goes_on_even_past_the_plain_range(version, scale):
-    newer = torch.load(DATA / "accumulators-v3.pt", weights_only=True)
+    newer = torch.load(FILES / "accumulators-v3.pt", weights_only=True)
     x = torch.cat([stored_layers.X[:, :11], stored_layers.X[:, 11:] * scale], 1)
     for (label, masked), checkpoint in (LAYERS["checkpoints"] if version == 2 else newer).items():
         name, options = stored_layers.STREAMS[label]

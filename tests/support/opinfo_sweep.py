@@ -1,8 +1,8 @@
 """Hold every operator that a strict override lets through to the promise, on torch's own samples.
 
-    python tests/opinfo_sweep.py                       # all of it
-    python tests/opinfo_sweep.py add 'nn.functional.*' # some operators
-    python tests/opinfo_sweep.py --part 3/8            # every eighth operator, from the third
+    python tests/support/opinfo_sweep.py                       # all of it
+    python tests/support/opinfo_sweep.py add 'nn.functional.*' # some operators
+    python tests/support/opinfo_sweep.py --part 3/8            # every eighth, from the third
 
 Each OpInfo sample is a case in float32 and in bfloat16. More cases are made from the samples: with
 edge values, stretched until vector loops and threads take part, and in mixed dtypes. No list says

@@ -10,7 +10,7 @@ import pytest
 
 from helpers import HAS_OVERRIDE
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 COMMAND = "import reduce_runtime.cli\nassert reduce_runtime.cli.main({!r}) == 0\n"

@@ -1,6 +1,6 @@
 """Calls that version 0.1 could make. Run on that version, this writes their fixtures.
 
-python tests/released_calls.py tests/runtime/data
+python tests/support/released_calls.py tests/stored/files
 """
 
 import math

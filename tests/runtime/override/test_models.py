@@ -68,7 +68,7 @@ def test_training_ends_with_the_same_weights_on_another_processor_and_thread_cou
         "PYTHONPATH": os.pathsep.join([os.path.dirname(__file__), *sys.path]),
     }
     program = (
-        "from test_override_models import *\n"
+        "from test_models import *\n"
         f"torch.set_num_threads({torch.get_num_threads() + 1})\n"
         "print(trained())\n"
         "rr.override(ops='all', strict=True)\n"

@@ -1,4 +1,4 @@
-"""What was written against a release, or by one, still works. The files here never change."""
+"""What was written against a release, or by one, still works. The stored files never change."""
 
 import functools
 import json
@@ -13,11 +13,11 @@ from reduce_conformance.trial import Target
 from reduce_runtime._runtime import registry
 from reduce_runtime.cli import main
 
-HERE = Path(__file__).parent
+FILES = Path(__file__).with_name("files")
 
 
 def test_the_released_plugin_passes_every_quick_case_but_for_float64(monkeypatch):
-    plugin = runpy.run_path(HERE / "plugin" / "reduce_example.py")
+    plugin = runpy.run_path(FILES / "plugin" / "reduce_example.py")
     installed = (*registry.backends(), *plugin["reduce_runtime_backends"]())
     monkeypatch.setattr(registry, "_installed", functools.cache(lambda: installed))
     for case in corpus.cases(quick=True):
@@ -25,17 +25,17 @@ def test_the_released_plugin_passes_every_quick_case_but_for_float64(monkeypatch
         assert result.outcome == ("unsupported" if "float64" in case.id else "pass"), result
 
 
-@pytest.mark.parametrize("path", sorted(HERE.glob("digests-*.txt")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted(FILES.glob("digests-*.txt")), ids=lambda path: path.name)
 def test_released_digests_are_among_todays(path):
     """But for the cases in moved.txt, which held a wrong result. The changelog names each kind."""
     released, today = digests.read(path), digests.read(digests.PATH)
-    ids = set((HERE / "moved.txt").read_text().split())
+    ids = set(FILES.with_name("moved.txt").read_text().split())
     mended = {digests._key(case) for case in corpus.cases(large=True) if case.id in ids}
     assert released and released.keys() <= today.keys()
     assert {key for key in released if released[key] != today[key]} == mended & released.keys()
 
 
-@pytest.mark.parametrize("path", sorted(HERE.glob("conformance-*")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted(FILES.glob("conformance-*")), ids=lambda path: path.name)
 def test_a_released_report_agrees_with_todays(path, tmp_path, capsys):
     """But for a case that held a wrong result."""
     today = tmp_path / "today.json"
@@ -46,7 +46,7 @@ def test_a_released_report_agrees_with_todays(path, tmp_path, capsys):
     assert "1 differ:\n  var/float32/19xr77/special/contiguous " in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("path", sorted(HERE.glob("gpu-check-*")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted(FILES.glob("gpu-check-*")), ids=lambda path: path.name)
 def test_a_released_gpu_check_result_is_still_what_its_findings_write(path):
     result = json.loads(path.read_text())
     written = ("format", "version", "complete", "passed", "checks")

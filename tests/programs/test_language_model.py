@@ -14,7 +14,7 @@ pytestmark = needs_override
 
 
 def example(name):
-    return runpy.run_path(str(Path(__file__).parents[1] / f"examples/{name}.py"))
+    return runpy.run_path(str(Path(__file__).parents[2] / f"examples/{name}.py"))
 
 
 def test_a_llama_keeps_its_log_probs_and_trains_under_a_strict_override(capsys):

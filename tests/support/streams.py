@@ -63,3 +63,13 @@ def one_shot(reduction, whole, dims, **arguments):
     if isinstance(reduction, str):
         return getattr(rr, reduction)(whole, dims=dims, **arguments)
     return rr.reduce(reduction, whole, dims, **arguments)
+
+
+def resumed(case, whole, checkpoint):
+    """The result for `whole`, given a checkpoint of its rows 3 to 14."""
+    reduction, _, arguments = case
+    middle = rr.Accumulator(reduction, **arguments)
+    middle.load_state_dict(checkpoint)
+    assert (middle.start, middle.stop) == (3, 14)
+    first = rr.Accumulator(reduction, **arguments).update(whole[:3])
+    return first.merge(middle.update(whole[14:])).result()
