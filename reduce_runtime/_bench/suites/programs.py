@@ -56,14 +56,14 @@ def _fine_tune(model: Any, tokens: Tensor, optimizer: torch.optim.Optimizer) -> 
     return _step(model, optimizer, loss)
 
 
-def _perceptron(width: int, images: Tensor) -> tuple[Any, ...]:
+def perceptron(width: int, images: Tensor) -> tuple[Any, ...]:
     layers = [nn.Linear(784, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()]
     model = nn.Sequential(*layers, nn.Linear(width, 10)).to(images.device)
     labels = torch.arange(len(images), device=images.device) % 10
     return model, torch.optim.AdamW(model.parameters(), lr=1e-6), images, labels
 
 
-def _classify(
+def classify(
     model: nn.Module, optimizer: torch.optim.Optimizer, images: Tensor, labels: Tensor
 ) -> Tensor:
     return _step(model, optimizer, F.cross_entropy(model(images), labels))
@@ -88,8 +88,8 @@ _WORKLOADS: dict[str, tuple[Callable[..., Tensor], Callable[..., Any], float]] =
 def _cases(bench: Bench) -> Iterator[Case]:
     for ops in ("reductions", "all"):
         for width, batch in [(512, 256), (64, 32)]:
-            layout, arrange = f"perceptron of width {width}", partial(_perceptron, width)
-            yield _case("train", layout, ops, _classify, shapes=[(batch, 784)], arrange=arrange)
+            layout, arrange = f"perceptron of width {width}", partial(perceptron, width)
+            yield _case("train", layout, ops, classify, shapes=[(batch, 784)], arrange=arrange)
         for name, (program, load, _) in _WORKLOADS.items():
             yield _case(name, "SmolLM2-135M", ops, program, arrange=partial(load, bench.device))
 
