@@ -22,6 +22,7 @@ from reduce_runtime._ops import (
     nanmean,
     nansum,
     prod,
+    reduce,
     std,
     std_mean,
     sum,
@@ -30,7 +31,6 @@ from reduce_runtime._ops import (
     vecdot,
     vector_norm,
 )
-from reduce_runtime._ops.core import reduce
 from reduce_runtime._ops.explain import plan
 from reduce_runtime._ops.nn.matmul import matmul
 from reduce_runtime._ops.nn.softmax import log_softmax, softmax
