@@ -68,7 +68,9 @@ def parse(reduction: Any, dims: Any, keepdim: Any, dtype: Any, options: dict[str
         raise TypeError(f"{name}() takes no dtype; only {', '.join(takers)} do")
     if "correction" in record.defaults and "unbiased" in options and "correction" not in options:
         options["correction"] = bool(options.pop("unbiased"))
-    values = tuple(zip(record.params, record.take_params(options), strict=True))
+    # Checkpoints hold a parameter as a float, unless that would round it.
+    numbers = [float(x) if float(x) == x else x for x in record.take_params(options)]
+    values = tuple(zip(record.params, numbers, strict=True))
     if dims == 0 and options.keys() & {"dim", "axis"}:
         dims = None
     dims, keepdim = resolve_aliases(name, dims, keepdim, options)

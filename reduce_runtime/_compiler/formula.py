@@ -165,10 +165,10 @@ def count(where: Scalar | None = None) -> Scalar:
     return total(convert(where, Type.I64))
 
 
-def position(type: Type = Type.I64) -> Scalar:
-    """The element's place in its row."""
+def position(type: Type = Type.I64, dims: Dims | None = None) -> Scalar:
+    """The element's place in its row, or along other dims."""
     trace = current.get()
-    return trace.leaf(Position(trace.dims), type)
+    return trace.leaf(Position(trace.dims if dims is None else dims), type)
 
 
 def kept(value: Scalar) -> Scalar:

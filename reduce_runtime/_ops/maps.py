@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from reduce_runtime import _private, _torch
-from reduce_runtime._compiler.formula import float_type
+from reduce_runtime._compiler.formula import current, float_type, position
 from reduce_runtime._compiler.specialize import (
     as_list,
     check_dtypes,
@@ -35,7 +35,7 @@ from reduce_runtime.scalar import Complex, Scalar, TraceError
 from reduce_runtime.scalar._derivative import FUNCTIONS, outlining
 from reduce_runtime.scalar._ir import LOAD_TYPES, Op, Type
 from reduce_runtime.scalar._trace import argument, flatten
-from reduce_runtime.scalar._value import convert, default_float, floating
+from reduce_runtime.scalar._value import constant, convert, default_float, floating
 
 _WORD = "@map"
 
@@ -59,7 +59,8 @@ def map(
     check_tensors("map", inputs, None, masked=False)
     numbers = tuple([check_number("map", name, value) for name, value in params.items()])
     wanted = tuple(result_dtype) if isinstance(result_dtype, (tuple, list)) else result_dtype
-    key = _key(function, tuple(params), wanted, *[x.dtype for x in inputs])
+    rank = max([x.ndim for x in inputs])
+    key = _key(function, tuple(params), wanted, rank, *[x.dtype for x in inputs])
     if is_dynamo_compiling():
         call = Call(_Named(key), (), True, None, numbers, backend)
         results = _torch.run(call, inputs, None if out is None else as_list(out))
@@ -86,7 +87,9 @@ def _values(parts: Sequence[Scalar], complexes: Sequence[bool]) -> list[Any]:
 
 
 @_private.constant_while_compiling
-def _key(function: Callable[..., Any], names: tuple[str, ...], wanted: Any, *dtypes: Any) -> str:
+def _key(
+    function: Callable[..., Any], names: tuple[str, ...], wanted: Any, rank: int, *dtypes: Any
+) -> str:
     """The outline as text."""
     check_dtypes("map", dtypes)
     if not all(dtype is None or isinstance(dtype, torch.dtype) for dtype in as_list(wanted)):
@@ -97,8 +100,12 @@ def _key(function: Callable[..., Any], names: tuple[str, ...], wanted: Any, *dty
     types += [Type.I64 if whole else float_type(dtypes)] * len(names)
     arguments, called = [argument(k, type) for k, type in enumerate(types)], dict[str, int]()
 
-    def stand_in(name: str, first: Scalar, *rest: Any) -> Scalar:
-        """A call is an operation that the algebra lacks: a constant with operands."""
+    def stand_in(name: str, *operands: Any) -> Scalar:
+        """Record `exp` and its like as CONST nodes with arguments, without expanding them."""
+        if name == "index":  # one more argument, after the parameters
+            arguments[len(types) :] = arguments[len(types) :] or [argument(len(types), Type.I64)]
+            return arguments[-1]
+        first, *rest = operands
         type = floating(name, first).type
         others = [x if isinstance(x, Scalar) else convert(x, type) for x in rest]
         if name == "hypot" and any(x.type is Type.F64 for x in others):
@@ -126,6 +133,8 @@ def _key(function: Callable[..., Any], names: tuple[str, ...], wanted: Any, *dty
         "complex": [isinstance(y, Complex) for y in results],
         "dtypes": wanted,
     }
+    if arguments[len(types) :]:  # the index runs over these dims, and not those that vmap adds
+        outline["rank"] = rank
     return f"{_WORD} {json.dumps(outline, separators=(',', ':'), default=str)}"
 
 
@@ -136,6 +145,9 @@ def _formula(key: str) -> Formula:
 
     def function(*inputs: Any, **params: Scalar) -> list[Any]:
         arguments, values = [*parts_of(inputs), *params.values()], list[Scalar]()
+        if "rank" in outline:
+            dims = frozenset(range(-outline["rank"], 0)) - current.get().constant(*inputs)
+            arguments.append(position(dims=dims) if dims else constant(0, Type.I64))
         for name, type, value, *places in outline["nodes"]:
             args = tuple(values[place] for place in places)
             if name == Op.ARG.value:

@@ -1,6 +1,7 @@
 """What a map, lift, combine and finish may compute with, beside Python's operators."""
 
 from reduce_runtime.scalar._complex import Complex, isnan, where
+from reduce_runtime.scalar._derivative import index
 from reduce_runtime.scalar._exponentials import erf, exp2, expm1, sigmoid, tanh
 from reduce_runtime.scalar._math import exp, hypot, log, log1p, log2, pow, rsqrt
 from reduce_runtime.scalar._trig import cos, sin
@@ -16,6 +17,7 @@ __all__ = [
     "exp2",
     "expm1",
     "hypot",
+    "index",
     "isnan",
     "log",
     "log1p",

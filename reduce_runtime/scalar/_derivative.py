@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar, cast
 
 from reduce_runtime.scalar._ir import Op
-from reduce_runtime.scalar._value import Scalar, convert, where
+from reduce_runtime.scalar._value import Scalar, TraceError, convert, where
 
 F = TypeVar("F", bound=Callable[..., Scalar])
 
@@ -63,6 +63,16 @@ def differentiable(*rules: Callable[..., Scalar]) -> Callable[[F], F]:
         return cast(F, traced)
 
     return decorate
+
+
+def index() -> Scalar:
+    """Within `rr.map`: the element's int64 position in the inputs' broadcast shape, row-major."""
+    if stand_in := outlining.get():
+        return stand_in("index")
+    raise TraceError(
+        "index() is known only inside the function of rr.map; a reduction's lift gets its "
+        "element's position by naming a parameter `index`"
+    )
 
 
 def sign(x: Scalar) -> Scalar:

@@ -77,7 +77,10 @@ def check_floating(name: str, dtype: torch.dtype) -> None:
 
 
 def check_number(name: str, argument: str, value: Any) -> float:
-    """A real number in any form that torch takes for one: Python's, NumPy's or a 0-d tensor."""
+    """A real number in any form that torch takes for one: Python's, NumPy's or a 0-d tensor.
+
+    An integer that fits int64 becomes an int, so that none of its digits is lost. All else floats.
+    """
     if isinstance(value, torch.Tensor):
         if value.dim() or value.requires_grad:
             raise TypeError(f"{name}(): {argument} must be a number, or a 0-d tensor without grad")
@@ -86,6 +89,8 @@ def check_number(name: str, argument: str, value: Any) -> float:
         raise RuntimeError(f"{name}(): {argument} must be a real number, got {value!r}")
     if not isinstance(value, (int, float, torch.SymInt, torch.SymFloat, numbers.Real)):
         raise TypeError(f"{name}(): {argument} must be a number, got {value!r}")
+    if isinstance(value, (int, np.integer)) and -(2**63) <= value < 2**63:
+        return int(value)
     return float(value)
 
 

@@ -68,6 +68,7 @@ def reduce_every_way(group):
     for function in [
         lambda x, w: rr.functional.layer_norm(x, (4,), w),
         lambda x, w: rr.cumsum(rr.vecdot(x, w), 0),
+        lambda x, w: rr.map(lambda x, w: x * w * rr.scalar.index(), x, w),
         lambda x, w: torch.autograd.grad(rr.var(rr.matmul(x, w)), x, create_graph=True)[0],
     ]:
         check(function, wholes, [spread(x, mesh, Shard(0)) for x in wholes])

@@ -13,7 +13,7 @@ import reduce_runtime as rr
 from helpers import assert_same_bits, values
 from reduce_runtime import scalar
 from reduce_runtime._runtime import registry
-from reduce_runtime.scalar import TraceError, exp, maximum, sigmoid, sqrt, tanh, where
+from reduce_runtime.scalar import TraceError, exp, index, maximum, sigmoid, sqrt, tanh, where
 
 
 @pytest.fixture(autouse=True)
@@ -225,6 +225,75 @@ def test_vmap_gives_each_sample_its_own_bits_and_gradient():
     assert_close(
         torch.func.hessian(lambda w: rr.sum(gated(x[0], w)))(w), theirs, rtol=1e-4, atol=1e-3
     )
+
+
+def positions(*shape):
+    return torch.arange(math.prod(shape)).view(shape)
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_the_index_is_row_major_in_the_broadcast_shape(backend):
+    def indices(*inputs, out=None):
+        return rr.map(lambda *_: index(), *inputs, out=out, backend=backend)
+
+    x = values((5, 3, 4))
+    for view in (x, x.permute(2, 0, 1), x[::2, :1, 1:], x[0, 0].expand(2, 4), x[0, 0, 0], x[:0]):
+        assert_same_bits(indices(view), positions(*view.shape))
+    assert_same_bits(indices(x[:, :1, :1], x[0, 0]), positions(5, 1, 4))
+    assert_same_bits(indices(x, out=torch.empty(4, 3, 5).long().permute(2, 1, 0)), indices(x))
+    keyed = rr.map(lambda n, key: (n + index()) ^ key ^ index(), x.long(), key=5, backend=backend)
+    assert_same_bits(keyed, (x.long() + positions(5, 3, 4)) ^ 5 ^ positions(5, 3, 4))
+
+
+def ramp(x, w):
+    return sigmoid(x * w * index().to(x.dtype))
+
+
+def ramped(x, w):
+    return rr.map(ramp, x, w)
+
+
+def ramped_by_a_tensor(x, w):
+    return rr.map(lambda x, w, i: sigmoid(x * w * i.to(x.dtype)), x, w, positions(*x.shape))
+
+
+def test_derivatives_read_the_same_index():
+    inputs = normal(3, 4), normal(4, seed=1)
+    assert_same_bits(with_gradients(ramped, *inputs), with_gradients(ramped_by_a_tensor, *inputs))
+    assert gradcheck(ramped, inputs, check_forward_ad=True, check_batched_grad=True, fast_mode=True)
+    assert gradgradcheck(ramped, inputs, fast_mode=True)
+
+
+def test_vmap_counts_the_index_within_each_example():
+    x, w = values((2, 3, 4, 5)), values((5,), seed=1)
+    for function in (ramped, torch.func.grad(lambda x, w: rr.sum(ramped(x, w)), 1)):
+        alone = torch.stack([function(sample, w) for sample in x.flatten(0, 1)])
+        twice = torch.vmap(torch.vmap(function, (0, None)), (1, None), 1)
+        assert_same_bits(twice(x, w).flatten(0, 1), alone)
+    assert not torch.vmap(lambda x: rr.map(lambda x: index(), x))(w).any()
+
+
+@pytest.mark.slow
+def test_graphs_keep_the_index(tmp_path):
+    class Model(torch.nn.Module):
+        def forward(self, x, w):
+            return ramped(x, w)
+
+    w, rows = normal(9), torch.export.Dim("rows")
+    program = torch.export.export(Model(), (normal(4, 9), w), dynamic_shapes=({0: rows}, None))
+    torch.export.save(program, tmp_path / "map.pt2")
+    loaded = torch.export.load(tmp_path / "map.pt2").module()
+    compiled = torch.compile(ramped, backend="aot_eager", fullgraph=True, dynamic=True)
+    for x in (normal(4, 9), normal(7, 9)):
+        for graph in (loaded, compiled):
+            assert_same_bits(with_gradients(graph, x, w), with_gradients(ramped_by_a_tensor, x, w))
+
+
+def test_there_is_no_index_outside_a_map():
+    with pytest.raises(TraceError, match=r"only inside the function of rr\.map"):
+        index()
+    with pytest.raises(TraceError, match="naming a parameter `index`"):
+        rr.reduce(rr.Reduction(identity=0, lift=lambda x: index(), combine=maximum), X)
 
 
 X = torch.ones(2, 3)
