@@ -102,6 +102,14 @@ class Vectors(Lowering):
     def spread(self, value: Number) -> ir.Value:
         return self.splat(self.code.value(value))
 
+    def ramp(self, first: Number, step: int = 1) -> ir.Value:
+        """The I64 vector of `first`, `first + step`, and so on."""
+        steps = self.vector(I64)([step * lane for lane in range(self.lanes)])
+        return self.builder.add(self.spread(first), steps)
+
+    def zero_outside(self, vector: ir.Value, mask: ir.Value | None) -> ir.Value:
+        return vector if mask is None else self.builder.select(mask, vector, vector.type(None))
+
     def first(self, count: Number) -> ir.Value:
         """The mask of the lanes below `count`, which must fit 32 bits."""
         bound = self.splat(self.builder.trunc(self.code.value(count), I32))

@@ -16,7 +16,7 @@ from reduce_runtime._runtime.memory import span
 from reduce_runtime.plugin import Chain, Launch, Link, Reduction, Temporary, program_for, scalar
 
 REFERENCE = ReferenceBackend()
-F32, BF16 = torch.float32, torch.bfloat16
+F32, BF16, I64 = torch.float32, torch.bfloat16, torch.int64
 
 
 def add(a, b):
@@ -197,3 +197,29 @@ def test_chains(cpu):
         chain = chain_of(shape, dims, inputs + outputs + temporaries, 2, 2, links)
         context = (shape, dims, order)
         check(cpu, rng, lambda b, chain=chain: b.prepare_chain(chain), inputs, outputs, context)
+
+
+def with_offsets(program, *inputs):
+    return dataclasses.replace(program, offset_inputs=inputs)
+
+
+def positions(rng, shape):
+    """A stored arange, in any order, with gaps, and broadcast along some dims."""
+    sizes = [size if rng.random() < 0.8 else 1 for size in shape]
+    view = laid_out(torch.zeros(sizes), random_order(rng, len(shape)), rng.choice([0, 3]))
+    strides = [stride * rng.choice([1, 1, 1, 2]) for stride in view.stride()]
+    return torch.arange(span(sizes, strides)).as_strided(sizes, strides).expand(shape)
+
+
+def test_a_map_computes_offsets_without_reading_them(cpu):
+    stored = elementwise(lambda x, at: (x + at.to(F32), at), F32, I64, results=(F32, I64))
+    rng, unread = random.Random(0), guarded(torch.full((1,), -1))
+    for _ in range(60):
+        shape = random_shape(rng, 100_000 if rng.random() < 0.2 else 10_000)
+        order = random_order(rng, len(shape))
+        x, at = laid_out(values(shape), order), positions(rng, shape)
+        outputs = [laid_out(torch.zeros(shape, dtype=dtype), order) for dtype in stored.outputs]
+        launch = Launch.over(with_offsets(stored, 1), [x, at], outputs, [])
+        torch.set_num_threads(rng.choice([1, 2, 3]))
+        cpu.prepare(launch)([x, unread], outputs)
+        assert_same_bits(outputs, [x + at.float(), at], launch)

@@ -15,10 +15,6 @@ from reduce_runtime.plugin import Op, unselected
 class Algebra(Vectors):
     """A program on vectors whose lanes may differ in their counts."""
 
-    def ramp(self, first: Number, step: int = 1) -> ir.Value:
-        steps = self.vector(I64)([step * lane for lane in range(self.lanes)])
-        return self.builder.add(self.spread(first), steps)
-
     def below(self, count: Number) -> ir.Value:
         """The mask of the lanes below `count`, which is at least -2^31."""
         if isinstance(count, int):

@@ -32,13 +32,18 @@ class Window(NamedTuple):
 
 
 class Operands(Vectors):
-    """The inputs and then the outputs of a step. Here, strides are in bytes."""
+    """The inputs and then the outputs of a step. Here, strides are in bytes.
+
+    One of `Program.offset_inputs` is walked as bytes from address 0, so its address is its value.
+    """
 
     def __init__(self, code: Code, step: Int, tile: Int) -> None:
         super().__init__(code, step + size_of(Step))
         self.step, self.tile = Record(Step, step), Record(Tile, tile)
         self.across, self.kinds, self.items = code.module.options
         self.dtypes = self.program.inputs + self.program.outputs
+        self.offsets = self.program.offset_inputs
+        self.widths = [1 if k in self.offsets else d.itemsize for k, d in enumerate(self.dtypes)]
         self.rows, self.start = self.tile.rows, self.tile.start
         self.stop = code.min(self.tile.stop, self.step.length)
 
@@ -50,7 +55,7 @@ class Operands(Vectors):
         run, rows = self._strides(places + 2 * size), self._strides(axes)
         #: From one lane to the next, from one element of a run to the next, and between rows.
         self.lane_strides: list[Number] = [
-            {SPLAT: 0, DENSE: self.dtypes[k].itemsize}.get(self.kinds[k], stride)
+            {SPLAT: 0, DENSE: self.widths[k]}.get(self.kinds[k], stride)
             for k, stride in enumerate(rows if self.across else run)
         ]
         self.run_strides = run if self.across else self.lane_strides
@@ -62,11 +67,12 @@ class Operands(Vectors):
 
         offsets = code.carry(0, self.tile.rank, [code.constant(0)] * len(self.dtypes), advance)
         self.origins = [
-            self._locate(code.load(places + WORD * k), offset) for k, offset in enumerate(offsets)
+            offset if k in self.offsets else self._locate(code.load(places + WORD * k), offset)
+            for k, offset in enumerate(offsets)
         ]
 
     def _strides(self, at: Int) -> list[Int]:
-        return [self.code.load(at + WORD * k) * d.itemsize for k, d in enumerate(self.dtypes)]
+        return [self.code.load(at + WORD * k) * width for k, width in enumerate(self.widths)]
 
     def _locate(self, place: Int, offset: Int) -> Int:
         code, tile = self.code, self.tile
@@ -117,13 +123,17 @@ class Operands(Vectors):
         return self.builder.and_(below, self.builder.not_(self.first(window.start)))
 
     def prefetch(self, k: int, address: Int, vectors: int = 1) -> None:
-        if self.kinds[k] == DENSE:
+        if self.kinds[k] == DENSE and k not in self.offsets:
             for line in range(0, vectors * self.lanes * self.dtypes[k].itemsize, CACHE_LINE):
                 self.code.prefetch(address + self.ahead[k] + line)
 
     def fetch(self, k: int, address: Int, window: Window | None = None) -> ir.Value:
         """A vector of input `k`. Lanes outside the window are 0, and so cannot overflow."""
         code, dtype, kind = self.code, self.dtypes[k], self.kinds[k]
+        if k in self.offsets:
+            lanes = self.builder.mul(self.ramp(0), self.spread(self.lane_strides[k]))
+            offsets = self.builder.add(self.spread(address), lanes)
+            return self.zero_outside(offsets, self.mask(window))
         if kind == SPLAT:
             return self.element(address, dtype)
         if kind == DENSE and (window is None or self.target.has_masks):
@@ -138,9 +148,7 @@ class Operands(Vectors):
             source.set(code.allocate(size))
             self._copy(k, window, source.now(), dtype.itemsize, address, self.lane_strides[k])
         bits = self.read_bits(source, self.bits(dtype.itemsize))
-        if window:
-            bits = self.builder.select(self.mask(window), bits, bits.type(None))
-        return self.widen(bits, dtype)
+        return self.widen(self.zero_outside(bits, self.mask(window)), dtype)
 
     def put(self, k: int, address: Int, result: ir.Value, window: Window | None = None) -> None:
         dtype = self.dtypes[k]
