@@ -8,9 +8,9 @@ import torch
 import definitions as defs
 from reduce_backends.cpu import jit
 from reduce_kernels.llvm.entry import entry
+from reduce_kernels.llvm.fused import folds, maps, transposes, walk
+from reduce_kernels.llvm.fused.table import DENSE, SPLAT, STRIDED, Options
 from reduce_kernels.llvm.general import driver, passes
-from reduce_kernels.llvm.steps import folds, maps, transposes, walk
-from reduce_kernels.llvm.steps.table import DENSE, SPLAT, STRIDED, Options
 from reduce_kernels.llvm.target import Target
 from reduce_runtime.plugin import program_for
 

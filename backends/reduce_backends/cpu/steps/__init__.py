@@ -1,4 +1,4 @@
-"""Launching the walk of `reduce_kernels.llvm.steps`, and telling when it is the best one."""
+"""Launching the walk of `reduce_kernels.llvm.fused`, and telling when it is the best one."""
 
 from __future__ import annotations
 

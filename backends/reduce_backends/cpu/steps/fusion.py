@@ -11,8 +11,8 @@ import torch
 from reduce_backends.cpu.steps import tiling
 from reduce_backends.cpu.steps.schedule import Schedule, copying, dense
 from reduce_backends.cpu.steps.tiling import SINGLE, Tiles, Work, size_of
-from reduce_kernels.llvm.steps.maps import map_tile
-from reduce_kernels.llvm.steps.transposes import transpose_tile
+from reduce_kernels.llvm.fused.maps import map_tile
+from reduce_kernels.llvm.fused.transposes import transpose_tile
 from reduce_runtime.plugin import Chain, Launch, Link
 
 #: Strides and a place.

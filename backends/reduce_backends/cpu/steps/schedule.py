@@ -1,4 +1,4 @@
-"""Writing the table of `reduce_kernels.llvm.steps`, and laying out its workspace."""
+"""Writing the table of `reduce_kernels.llvm.fused`, and laying out its workspace."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from reduce_backends.cpu import jit, native
 from reduce_backends.cpu.steps import tiling
 from reduce_backends.cpu.steps.tiling import SINGLE, Axis, Tiles, Work, size_of
 from reduce_kernels.llvm.builder import CACHE_LINE
+from reduce_kernels.llvm.fused.folds import fold_tile
+from reduce_kernels.llvm.fused.maps import map_tile
+from reduce_kernels.llvm.fused.table import DENSE, PRIVATE, STRIDED, Options, Pass, Phase
+from reduce_kernels.llvm.fused.walk import run_phases
 from reduce_kernels.llvm.lowering import MOST_INLINE
-from reduce_kernels.llvm.steps.folds import fold_tile
-from reduce_kernels.llvm.steps.maps import map_tile
-from reduce_kernels.llvm.steps.table import DENSE, PRIVATE, STRIDED, Options, Phase, Step
-from reduce_kernels.llvm.steps.walk import run_phases
 from reduce_kernels.llvm.target import Target
 from reduce_runtime.plugin import (
     BITS_DTYPES,
@@ -193,8 +193,8 @@ class Schedule:
         for size, dim in row[1:]:
             lists += (size, *by_dim[dim])
             length *= size
-        words = len(Step._fields) + len(lists)
-        step = Step(
+        words = len(Pass._fields) + len(lists)
+        step = Pass(
             words, function, length, run, len(row) - 1, ahead, launch.count, launch.index_base
         )
         return [*step, *lists]

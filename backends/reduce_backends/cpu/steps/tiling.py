@@ -44,7 +44,7 @@ class Work(NamedTuple):
     launch: Launch
     program: Program
     strides: Strides
-    #: See `reduce_kernels.llvm.steps.table.PRIVATE`.
+    #: See `reduce_kernels.llvm.fused.table.PRIVATE`.
     places: Sequence[int]
     folds: bool
 

@@ -1,9 +1,9 @@
-"""Running phases of steps. It is the same for every program."""
+"""Running phases of passes. It is the same for every program."""
 
 from __future__ import annotations
 
 from reduce_kernels.llvm.builder import WORD, Code, Int, Record, size_of
-from reduce_kernels.llvm.steps.table import Phase, Step, Tile
+from reduce_kernels.llvm.fused.table import Pass, Phase, Tile
 from reduce_kernels.llvm.threads import deal
 
 
@@ -39,7 +39,7 @@ def run_tile(code: Code, call: Int, worker: Int, task: Int) -> None:
     tile.start = last * phase.block
     tile.stop = code.select(phase.block == 0, (1 << 63) - 1, tile.start + phase.block)
 
-    step = code.var(sizes + WORD * rank)
-    with code.while_(lambda: step < at + WORD * phase.words):
-        code.call(Record(Step, step).function, step, tile.at)
-        step.set(step + WORD * Record(Step, step).words)
+    header = code.var(sizes + WORD * rank)
+    with code.while_(lambda: header < at + WORD * phase.words):
+        code.call(Record(Pass, header).function, header, tile.at)
+        header.set(header + WORD * Record(Pass, header).words)

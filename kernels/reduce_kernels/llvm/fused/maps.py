@@ -1,4 +1,4 @@
-"""The step that writes `finish(lift(x))` of each element."""
+"""The pass that writes `finish(lift(x))` of each element."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from reduce_kernels.llvm.builder import Code, Int, moved
-from reduce_kernels.llvm.steps.operands import Operands, Window
-from reduce_kernels.llvm.steps.table import SPLAT
+from reduce_kernels.llvm.fused.operands import Operands, Window
+from reduce_kernels.llvm.fused.table import SPLAT
 
 
-def map_tile(code: Code, step: Int, tile: Int) -> None:
-    narrow = Operands(code, step, tile)
+def map_tile(code: Code, header: Int, tile: Int) -> None:
+    narrow = Operands(code, header, tile)
     # One vector's operations wait for each other, so the main loop interleaves several vectors.
     wide = narrow.widened(narrow.items)
     with narrow.runs() as (first, end, starts):
@@ -35,7 +35,7 @@ def map_tile(code: Code, step: Int, tile: Int) -> None:
 def _body(v: Operands, starts: list[Int]) -> Callable[[Int, Window | None], None]:
     """Compute here all that is the same along the line, and return the code for the rest."""
     program, inputs = v.program, len(v.program.inputs)
-    index, count = v.spread(v.step.index_base), v.spread(v.step.elements)
+    index, count = v.spread(v.header.index_base), v.spread(v.header.elements)
 
     def evaluate(elements: list[Any], known: Any = (None, None)) -> tuple[list[Any], list[Any]]:
         lifted = v.evaluate(program.lift, [*elements, index, *v.params], known[0])

@@ -1,6 +1,6 @@
-"""The step that copies a tile of a tensor whose runs are strided into a dense temporary.
+"""The pass that copies a tile of a tensor whose runs are strided into a dense temporary.
 
-A *line* is one run. Each row has `Step.elements` lines here, and the tensor holds the same
+A *line* is one run. Each row has `Pass.elements` lines here, and the tensor holds the same
 element of neighbouring lines side by side.
 """
 
@@ -9,17 +9,17 @@ from __future__ import annotations
 from llvmlite import ir
 
 from reduce_kernels.llvm.builder import Code, Int
-from reduce_kernels.llvm.steps.operands import Operands
+from reduce_kernels.llvm.fused.operands import Operands
 
 #: How many elements of a run lie between those that are copied and those that are prefetched.
 _AHEAD = 32
 
 
-def transpose_tile(code: Code, step: Int, tile: Int) -> None:
-    v = Operands(code, step, tile)
+def transpose_tile(code: Code, header: Int, tile: Int) -> None:
+    v = Operands(code, header, tile)
     side, width, stride = v.lanes, v.dtypes[0].itemsize, v.run_strides[0]
-    lines = v.rows * v.step.elements
-    pitch = code.select(v.step.elements > 1, v.step.run * width, v.row_strides[1])
+    lines = v.rows * v.header.elements
+    pitch = code.select(v.header.elements > 1, v.header.run * width, v.row_strides[1])
     with v.runs() as (first, end, (source, target)):
         size = end - first
         with code.either((lines >= side) & (size >= side)) as (squares, elements):

@@ -1,4 +1,4 @@
-"""The step that leaves each row's state, for a combine that may be padded.
+"""The pass that leaves each row's state, for a combine that may be padded.
 
 An *item* is one vector of elements: neighbours in a row, or the same element of neighbouring rows.
 A *group* of a few items is folded in registers, and pushed onto a binary counter, the *stack*. Its
@@ -14,29 +14,29 @@ import torch
 from llvmlite import ir
 
 from reduce_kernels.llvm.builder import I64, Code, Int, Number, moved
-from reduce_kernels.llvm.steps.operands import Operands, Window
-from reduce_kernels.llvm.steps.table import DENSE, SPLAT
+from reduce_kernels.llvm.fused.operands import Operands, Window
+from reduce_kernels.llvm.fused.table import DENSE, SPLAT
 from reduce_kernels.llvm.vectors import State, depth_first
 from reduce_runtime.plugin import Type
 
 
-def fold_tile(code: Code, step: Int, tile: Int) -> None:
+def fold_tile(code: Code, header: Int, tile: Int) -> None:
     kind = _Across if code.module.options.across else _Along
     if kind is _Along and code.module.program.order_free:  # type: ignore[union-attr]
         kind = _AnyOrder
-    kind(code, step, tile).fold()
+    kind(code, header, tile).fold()
 
 
 class _Fold(Operands):
     #: Elements of a row in an item.
     item: int
 
-    def __init__(self, code: Code, step: Int, tile: Int) -> None:
-        super().__init__(code, step, tile)
+    def __init__(self, code: Code, header: Int, tile: Int) -> None:
+        super().__init__(code, header, tile)
         assert self.program.padding is not None
         self.padding = list(map(self.constant, self.program.padding, self.program.state))
         self.inputs = range(len(self.program.inputs))
-        self.stack, self.index_base = self.tile.private, self.step.index_base
+        self.stack, self.index_base = self.tile.private, self.header.index_base
         self.width = self.rows.round_up(self.lanes) if self.across else self.rows * self.lanes
 
     def fold(self) -> None:
@@ -137,8 +137,8 @@ class _Across(_Fold):
 
 
 class _Along(_Fold):
-    def __init__(self, code: Code, step: Int, tile: Int) -> None:
-        super().__init__(code, step, tile)
+    def __init__(self, code: Code, header: Int, tile: Int) -> None:
+        super().__init__(code, header, tile)
         self.item = self.lanes
         # Then a 32-bit word holds two neighbours, of which a shift or a mask widens either.
         self.packed = all(

@@ -13,7 +13,7 @@ PRIVATE = 1
 
 
 class Options(NamedTuple):
-    """What a step is compiled for, beside its program."""
+    """What a pass is compiled for, beside its program."""
 
     #: Vectors run across the rows of a tile; otherwise along each row.
     across: bool
@@ -26,7 +26,7 @@ class Options(NamedTuple):
 class Phase(NamedTuple):
     """The table is a phase after another, and then 0.
 
-    A phase is followed by the number of tasks along each of its axes, and then by its steps. A
+    A phase is followed by the number of tasks along each of its axes, and then by its passes. A
     tile's rows lie along the first axis. If rows are cut into blocks, the last axis counts those.
     """
 
@@ -41,7 +41,7 @@ class Phase(NamedTuple):
     private_bytes: int
 
 
-class Step(NamedTuple):
+class Pass(NamedTuple):
     """It is followed by the program's parameters, and then by lists with a word per operand.
 
     Those are the places, the strides that prefetching follows, the strides along a *run* (the
@@ -49,7 +49,7 @@ class Step(NamedTuple):
     other axes, innermost first, as a size and a list. Strides are in elements.
     """
 
-    words: int  # up to the next step
+    words: int  # up to the next pass
     function: int
     length: int  # elements in a row
     run: int

@@ -19,7 +19,7 @@ from reduce_kernels.llvm.builder import (
     moved,
     size_of,
 )
-from reduce_kernels.llvm.steps.table import DENSE, PRIVATE, SPLAT, Step, Tile
+from reduce_kernels.llvm.fused.table import DENSE, PRIVATE, SPLAT, Pass, Tile
 from reduce_kernels.llvm.vectors import Vectors
 
 
@@ -32,26 +32,26 @@ class Window(NamedTuple):
 
 
 class Operands(Vectors):
-    """The inputs and then the outputs of a step. Here, strides are in bytes.
+    """The inputs and then the outputs of a pass. Here, strides are in bytes.
 
     One of `Program.offset_inputs` is walked as bytes from address 0, so its address is its value.
     """
 
-    def __init__(self, code: Code, step: Int, tile: Int) -> None:
-        super().__init__(code, step + size_of(Step))
-        self.step, self.tile = Record(Step, step), Record(Tile, tile)
+    def __init__(self, code: Code, header: Int, tile: Int) -> None:
+        super().__init__(code, header + size_of(Pass))
+        self.header, self.tile = Record(Pass, header), Record(Tile, tile)
         self.across, self.kinds, self.items = code.module.options
         self.dtypes = self.program.inputs + self.program.outputs
         self.offsets = self.program.offset_inputs
         self.widths = [1 if k in self.offsets else d.itemsize for k, d in enumerate(self.dtypes)]
         self.rows, self.start = self.tile.rows, self.tile.start
-        self.stop = code.min(self.tile.stop, self.step.length)
+        self.stop = code.min(self.tile.stop, self.header.length)
 
         self._list_bytes = size = WORD * len(self.dtypes)
-        places = step + (size_of(Step) + WORD * len(self.params))
+        places = header + (size_of(Pass) + WORD * len(self.params))
         axes = places + 3 * size
         self._outer_axes = axes + size * self.tile.rank
-        self.ahead = [stride * self.step.ahead for stride in self._strides(places + size)]
+        self.ahead = [stride * self.header.ahead for stride in self._strides(places + size)]
         run, rows = self._strides(places + 2 * size), self._strides(axes)
         #: From one lane to the next, from one element of a run to the next, and between rows.
         self.lane_strides: list[Number] = [
@@ -84,7 +84,7 @@ class Operands(Vectors):
     @contextlib.contextmanager
     def runs(self) -> Iterator[tuple[Int, Int, list[Int]]]:
         """Where each run starts and stops within the row, and its addresses in the first row."""
-        code, run, rank = self.code, self.step.run, self.step.outer_rank
+        code, run, rank = self.code, self.header.run, self.header.outer_rank
 
         def advance(depth: Int, rest: Int, *addresses: Int) -> list[Int]:
             axis = self._outer_axes + depth * (self._list_bytes + WORD)
@@ -99,7 +99,7 @@ class Operands(Vectors):
             _, *addresses = code.carry(0, rank, [first // run, *within], advance)
             end = code.min(first - skipped + run, self.stop)
             # Prefetching that follows runs goes on from a tile's last to the next tile's first.
-            wraps = (self.step.ahead == 1) & (end == self.step.length)
+            wraps = (self.header.ahead == 1) & (end == self.header.length)
             for k, next_tile in enumerate(moved(self.origins, self.row_strides, self.rows)):
                 wrapped = code.select(ahead[k] == 0, 0, next_tile - addresses[k])
                 self.ahead[k] = code.select(wraps, wrapped, ahead[k])
