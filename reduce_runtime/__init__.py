@@ -1,10 +1,11 @@
 """Tensor reductions, and the layers built on them, with the same bits everywhere."""
 
 import importlib
+import inspect
 import sys
 from typing import TYPE_CHECKING
 
-from reduce_runtime import functional, scalar
+from reduce_runtime import _stored, functional, scalar
 from reduce_runtime._ops import (
     all,
     amax,
@@ -90,9 +91,13 @@ __all__ = [
     "vector_norm",
 ]
 
-# A pickle from version 0.1, of a model that holds `rr.sum` say, names these modules.
-for _module in ("", ".custom", ".extremes", ".linalg", ".moments", ".totals", ".truth"):
-    sys.modules[f"{__name__}._functions{_module}"] = sys.modules[__name__]
+# A pickle names a function by its `__module__`. With the public one there, private ones can move.
+for _package in (sys.modules[__name__], functional):
+    for _name in _package.__all__:
+        if inspect.isfunction(_function := vars(_package).get(_name)):
+            _function.__module__ = _package.__name__
+
+_stored.register()
 
 if TYPE_CHECKING:
     from reduce_runtime import distributed as distributed

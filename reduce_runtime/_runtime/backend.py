@@ -18,20 +18,9 @@ from reduce_runtime._runtime.defaults.scans import Scan, level_by_level
 from reduce_runtime._runtime.launch import Kernel, Launch, Tensors
 from reduce_runtime._runtime.planner import Limits, Split, aligned_blocks, ceil_pow2
 from reduce_runtime._signals import signals_deferred
-from reduce_runtime.scalar._ir import Op, Type
+from reduce_runtime.scalar._ir import LOAD_TYPES, Op, Type
 
 API_VERSION = 1
-
-# What version 1 of the interface is taken to serve unless it says otherwise. They are spelled out
-# so that a released plugin is never handed a dtype, type or operation that was added after it.
-_V1_DTYPES = (
-    "bool uint8 int8 uint16 int16 int32 uint32 int64 uint64 float16 bfloat16 float32 float64"
-)
-_V1_TYPES = "bool i32 i64 f32 f64 index"
-_V1_OPS = (
-    "arg const add sub mul div sqrt neg abs min max eq lt le and or xor not shl shr select convert "
-    "bitcast"
-)
 
 #: `push(inputs, stack, origin, position, length)`; see `Backend.prepare_push`.
 Push: TypeAlias = Callable[[Tensors, Tensors, int, int, int], None]
@@ -50,9 +39,9 @@ class Backend(abc.ABC):
     #: Where two serve a device, the higher wins.
     priority: int = 0
     #: The dtypes, scalar types and scalar operations that it serves.
-    dtypes: Collection[torch.dtype] = frozenset(getattr(torch, n) for n in _V1_DTYPES.split())
-    types: Collection[Type] = frozenset(map(Type, _V1_TYPES.split()))
-    ops: Collection[Op] = frozenset(map(Op, _V1_OPS.split()))
+    dtypes: Collection[torch.dtype] = frozenset(LOAD_TYPES)
+    types: Collection[Type] = frozenset(Type)
+    ops: Collection[Op] = frozenset(Op)
     #: Whether a launch that reduces nothing may be given an output that is exactly an input.
     maps_in_place: bool = False
     #: Whether its kernels and scans may be given further arguments: values for all of the launch's

@@ -17,7 +17,7 @@ from reduce_runtime._runtime.call import Call, Outline, Saved
 from reduce_runtime._runtime.launch import Tensors
 from reduce_runtime._runtime.prepared import Prepared
 from reduce_runtime._torch.frames import untraced
-from reduce_runtime._torch.operators import LIBRARY, OPTIONS, REDUCE, parse
+from reduce_runtime._torch.operators import LIBRARY, REDUCE, parse
 
 
 class _Recording(NamedTuple):
@@ -127,34 +127,5 @@ def _record(inputs: list[Tensor], mask: Tensor | None, *options: Any) -> list[Te
         return list(record(_Dispatched(call, options, forward), *tensors))
 
 
-@untraced
-def _stored_backward(
-    grads: list[Tensor | None],
-    number: int,
-    inputs: list[Tensor],
-    mask: Tensor | None,
-    results: list[Tensor],
-    *options: Any,
-) -> Tensor:
-    call, operands = parse(inputs, mask, *options)
-    tensors = [*operands, *results]
-    outlines = [Outline(x.shape, x.dtype, x.device) for x in tensors]
-    saved = Saved(call, len(operands), outlines, dict(enumerate(tensors)))
-    with torch.no_grad():
-        needed = [k == number for k in range(len(operands))]
-        return call.operation.gradients(saved, grads, needed)[number].contiguous()
-
-
-def _fake_backward(grads: Any, number: int, inputs: list[Tensor], *rest: Any) -> Tensor:
-    return inputs[number].new_empty(inputs[number].shape)
-
-
 def register() -> None:
     LIBRARY.impl("reduce", _record, "Autograd")
-    # Backward graphs that version 0.1 stored call this. New ones call `reduce`.
-    LIBRARY.define(
-        "reduce_backward(Tensor?[] grads, int number, Tensor[] inputs, Tensor? mask, "
-        f"Tensor[] results, {OPTIONS}) -> Tensor"
-    )
-    LIBRARY.impl("reduce_backward", _stored_backward, "CompositeExplicitAutograd")
-    torch.library.register_fake("reduce_runtime::reduce_backward", _fake_backward, lib=LIBRARY)

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from reduce_runtime.scalar._derivative import differentiable
@@ -25,8 +23,6 @@ from reduce_runtime.scalar._value import (
 
 # Written out, since the last bit of a C library's logarithm is its own choice.
 LN_2, LOG2_E = 0.6931471805599453, 1.4426950408889634
-
-_as_released = ContextVar("reduce_runtime.as_released", default=False)
 
 
 @dataclass(frozen=True)
@@ -122,14 +118,14 @@ def _exp_near_zero(r: Scalar) -> Scalar:
     return 1 + (r + (r * r) * horner(FORMATS[r.type].exp_terms, r))
 
 
-def _exp_parts(x: Scalar, offset: int = 0) -> tuple[Scalar, Scalar]:
+def exp_parts(x: Scalar, offset: int = 0) -> tuple[Scalar, Scalar]:
     """e^x as m * 2^k, for a finite x: m, and an integer whose low bits are k + offset."""
     high, low = FORMATS[x.type].ln2
     k, bits = nearest(x * LOG2_E, offset)
     return _exp_near_zero((x - k * high) - k * low), bits
 
 
-def _scaled(m: Scalar, bits: Scalar) -> Scalar:
+def times_power_of_two(m: Scalar, bits: Scalar) -> Scalar:
     """m * 2^k, for the k in the low 16 bits."""
     form = FORMATS[m.type]
     spare = 8 * m.dtype.itemsize - 16
@@ -143,7 +139,7 @@ def _scaled(m: Scalar, bits: Scalar) -> Scalar:
 def exponential(
     x: Scalar, low: float, high: float, parts: Callable[[Scalar, int], tuple[Scalar, Scalar]]
 ) -> Scalar:
-    """m * 2^k from `parts`, as in `_exp_parts`. It is 0 below `low` and inf from `high` on."""
+    """m * 2^k from `parts`, as in `exp_parts`. It is 0 below `low` and inf from `high` on."""
     form = FORMATS[x.type]
     # Reaching 0 by underflow would be slow on many processors, and masked rows are full of -inf.
     vanishes = x < low
@@ -153,33 +149,17 @@ def exponential(
     return where(vanishes, 0, m * raw_bitcast(half) * raw_bitcast(other_half))
 
 
-@contextmanager
-def as_released() -> Iterator[None]:
-    """Trace `exp` to the slower code of the first release, which gives the same bits.
-
-    Checkpoints and exported programs name a custom reduction by a digest of that code.
-    """
-    token = _as_released.set(True)
-    try:
-        yield
-    finally:
-        _as_released.reset(token)
-
-
 @differentiable(lambda g, y, x: g * y)
 def exp(x: Scalar) -> Scalar:
     """e^x, within 2 ulp."""
     low, high = FORMATS[floating("exp", x).type].exp_range
-    if _as_released.get():
-        clamped = where(x > low, where(x < high, x, high), low)
-        return where(x == x, _scaled(*_exp_parts(clamped)), x)
-    return exponential(x, low, high, _exp_parts)
+    return exponential(x, low, high, exp_parts)
 
 
 def exp_of_gap(x: Scalar) -> Scalar:
     """e^x for x <= 0, to be added to 1 or more: what would vanish there, and NaN, is just tiny."""
     form = FORMATS[x.type]
-    m, bits = _exp_parts(where(x > form.exp_normal, x, form.exp_normal))
+    m, bits = exp_parts(where(x > form.exp_normal, x, form.exp_normal))
     return raw_bitcast(raw_bitcast(m) + (bits << form.fraction_bits))
 
 
@@ -272,7 +252,8 @@ def _pow(x: Scalar, y: Scalar) -> Scalar:
     r = ((short * k - n) + (y - short) * k) * LN_2 + y * (f - tail)
     in_range = abs(power_of_two) < 1.5 * FORMATS[x.type].bias
     beyond = where(power_of_two < 0, 0, power_of_two * math.inf)
-    return where((x == 1) | (y == 0), 1, where(in_range, _scaled(_exp_near_zero(r), bits), beyond))
+    power = where(in_range, times_power_of_two(_exp_near_zero(r), bits), beyond)
+    return where((x == 1) | (y == 0), 1, power)
 
 
 def _hypot_rule(g: Scalar, length: Scalar, side: Scalar) -> Scalar:

@@ -1,4 +1,4 @@
-"""sin and cos, and the trigonometry of complex logsumexp, whose error is only absolute."""
+"""Trigonometry: `sin` and `cos`, and `cos_sin` and `angle`, which define complex logsumexp."""
 
 from __future__ import annotations
 
@@ -87,8 +87,7 @@ def _turns(size: Scalar) -> Scalar:
     bits = convert(raw_bitcast(size), Type.I64)
     # size = digits * 2^(shift - point - 1), and whole turns wrap out of the integer product.
     digits, shift = (bits & (2**point - 1)) | 2**point, (bits >> point) - (form.bias - 1)
-    # Stored digests of complex logsumexp name this code, which has no use for the last word.
-    table = _TURNS_PER_RADIAN >> (point + 1) & -(2**64)
+    table = _TURNS_PER_RADIAN >> (point + 1) & -(2**64)  # no shift reaches the last word
     high, low = _window(table, shift, range(form.bias.bit_length() + 1), 2)
     if size.type is Type.F32:
         return digits * high
@@ -97,7 +96,10 @@ def _turns(size: Scalar) -> Scalar:
 
 
 def cos_sin(x: Scalar) -> tuple[Scalar, Scalar]:
-    """The cosine and sine of any x; NaN unless it is finite."""
+    """The cosine and sine of any x, to an absolute error of a few u; NaN unless it is finite.
+
+    `cos` and `sin` round otherwise, so using them here would change the bits of complex logsumexp.
+    """
     size = abs(x)
     turns = where(size < math.pi / 4, 0, _turns(size))
     quadrant = (turns + 2**61) >> 62

@@ -6,12 +6,14 @@ import runpy
 from pathlib import Path
 
 import pytest
+import torch
 
 from reduce_conformance import checks, corpus, digests
 from reduce_conformance.gpu.findings import Finding, to_json
 from reduce_conformance.trial import Target
 from reduce_runtime._runtime import registry
 from reduce_runtime.cli import main
+from reduce_runtime.plugin import Backend
 
 FILES = Path(__file__).with_name("files")
 
@@ -53,3 +55,17 @@ def test_a_released_gpu_check_result_is_still_what_its_findings_write(path):
     header = {key: value for key, value in result.items() if key not in written}
     findings = [Finding(**check) for check in result["checks"]]
     assert json.loads(to_json(header, findings, result["complete"])) == result
+
+
+def test_a_plugin_of_version_1_is_handed_nothing_that_version_1_lacked():
+    """A backend serves the whole algebra by default, so adding to it needs a new API_VERSION."""
+    dtypes = (
+        "bool uint8 int8 uint16 int16 int32 uint32 int64 uint64 float16 bfloat16 float32 float64"
+    )
+    operations = (
+        "arg const add sub mul div sqrt neg abs min max eq lt le and or xor not shl shr select "
+        "convert bitcast"
+    )
+    assert Backend.dtypes == {getattr(torch, name) for name in dtypes.split()}
+    assert {type.value for type in Backend.types} == {"bool", "i32", "i64", "f32", "f64", "index"}
+    assert {op.value for op in Backend.ops} == set(operations.split())

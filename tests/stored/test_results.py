@@ -1,8 +1,5 @@
 """What earlier versions computed and stored still holds."""
 
-import pickle
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -55,17 +52,6 @@ def test_a_stored_stream_goes_on_even_past_the_plain_range(version, scale):
         assert checkpoint["version"] == version
         expected = getattr(rr, name)(x, dim=1, where=mask, **options)
         assert_same_bits(accumulator.result(), expected, label)
-
-
-def test_functions_are_found_under_the_names_that_pickles_hold():
-    package = b"creduce_runtime._functions"
-    stored = b"(" + package + b".totals\nlogsumexp\n" + package + b".linalg\nvecdot\nt."
-    code = f"import pickle; print(*(f.__name__ for f in pickle.loads({stored!r})))"
-    assert subprocess.check_output([sys.executable, "-c", code]).split() == [
-        b"logsumexp",
-        b"vecdot",
-    ]
-    assert pickle.loads(pickle.dumps((rr.sum, rr.amax))) == (rr.sum, rr.amax)
 
 
 def test_a_stored_backward_graph_runs():

@@ -34,7 +34,6 @@ from reduce_runtime._warn import warn
 from reduce_runtime.scalar import Complex, Scalar
 from reduce_runtime.scalar._dtypes import cast
 from reduce_runtime.scalar._ir import Op, Type
-from reduce_runtime.scalar._math import as_released
 from reduce_runtime.scalar._value import convert, default_float
 
 
@@ -263,7 +262,8 @@ class Reduce(Traced):
             return self.key
         if is_dynamo_compiling():
             return _key_by_id(id(self.reduction), taken_as, *dtypes)
-        key = _custom_key(self.reduction, tuple(Source(d, taken_as=taken_as) for d in dtypes))
+        sources = tuple(Source(dtype, taken_as=taken_as) for dtype in dtypes)
+        key = custom_key(self.name, specialize(self.reduction, sources))
         OPERATIONS.setdefault(key, self)
         return key
 
@@ -391,12 +391,9 @@ def record_of(reduction: Any) -> Reduce:
     return REDUCTIONS[reduction]
 
 
-@functools.lru_cache(maxsize=1024)
-def _custom_key(reduction: Reduction, sources: tuple[Source, ...]) -> str:
-    with as_released():  # stored graphs hold the digests of that trace
-        typed = specialize.__wrapped__(reduction, sources)
+def custom_key(name: str, typed: Specialized) -> str:
     code = (typed.program.digest, typed.program.identity, typed.results)
-    return f"{reduction.name}#{hashlib.sha256(repr(code).encode()).hexdigest()[:32]}"
+    return f"{name}#{hashlib.sha256(repr(code).encode()).hexdigest()[:32]}"
 
 
 def _definitions() -> Iterator[Reduction]:
@@ -412,12 +409,16 @@ def _key_by_id(number: int, taken_as: torch.dtype | None, *dtypes: torch.dtype) 
     raise RuntimeError("reduce(): create the rr.Reduction outside the compiled function")
 
 
+def namesakes(key: str) -> list[Reduction]:
+    """The definitions in this process that have the name in a custom reduction's key."""
+    return [reduction for reduction in _definitions() if reduction.name == key.rpartition("#")[0]]
+
+
 def _read_custom(key: str, taken_as: torch.dtype | None, dtypes: Sequence[torch.dtype]) -> Any:
     """For a graph from another process."""
-    for candidate in _definitions():
-        if candidate.name == key.rpartition("#")[0]:
-            with contextlib.suppress(TypeError, RuntimeError):  # a namesake with other inputs
-                _custom(candidate).key_for(taken_as, *dtypes)
+    for candidate in namesakes(key):
+        with contextlib.suppress(TypeError, RuntimeError):  # it may take other inputs
+            _custom(candidate).key_for(taken_as, *dtypes)
     if key not in OPERATIONS:
         raise RuntimeError(
             f"this program uses the reduction {key!r}, which is not defined here; create the "

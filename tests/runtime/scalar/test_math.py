@@ -12,9 +12,12 @@ import reduce_runtime as rr
 from helpers import assert_same_bits
 from reduce_conformance import reference
 from reduce_runtime import scalar
+from reduce_runtime._compiler.specialize import setting
+from reduce_runtime._stored import trace_as_released
+from reduce_runtime.scalar._derivative import outlining
 from reduce_runtime.scalar._exponentials import erfc, gelu, gelu_tanh, silu, softplus
 from reduce_runtime.scalar._ir import Type
-from reduce_runtime.scalar._math import as_released, signed_pow
+from reduce_runtime.scalar._math import signed_pow
 from reduce_runtime.scalar._trace import trace
 from reduce_runtime.scalar._trig import angle, cos_sin
 
@@ -202,7 +205,7 @@ def test_the_released_functions_can_be_traced_node_for_node(dtype):
     def released(x, y):
         return [scalar.exp(x), scalar.log(x), scalar.pow(x, y), scalar.hypot(x, y), *cos_sin(x)]
 
-    with as_released():
+    with setting(outlining, trace_as_released):
         code = repr(trace([TYPES[dtype]] * 2, released))
     assert hashlib.sha256(code.encode()).hexdigest()[:16] in (
         "5b9fc9bdca068208",
@@ -215,7 +218,7 @@ def test_exp_has_the_bits_of_the_released_code(dtype):
     x = np.concatenate([any_positive(dtype, 20_000), between(dtype, 0, top, 200_000)])
     x = np.concatenate([x, -x])
     lean = trace([TYPES[dtype]], lambda x: [scalar.exp(x)])
-    with as_released():
+    with setting(outlining, trace_as_released):
         released = trace([TYPES[dtype]], lambda x: [scalar.exp(x)])
     assert lean != released
     with np.errstate(all="ignore"):
