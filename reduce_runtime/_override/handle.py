@@ -8,8 +8,8 @@ from collections.abc import Iterable
 import torch
 
 from reduce_runtime import _private
-from reduce_runtime._override import report
-from reduce_runtime._override.ledger import COMPILE, GROUPS, Ledger, stem
+from reduce_runtime._override.audit import report
+from reduce_runtime._override.audit.ledger import COMPILE, GROUPS, Ledger, stem
 
 
 class Override:
@@ -32,7 +32,7 @@ class Override:
         allow: str | Iterable[str] = (),
     ) -> None:
         groups = parse_groups(ops)
-        from reduce_runtime._override import install  # it imports dynamo, which takes a second
+        from reduce_runtime._override.dispatch import install
 
         install.device_keys()  # a vendor's package defines operators that `allow` may name
         everything = len(groups) == len(GROUPS)

@@ -16,9 +16,9 @@ from types import TracebackType
 from typing import Any
 
 import reduce_runtime
-from reduce_runtime._override import watch
+from reduce_runtime._override.audit import watch
+from reduce_runtime._override.audit.ledger import GROUPS
 from reduce_runtime._override.handle import check_torch
-from reduce_runtime._override.ledger import GROUPS
 from reduce_runtime.cli import UsageError
 
 

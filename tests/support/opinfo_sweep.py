@@ -33,8 +33,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import reduce_runtime as rr
 from helpers import bits
-from reduce_runtime._override.audit import _UNKNOWN
-from reduce_runtime._override.ledger import with_serving
+from reduce_runtime._override.audit.auditor import _UNKNOWN
+from reduce_runtime._override.audit.ledger import with_serving
 
 #: Other machines, as far as this one can imitate them. The sweep itself runs on one thread.
 MACHINES = {

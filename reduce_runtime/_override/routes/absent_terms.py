@@ -19,7 +19,7 @@ from reduce_runtime import scalar as s
 from reduce_runtime._ops.core.dispatch import apply
 from reduce_runtime._ops.core.formulas import Formula
 from reduce_runtime._ops.nn.losses import times
-from reduce_runtime._override.ledger import with_serving
+from reduce_runtime._override.audit.ledger import with_serving
 from reduce_runtime._override.operators import Operator, device_of
 from reduce_runtime._override.routes.elementwise import Serve, prepare, prepared_route
 from reduce_runtime._override.routes.functions import FLOATING, Function

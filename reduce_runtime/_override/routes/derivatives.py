@@ -12,7 +12,7 @@ from torch import Tensor
 
 from reduce_runtime import _private
 from reduce_runtime._compiler.specialize import as_list
-from reduce_runtime._override.ledger import thread, with_serving
+from reduce_runtime._override.audit.ledger import thread, with_serving
 from reduce_runtime._override.routes import reductions
 from reduce_runtime._override.routes.route import Route
 from reduce_runtime._runtime.modes import is_unwatched

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from reduce_runtime._ops.core.dispatch import apply
 from reduce_runtime._ops.core.formulas import Formula
-from reduce_runtime._override import exact
-from reduce_runtime._override.ledger import with_serving
+from reduce_runtime._override.audit import exact
+from reduce_runtime._override.audit.ledger import with_serving
 from reduce_runtime._override.operators import NUMBERS
 from reduce_runtime._override.routes import functions
 from reduce_runtime._override.routes.functions import Function

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import reduce_runtime as rr
 from reduce_runtime._ops.sequences import scatter
-from reduce_runtime._override import exact
+from reduce_runtime._override.audit import exact
 from reduce_runtime._override.routes.route import Route
 from reduce_runtime._reduction import accumulator
 

@@ -21,8 +21,14 @@ from reduce_runtime._ops.core.dispatch import reshaped
 from reduce_runtime._ops.nn.matmul import addmm, broadcast
 from reduce_runtime._ops.nn.pooling import adaptive_avg_pool2d, avg_pool2d
 from reduce_runtime._ops.nn.softmax import softmax_gradient
-from reduce_runtime._override import exact
-from reduce_runtime._override.ledger import RANDOM, active, count_outside, thread, with_serving
+from reduce_runtime._override.audit import exact
+from reduce_runtime._override.audit.ledger import (
+    RANDOM,
+    active,
+    count_outside,
+    thread,
+    with_serving,
+)
 from reduce_runtime._override.operators import Operator
 from reduce_runtime._override.routes import composites
 from reduce_runtime._override.routes.route import Route, from_parts

@@ -13,7 +13,7 @@ from torch import Tensor
 from reduce_runtime import _ops as rr
 from reduce_runtime import _private
 from reduce_runtime._ops.core.reduce import REDUCTIONS
-from reduce_runtime._override.ledger import with_serving
+from reduce_runtime._override.audit.ledger import with_serving
 from reduce_runtime._override.operators import Operator
 from reduce_runtime._override.routes.route import MEAN, NONE, SUM, Check, Route
 from reduce_runtime._reduction import accumulator

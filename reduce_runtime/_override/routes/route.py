@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from reduce_runtime import _private
-from reduce_runtime._override.ledger import with_serving
+from reduce_runtime._override.audit.ledger import with_serving
 
 #: The values of a loss's `reduction` argument.
 NONE, MEAN, SUM = range(3)

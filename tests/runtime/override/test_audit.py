@@ -184,7 +184,7 @@ def test_the_list_names_only_operators_that_exist():
     import torch.distributed.fsdp
     import torch.distributed.tensor
 
-    from reduce_runtime._override import exact
+    from reduce_runtime._override.audit import exact
     from reduce_runtime._override.operators import Operator
 
     families = {Operator(name).family for name in torch._C._dispatch_get_all_op_names()}

@@ -81,7 +81,7 @@ def test_the_check_is_made_under_a_mode_or_a_transform(watcher):
 
 def test_a_rehearsal_of_attention_does_not_rewind_the_generator(monkeypatch):
     """That would take back what another thread drew meanwhile."""
-    from reduce_runtime._override import serving
+    from reduce_runtime._override.dispatch import serving
 
     restored, x = [], torch.ones(1, 2, 3)
     monkeypatch.setattr(serving, "known", {})

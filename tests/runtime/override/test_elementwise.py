@@ -140,7 +140,7 @@ def test_integers_stay_whole_beside_numbers_that_do_not_promote():
 
 
 def test_a_sort_on_a_device_puts_every_nan_last(monkeypatch):
-    from reduce_runtime._override import exact
+    from reduce_runtime._override.audit import exact
     from reduce_runtime._override.routes import indexing
 
     def by_bits(x, **options):

@@ -27,7 +27,7 @@ def named(names):
 
 
 def served():
-    from reduce_runtime._override.ledger import GROUPS
+    from reduce_runtime._override.audit.ledger import GROUPS
     from reduce_runtime._override.routes import routes_of
 
     return named({key.split(".")[0] for key in routes_of(GROUPS)} | OTHER_NAMES)
@@ -116,7 +116,7 @@ def is_exact(case):
 
 
 def test_the_listed_operators_are_exact():
-    from reduce_runtime._override import exact
+    from reduce_runtime._override.audit import exact
 
     # Memory that was never written, and results that depend on the dtype by definition.
     untestable = ("empty", "resize", "nextafter", "nan_to_num", "view_as_", "as_strided")

@@ -236,7 +236,7 @@ def test_what_is_not_served_goes_to_torch_and_is_counted():
 
 
 def test_a_device_with_no_backend_is_counted(monkeypatch):
-    from reduce_runtime._override import install, serving
+    from reduce_runtime._override.dispatch import install, serving
 
     # The others only show that their dispatch keys can be registered.
     monkeypatch.setattr(install, "device_keys", lambda: ["CPU", "CUDA", "MPS", "PrivateUse1"])

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from reduce_runtime._override.callers import caller
+from reduce_runtime._override.audit.callers import caller
 from reduce_runtime._runtime.registry import BackendError
 from reduce_runtime._warn import warn
 

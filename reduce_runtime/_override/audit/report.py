@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from reduce_runtime._override.ledger import RANDOM, Ledger
+from reduce_runtime._override.audit.ledger import RANDOM, Ledger
 
 _BY_HAND = (
     "Left padding moves the bits of attention written by hand, as a softmax and a matmul; "

@@ -17,9 +17,10 @@ from typing import Any
 import torch
 
 from reduce_runtime import _private
-from reduce_runtime._override import audit, exact, install, rows, serving
-from reduce_runtime._override.callers import caller
-from reduce_runtime._override.ledger import GROUPS, RANDOM, thread, with_serving
+from reduce_runtime._override.audit import auditor, exact
+from reduce_runtime._override.audit.callers import caller
+from reduce_runtime._override.audit.ledger import GROUPS, RANDOM, thread, with_serving
+from reduce_runtime._override.dispatch import install, serving
 from reduce_runtime._override.operators import (
     BELOW_AUTOGRAD,
     IMPLICIT,
@@ -27,6 +28,7 @@ from reduce_runtime._override.operators import (
     Operator,
     tensors_in,
 )
+from reduce_runtime._override.probe import rows
 from reduce_runtime._override.routes import BUILT_FROM_PARTS, Route, find, routes_of
 
 #: How many calls of each operator and shape are rerun, and where their rows are taken from.
@@ -67,13 +69,13 @@ class Probe:
 
     def _kernels(self, operator: Operator) -> Iterator[tuple[str, Kernel]]:
         from_parts = any(operator.family in names for names in BUILT_FROM_PARTS.values())
-        if audit.is_always_exact(operator):
+        if auditor.is_always_exact(operator):
             return
         routes = dict(find(self._routes, operator))
         keys = [BELOW_AUTOGRAD]
         if operator.has_kernel(IMPLICIT) and any(r.above_autograd for r in routes.values()):
             keys += self._above_autograd
-        elif audit.only_calls_others(operator) or (from_parts and not routes):
+        elif auditor.only_calls_others(operator) or (from_parts and not routes):
             return
         elif operator.has_kernel(IMPLICIT):  # an extension's, which autograd would take apart
             keys += self._above_autograd
@@ -104,7 +106,7 @@ class Probe:
                     return result
                 if _draws(operator, args):
                     self.random.add((operator.label, _caller()))
-                elif not group and audit.may_round(operator, args, result):
+                elif not group and auditor.may_round(operator, args, result):
                     self.unserved.add((operator.label, _caller()))
             return result
 
@@ -134,7 +136,7 @@ class Probe:
         forward, backward, _ = operator.name.partition("_backward")
         if not backward or any(name.startswith(forward) for name, _ in list(self.unserved)):
             return None
-        return _GRADIENTS.get(audit.kind_of(operator))
+        return _GRADIENTS.get(auditor.kind_of(operator))
 
     def _examine(
         self, operator: Operator, group: str | None, rerun: Any, args: Any, kwargs: dict[str, Any]
@@ -210,14 +212,14 @@ def _is_served(
 
 def _draws(operator: Operator, args: Any) -> bool:
     is_attention = operator.name == "scaled_dot_product_attention"
-    return operator.may_draw(args) if is_attention else audit.kind_of(operator) == RANDOM
+    return operator.may_draw(args) if is_attention else auditor.kind_of(operator) == RANDOM
 
 
 def _can_rerun(operator: Operator, args: Any) -> bool:
     """Only aten's operators are rerun, since others may have effects that cannot be seen."""
     if operator.namespace != "aten" or _private.dispatch_modes() or _private.transforms_active():
         return False
-    return audit.has_floats(args) and not (operator.may_draw(args) or _draws(operator, args))
+    return auditor.has_floats(args) and not (operator.may_draw(args) or _draws(operator, args))
 
 
 def _caller() -> str:

@@ -13,8 +13,9 @@ from typing import Any
 import torch
 
 from reduce_runtime import _private
-from reduce_runtime._override import audit, exact, serving, subnormals, watch
-from reduce_runtime._override.ledger import Ledger, active, thread
+from reduce_runtime._override.audit import auditor, exact, watch
+from reduce_runtime._override.audit.ledger import Ledger, active, thread
+from reduce_runtime._override.dispatch import serving, subnormals
 from reduce_runtime._override.operators import BELOW_AUTOGRAD, EXPLICIT, IMPLICIT, Kernel, Operator
 from reduce_runtime._override.routes import BUILT_FROM_PARTS, find, routes_of
 from reduce_runtime._runtime import registry
@@ -137,16 +138,16 @@ def _interceptor(groups: frozenset[str], audited: bool) -> Interceptor:
             if not route.by_shard and operator.namespace == "aten" and not composite:
                 layers["Python"] = [functools.partial(serving.dtensor_server, operator, route)]
         loop = "elementwise" in groups and operator.name.startswith("_foreach_")
-        loop = loop and not audit.is_always_exact(operator)
+        loop = loop and not auditor.is_always_exact(operator)
         if (loop or operator.family in from_parts) and (composite or operator.has_kernel(EXPLICIT)):
             for key in (BELOW_AUTOGRAD, *fused):
                 layers.setdefault(key, []).append(functools.partial(_from_parts, operator))
-        elif audited and not audit.is_always_exact(operator):
-            opaque = composite and not audit.only_calls_others(operator)
+        elif audited and not auditor.is_always_exact(operator):
+            opaque = composite and not auditor.only_calls_others(operator)
             above = above_autograd if opaque else filter(operator.has_kernel, fused)
             for key in (BELOW_AUTOGRAD, *above):
-                auditor = functools.partial(audit.auditor, operator, key != BELOW_AUTOGRAD)
-                layers.setdefault(key, []).append(auditor)
+                layer = functools.partial(auditor.auditor, operator, key != BELOW_AUTOGRAD)
+                layers.setdefault(key, []).append(layer)
         if operator.family in guarded:
             layers.setdefault(BELOW_AUTOGRAD, []).append(subnormals.guard)
         for key, line in layers.items():

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from reduce_runtime import _private
-from reduce_runtime._override import ledger, watch
+from reduce_runtime._override.audit import ledger, watch
 from reduce_runtime._override.operators import Kernel
 
 #: A subnormal, which is false on a thread that flushes. A literal could be flushed when parsed.

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from reduce_runtime._override import exact, ledger, subnormals
-from reduce_runtime._override.ledger import RANDOM, thread
+from reduce_runtime._override.audit import exact, ledger
+from reduce_runtime._override.audit.ledger import RANDOM, thread
+from reduce_runtime._override.dispatch import subnormals
 from reduce_runtime._override.operators import IMPLICIT, Kernel, Operator, names, tensors_in
 
 _RANDOM = names(

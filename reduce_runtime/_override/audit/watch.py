@@ -15,7 +15,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from reduce_runtime import _private
-from reduce_runtime._override import ledger
+from reduce_runtime._override.audit import ledger
 from reduce_runtime._override.operators import Kernel
 
 _AUTOCAST = "autocast picks other dtypes on another kind of device"

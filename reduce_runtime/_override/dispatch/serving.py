@@ -16,8 +16,9 @@ from torch.overrides import has_torch_function, has_torch_function_unary
 
 from reduce_runtime import _private
 from reduce_runtime._compiler.specialize import as_list
-from reduce_runtime._override import ledger, subnormals, watch
-from reduce_runtime._override.ledger import active, thread
+from reduce_runtime._override.audit import ledger, watch
+from reduce_runtime._override.audit.ledger import active, thread
+from reduce_runtime._override.dispatch import subnormals
 from reduce_runtime._override.operators import IMPLICIT, Kernel, Operator, device_of, tensors_in
 from reduce_runtime._override.routes.route import Check, Route
 from reduce_runtime._runtime import out as _out

@@ -1,0 +1,1 @@
+"""Taking calls from torch's dispatcher to their routes."""
