@@ -97,9 +97,9 @@ class Reduction:
     def __post_init__(self) -> None:
         if not isinstance(self.name, str):
             raise TypeError(f"Reduction(): name must be a string, got {self.name!r}")
-        for stage in ("lift", "combine", "finish"):
-            if not callable(function := getattr(self, stage)):
-                raise TypeError(f"Reduction(): {stage} must be a function, got {function!r}")
+        for role in ("lift", "combine", "finish"):
+            if not callable(function := getattr(self, role)):
+                raise TypeError(f"Reduction(): {role} must be a function, got {function!r}")
         if not (isinstance(self.order_free, bool) or callable(self.order_free)):
             raise TypeError(
                 f"Reduction(): order_free must be a bool or a function, got {self.order_free!r}"

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from reduce_runtime._accumulator.blocks import Block, Tree
 from reduce_runtime._accumulator.request import Form
-from reduce_runtime._compiler.derived import choose, stages, state_mapping
+from reduce_runtime._compiler.derived import as_maps, choose, state_mapping
 from reduce_runtime._compiler.program import Program
 from reduce_runtime._runtime.defaults.masks import pack
 from reduce_runtime._runtime.defaults.views import as_bits
@@ -49,7 +49,7 @@ class Counters(NamedTuple):
         Level by level, the new blocks follow the one that an output holds, and join in pairs.
         """
         tree, dims, outputs = form.tree(backend), form.call.dims, form.outputs
-        lift, join = stages(form.reading(inputs)).lift, _pairing(form.program)
+        lift, join = as_maps(form.reading(inputs)).lift, _pairing(form.program)
         first = position if form.program.uses_index else None
         moved = [
             x.movedim(dims, tuple(range(len(dims)))).reshape(-1, outputs)
@@ -85,7 +85,7 @@ class Counters(NamedTuple):
 
     def finish(self, tree: Tree, results: Tensors) -> None:
         """Write the flat, real results."""
-        maps, counts = stages(tree.program), self.counts
+        maps, counts = as_maps(tree.program), self.counts
         state: Tensors = [field.zero_() for field in tree.new_state(len(counts), counts.device)]
         for k, level in enumerate(self.levels):
             sources = [*level, *state, counts & 1 << k, counts & (1 << k) - 1]

@@ -1,28 +1,19 @@
-"""Programs made from another program's functions, for launches that stand in for other walks."""
+"""Programs made from another's functions, with which plain launches do scans, masks and groups."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
-from reduce_runtime._compiler.program import Program
+from reduce_runtime._cache import memoized
+from reduce_runtime._compiler.program import Program, constants, trace_functions
 from reduce_runtime.scalar._dtypes import stored
-from reduce_runtime.scalar._ir import LOAD_TYPES, Function, Op, Type
+from reduce_runtime.scalar._ir import Function, Type
 from reduce_runtime.scalar._trace import inline, trace
 from reduce_runtime.scalar._value import Scalar, constant, convert, where
-
-
-def plain(types: Sequence[Type]) -> list[Type]:
-    """The types as tensors hold them: an index is an I64."""
-    return [Type.I64 if type is Type.INDEX else type for type in types]
-
-
-def _constants(values: Sequence[int], types: Sequence[Type]) -> list[Scalar]:
-    return [Scalar(Op.CONST, t, value=v) for v, t in zip(values, plain(types), strict=True)]
 
 
 def choose(condition: Scalar, a: Sequence[Scalar], b: Sequence[Scalar]) -> list[Scalar]:
@@ -43,21 +34,12 @@ def mapping(
 ) -> Program:
     """For a launch that reduces nothing: `body(*inputs, *program.params)` gives the stored bits."""
     count, params = len(inputs), program.params
-    lift = trace(
-        [*(LOAD_TYPES[dtype] for dtype in inputs), Type.INDEX, *params],
-        lambda *args: body(*args[:count], *args[count + 1 :]),
-    )
-    state = lift.result_types
-    return Program(
-        name=program.name,
-        inputs=tuple(inputs),
-        outputs=tuple(outputs),
-        params=params,
-        lift=lift,
-        combine=keep_left(state, params),
-        finish=trace([*state, Type.I64, *params], lambda *args: args[: len(state)]),
-        identity=(0,) * len(state),
-    )
+
+    def lift(*args: Scalar) -> Sequence[Scalar]:
+        return body(*args[:count], *args[count + 1 :])
+
+    functions = trace_functions(inputs, params, lift, *[lambda *args: args[: len(outputs)]] * 2)
+    return Program(program.name, (*inputs,), (*outputs,), params, *functions, (0,) * len(outputs))
 
 
 def state_mapping(
@@ -68,7 +50,7 @@ def state_mapping(
     return mapping(program, inputs, state, lambda *args: [stored(x, x.dtype) for x in body(*args)])
 
 
-class Stages(NamedTuple):
+class Maps(NamedTuple):
     """A program's functions as maps, whose last inputs are the index or the counts, in int64."""
 
     lift: Program
@@ -77,8 +59,8 @@ class Stages(NamedTuple):
     finish: Program
 
 
-@functools.lru_cache(maxsize=256)
-def stages(program: Program) -> Stages:
+@memoized
+def as_maps(program: Program) -> Maps:
     n, state, number = len(program.state), [type.dtype for type in program.state], torch.int64
 
     def combine(*args: Scalar) -> list[Scalar]:
@@ -86,10 +68,10 @@ def stages(program: Program) -> Stages:
         return choose(args[2 * n] != 0, joined, args[n : 2 * n])
 
     def finish(*args: Scalar) -> list[Scalar]:
-        nothing = _constants(unselected(program), program.state)
+        nothing = constants(unselected(program), program.state)
         return inline(program.finish, *choose(args[n] != 0, args[:n], nothing), *args[n:])
 
-    return Stages(
+    return Maps(
         state_mapping(program, [*program.inputs, number], functools.partial(inline, program.lift)),
         state_mapping(program, [*state, *state, number, number], combine),
         mapping(program, [*state, number], program.outputs, finish),
@@ -102,7 +84,7 @@ def unselected(program: Program) -> tuple[int, ...]:
     return tuple(-1 if type is Type.INDEX else value for value, type in pairs)
 
 
-@functools.lru_cache(maxsize=1024)
+@memoized
 def selecting(program: Program, moved: bool = False) -> Program:
     """The program with one more input, a bool that says whether the element is there.
 
@@ -114,13 +96,12 @@ def selecting(program: Program, moved: bool = False) -> Program:
     counted = program.uses_counts or program.finish.uses(fields)
     # The last field of the state is the count, or only whether it is above 0.
     tally = Type.I64 if counted else Type.BOOL
-    state = [*plain(program.state), tally]
 
     def lift(*args: Scalar) -> list[Scalar]:
         there, index = args[inputs], convert(args[inputs + 1], Type.I64)
         lifted = inline(program.lift, *args[:inputs], index, *args[len(args) - len(params) :])
         if program.padding is not None:
-            lifted = choose(there, lifted, _constants(program.padding, program.state))
+            lifted = choose(there, lifted, constants(program.padding, program.state))
         return [*lifted, convert(there, tally)]
 
     def combine(*args: Scalar) -> list[Scalar]:
@@ -132,17 +113,12 @@ def selecting(program: Program, moved: bool = False) -> Program:
         return [*joined, na + nb if counted else na | nb]
 
     def finish(*args: Scalar) -> list[Scalar]:
-        nothing = _constants(unselected(program), program.state)
+        nothing = constants(unselected(program), program.state)
         chosen = choose(convert(args[fields], Type.BOOL), args[:fields], nothing)
         count = args[fields] if counted else constant(0, Type.I64)
         return inline(program.finish, *chosen, count, *args[fields + 2 :])
 
     dtypes = (*program.inputs, torch.bool, *[torch.int64] * moved)
-    return replace(
-        program,
-        inputs=dtypes,
-        lift=trace([*(LOAD_TYPES[dtype] for dtype in dtypes), Type.INDEX, *params], lift),
-        combine=trace([*state, *state, Type.I64, Type.I64, *params], combine),
-        finish=trace([*state, Type.I64, *params], finish),
-        identity=(*program.identity, 0),
-    )
+    functions = trace_functions(dtypes, params, lift, combine, finish)
+    traits = ((*program.identity, 0), program.order_free, program.consumes)
+    return Program(program.name, dtypes, program.outputs, params, *functions, *traits)

@@ -98,11 +98,12 @@ class Trace:
 
     #: The dims that its reductions run along, unless they name others.
     dims: Dims
-    #: Leave out what only keeps it in range, and whether there is any such thing.
+    #: Whether to leave out what only keeps it in range.
     plain: bool = False
+    #: Set once the formula has asked for `plain`, and so has two forms.
     ranged: bool = False
-    #: If the results are not the values that the derivative reads, a function from the stored
-    #: results to pairs of such a value and what takes its place.
+    #: Set by a formula whose derivative can get some values back from the stored results. It takes
+    #: those results, and returns pairs of a traced value and the expression to use in its place.
     recover: Callable[[Sequence[Scalar]], list[tuple[Scalar, Scalar]]] | None = None
     leaves: list[Any] = field(default_factory=list)
     arguments: list[Scalar] = field(default_factory=list)
@@ -125,8 +126,8 @@ class Trace:
             if id(x) not in known:
                 dims = EVERY_DIM.intersection(*(known[id(arg)][1] for arg in inputs(x)))
                 match self.leaves[x.value] if x.op is Op.ARG else None:
-                    case Operand(_, own):
-                        dims = own
+                    case Operand(_, constant):
+                        dims = constant
                     case Position(along):
                         dims -= along
                     case Reduced(tree):
@@ -240,9 +241,8 @@ def selected(mask: Scalar | None, value: Value) -> Value:
 
 def total(value: Value, where: Scalar | None = None, dims: Dims | None = None) -> Value:
     """The sum of each row, with the bits of `rr.sum`."""
-    return over(SUM, value, where=where, dims=dims, pullback=lambda g, _: [selected(where, g[0])])[
-        0
-    ]
+    (y,) = over(SUM, value, where=where, dims=dims, pullback=lambda g, _: [selected(where, g[0])])
+    return y
 
 
 def gradients(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -108,11 +109,10 @@ class Program:
     @cached_property
     def consuming(self) -> Program:
         """Without lift: one input per field of the state. Indices are plain I64 in it."""
-        inputs = tuple(field.dtype for field in self.state)
-        state = [LOAD_TYPES[dtype] for dtype in inputs]
+        state = stored_types(self.state)
         return replace(
             self,
-            inputs=inputs,
+            inputs=tuple(field.dtype for field in state),
             lift=trace([*state, Type.INDEX, *self.params], lambda *args: args[: len(state)]),
             combine=_without_indices(self.combine),
             finish=_without_indices(self.finish),
@@ -122,17 +122,31 @@ class Program:
     @cached_property
     def empty(self) -> Program:
         """The consumer that takes every element for the identity, and so reads nothing."""
-        consuming = self.consuming
-        identity = [
-            Scalar(Op.CONST, type, value=value)
-            for type, value in zip(consuming.state, self.identity, strict=True)
-        ]
+        consuming, identity = self.consuming, constants(self.identity, self.state)
         return replace(consuming, lift=trace(consuming.lift.params, lambda *_: identity))
 
 
+def trace_functions(
+    inputs: Sequence[torch.dtype], params: Sequence[Type], *bodies: Callable[..., Sequence[Scalar]]
+) -> tuple[Function, Function, Function]:
+    """A program's lift, combine and finish, from Python functions that take the same arguments."""
+    lift = trace([*(LOAD_TYPES[dtype] for dtype in inputs), Type.INDEX, *params], bodies[0])
+    state = lift.result_types
+    combine = trace([*state, *state, Type.I64, Type.I64, *params], bodies[1])
+    return lift, combine, trace([*state, Type.I64, *params], bodies[2])
+
+
+def stored_types(types: Sequence[Type]) -> list[Type]:
+    """The types as tensors hold them: an index is an I64."""
+    return [Type.I64 if type is Type.INDEX else type for type in types]
+
+
+def constants(encoded: Sequence[int], types: Sequence[Type]) -> list[Scalar]:
+    return [Scalar(Op.CONST, t, value=v) for v, t in zip(encoded, stored_types(types), strict=True)]
+
+
 def _without_indices(function: Function) -> Function:
-    params = [Type.I64 if type is Type.INDEX else type for type in function.params]
-    return trace(params, lambda *args: inline(function, *args))
+    return trace(stored_types(function.params), lambda *args: inline(function, *args))
 
 
 def extremes(type: Type) -> tuple[float, float]:

@@ -11,10 +11,10 @@ import torch
 
 from reduce_runtime._compiler import formula
 from reduce_runtime._compiler.formula import EVERY_DIM, Count, Dims, Kept, Param, Reduced, Tree
-from reduce_runtime._compiler.program import Program
+from reduce_runtime._compiler.program import Program, trace_functions
 from reduce_runtime.scalar._dtypes import stored
-from reduce_runtime.scalar._ir import LOAD_TYPES, Op, Type
-from reduce_runtime.scalar._trace import flatten, inline, trace
+from reduce_runtime.scalar._ir import Op
+from reduce_runtime.scalar._trace import flatten, inline
 from reduce_runtime.scalar._value import Scalar, raw_bitcast
 
 
@@ -62,19 +62,15 @@ class _Draft:
     outputs: list[tuple[int, int]] = field(default_factory=list)
 
 
-def cut(
-    name: str,
-    traced: formula.Trace,
-    operands: Sequence[Slot],
-    results: Sequence[tuple[Scalar, Slot]],
-) -> Schedule:
-    """The launches that compute each result into its slot."""
-    return _Cutter(name, traced, operands, results).schedule()
+#: The source of a node that is computed from an operand, or from several launches' results.
+_MIXED = "mixed"
 
 
-class _Cutter:
-    """Trees that wait for nothing of each other share a launch, whose finish computes all that
-    depends on them alone. Every other value is computed anew by each launch that needs it.
+class Cutter:
+    """Finds the launches that compute each result into its slot.
+
+    Trees that do not depend on each other share a launch, whose finish computes all that depends
+    on them alone. Every other value is computed anew by each launch that needs it.
     """
 
     def __init__(
@@ -94,12 +90,14 @@ class _Cutter:
         ]
         roots += [value for value, _ in results]
         self.nodes, places = flatten(roots, traced.arguments)
+        #: By the id of a root, its node.
         self.at = {id(root): place for root, place in zip(roots, places, strict=True)}
         self.drafts: dict[Any, _Draft] = {}
-        #: By node: how many launches must run before it is known; the launch that it comes from,
-        #: or None if it is the same everywhere, or this cutter if it has several sources.
+        #: By node, how many launches must run before it is known.
         self.depth: list[int] = []
+        #: By node, the draft that computes it, None if it is the same everywhere, or `_MIXED`.
         self.source: list[Any] = []
+        #: By node, the slot that holds it.
         self.stored: dict[int, int] = {}
         for node in self.nodes:
             if node.op is Op.ARG:
@@ -107,16 +105,18 @@ class _Cutter:
             else:
                 depth = max((self.depth[arg] for arg in node.args), default=0)
                 source, *others = {self.source[arg] for arg in node.args} - {None} or [None]
-                source = self if others or (source and not getattr(source, "trees", 0)) else source
+                if others or (isinstance(source, _Draft) and not source.trees):
+                    source = _MIXED
             self.depth.append(depth)
             self.source.append(source)
         for number, (value, slot) in enumerate(results, len(operands)):
             self._write(self.at[id(value)], slot, number)
 
     def _place(self, traced: formula.Trace, number: int) -> tuple[int, Any]:
+        """The depth and the source of a leaf."""
         leaf = self.leaves[number]
         if not isinstance(leaf, (Reduced, Kept)):
-            return 0, None if isinstance(leaf, (Param, Count)) else self
+            return 0, None if isinstance(leaf, (Param, Count)) else _MIXED
         depth = 1 + max(self.depth[self.at[id(x)]] for x in formula.inputs_of(leaf))
         if isinstance(leaf, Kept):
             return depth, self._map(depth, traced.constant(leaf.value))
@@ -159,19 +159,18 @@ class _Cutter:
         return self.stored[node]
 
     def _needed(self, roots: Sequence[int], within: _Draft | None) -> dict[int, bool]:
-        """The nodes that the roots are computed from, in order, and whether each is given."""
-        found, pending = {}, list(roots)
+        """The nodes that the roots are computed from, in order, and whether each is an input."""
+        is_input, pending = {}, list(roots)
         while pending:
-            if (node := pending.pop()) not in found:
-                elsewhere = (
-                    isinstance(self.source[node], _Draft) and self.source[node] is not within
-                )
-                found[node] = elsewhere or self.nodes[node].op is Op.ARG
-                pending += () if found[node] else self.nodes[node].args
-        return dict(sorted(found.items()))
+            if (node := pending.pop()) not in is_input:
+                elsewhere = isinstance(source := self.source[node], _Draft) and source is not within
+                is_input[node] = elsewhere or self.nodes[node].op is Op.ARG
+                pending += () if is_input[node] else self.nodes[node].args
+        return dict(sorted(is_input.items()))
 
-    def _replay(self, needed: dict[int, bool], given: dict[int, Scalar]) -> dict[int, Scalar]:
-        values = dict(given)
+    def _replay(self, needed: dict[int, bool], inputs: dict[int, Scalar]) -> dict[int, Scalar]:
+        """A value for each of the needed nodes, from those of their inputs."""
+        values = dict(inputs)
         for place, node in ((place, self.nodes[place]) for place in needed if not needed[place]):
             args = tuple(values[arg] for arg in node.args)
             values[place] = Scalar(node.op, node.type, args, node.value)
@@ -197,49 +196,45 @@ class _Cutter:
 
     def _step(self, draft: _Draft) -> Step:
         at, outputs = self.at, [node for node, _ in draft.outputs]
-        dtypes = tuple(self.slots[slot].dtype for _, slot in draft.outputs)
+        writes = tuple(slot for _, slot in draft.outputs)
+        dtypes = tuple(self.slots[slot].dtype for slot in writes)
+        # The nodes that finish computes, that lift computes, and that give the trees' parameters.
         after = self._needed(outputs, draft) if draft.trees else {}
-        leaves = {n: self.leaves[self.nodes[n].value] for n, given in after.items() if given}
-        used = {leaf.tree for leaf in leaves.values() if isinstance(leaf, Reduced)}
-        trees = [tree for tree in draft.trees if tree in used]
-        numbers = self._needed([at[id(p)] for tree in trees for p in tree.params], None)
+        leaves = {n: self.leaves[self.nodes[n].value] for n, is_input in after.items() if is_input}
+        reduced = {node: leaf for node, leaf in leaves.items() if isinstance(leaf, Reduced)}
+        trees = [tree for tree in draft.trees if any(x.tree is tree for x in reduced.values())]
         before = self._needed([at[id(x)] for t in trees for x in t.operands] or outputs, None)
-        given = [node for node, is_given in (before | after | numbers).items() if is_given]
-        params = [node for node in given if self.source[node] is None]
-        loads = [node for node in given if node in before and node not in params]
+        numbers = self._needed([at[id(p)] for tree in trees for p in tree.params], None)
+        arriving = [node for node, is_input in (before | after | numbers).items() if is_input]
+        params = [node for node in arriving if self.source[node] is None]
+        loads = [node for node in arriving if node in before and node not in params]
         reads = tuple(map(self._slot_of, loads)) or (0,)  # a launch needs an input, if unread
-        inputs = tuple(self.slots[slot].dtype for slot in reads)
-        param_types = tuple(self.nodes[node].type for node in params)
+        # A map's state is its outputs, which combine and finish pass on.
+        identity = tuple(x for tree in trees for x in tree.program.identity) or (0,) * len(outputs)
+        width = len(identity)
 
         def with_params(arguments: Sequence[Scalar]) -> dict[int, Scalar]:
-            own = arguments[len(arguments) - len(params) :]
-            return self._replay(numbers, dict(zip(params, own, strict=True)))
+            last = arguments[len(arguments) - len(params) :]
+            return self._replay(numbers, dict(zip(params, last, strict=True)))
 
-        def call(tree: Tree, stage: str, values: dict[int, Scalar], *given: Scalar) -> list[Scalar]:
-            own = [values[at[id(p)]] for p in tree.params]
-            return inline(getattr(tree.program, stage), *given, *own)
+        def call(tree: Tree, role: str, values: dict[int, Scalar], *first: Scalar) -> list[Scalar]:
+            tree_params = [values[at[id(p)]] for p in tree.params]
+            return inline(getattr(tree.program, role), *first, *tree_params)
 
         def states(fields: Sequence[Scalar]) -> Iterator[list[Scalar]]:
             rest = iter(fields)
             return (list(itertools.islice(rest, len(tree.program.state))) for tree in trees)
 
         def lift(*arguments: Scalar) -> list[Scalar]:
-            loaded = dict(zip(loads, arguments, strict=False))
-            values, index = (
-                self._replay(before, with_params(arguments) | loaded),
-                arguments[len(reads)],
-            )
-            return [
-                field
-                for tree in trees
-                for field in call(
-                    tree, "lift", values, *(values[at[id(x)]] for x in tree.operands), index
-                )
-            ] or [values[node] for node in outputs]
+            loaded, state = dict(zip(loads, arguments, strict=False)), []
+            values = self._replay(before, with_params(arguments) | loaded)
+            for tree in trees:
+                elements = [values[at[id(x)]] for x in tree.operands]
+                state += call(tree, "lift", values, *elements, arguments[len(reads)])
+            return state or [values[node] for node in outputs]
 
         def combine(*arguments: Scalar) -> list[Scalar]:
-            width, values = len(state), with_params(arguments)
-            counts = arguments[2 * width : 2 * width + 2]
+            values, counts = with_params(arguments), arguments[2 * width : 2 * width + 2]
             sides = zip(trees, states(arguments), states(arguments[width:]), strict=True)
             joined = [x for t, a, b in sides for x in call(t, "combine", values, *a, *b, *counts)]
             return joined or list(arguments[:width])
@@ -247,35 +242,20 @@ class _Cutter:
         def finish(*arguments: Scalar) -> list[Scalar]:
             values = with_params(arguments)
             bits = {
-                tree: call(tree, "finish", values, *fields, arguments[len(state)])
+                tree: call(tree, "finish", values, *fields, arguments[width])
                 for tree, fields in zip(trees, states(arguments), strict=True)
             }
-            for node, leaf in leaves.items():
-                if isinstance(leaf, Reduced):
-                    x = bits[leaf.tree][leaf.number]
-                    values[node] = raw_bitcast(x) if self.nodes[node].type.is_float else x
+            for node, leaf in reduced.items():
+                x = bits[leaf.tree][leaf.number]
+                values[node] = raw_bitcast(x) if self.nodes[node].type.is_float else x
             values = self._replay(after, values)
             return list(map(stored, [values[n] for n in outputs] if trees else arguments, dtypes))
 
-        lifted = trace([*(LOAD_TYPES[d] for d in inputs), Type.INDEX, *param_types], lift)
-        state = lifted.result_types
-        program = Program(
-            name=self.name,
-            inputs=inputs,
-            outputs=dtypes,
-            params=param_types,
-            lift=lifted,
-            combine=trace([*state, *state, Type.I64, Type.I64, *param_types], combine),
-            finish=trace([*state, Type.I64, *param_types], finish),
-            identity=tuple(x for t in trees for x in t.program.identity) or (0,) * len(state),
-            order_free=bool(trees) and all(tree.program.order_free for tree in trees),
-        )
-        return Step(
-            program,
-            draft.dims,
-            draft.constant - draft.dims,
-            reads,
-            tuple(slot for _, slot in draft.outputs),
-            self._mask_slot(draft),
-            tuple(self.leaves[self.nodes[node].value] for node in params),
-        )
+        inputs = tuple(self.slots[slot].dtype for slot in reads)
+        types = tuple(self.nodes[node].type for node in params)
+        functions = trace_functions(inputs, types, lift, combine, finish)
+        order_free = bool(trees) and all(tree.program.order_free for tree in trees)
+        program = Program(self.name, inputs, dtypes, types, *functions, identity, order_free)
+        constant, mask = draft.constant - draft.dims, self._mask_slot(draft)
+        origins = tuple(self.leaves[self.nodes[node].value] for node in params)
+        return Step(program, draft.dims, constant, reads, writes, mask, origins)

@@ -6,16 +6,17 @@ import contextlib
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from reduce_runtime._compiler.program import Program, extremes
+from reduce_runtime._cache import memoized
+from reduce_runtime._compiler.program import Program, extremes, trace_functions
 from reduce_runtime._reduction import DtypeRule, Ranged, Reduction, accumulator
 from reduce_runtime.scalar import Complex, Scalar, TraceError
+from reduce_runtime.scalar._derivative import outlining
 from reduce_runtime.scalar._dtypes import PARTS, cast, stored
 from reduce_runtime.scalar._ir import LOAD_TYPES, Function, Type
 from reduce_runtime.scalar._trace import trace
@@ -35,8 +36,7 @@ class Source(NamedTuple):
     taken_as: torch.dtype | None = None
 
 
-@dataclass(frozen=True)
-class Specialized:
+class Specialized(NamedTuple):
     """A program and its results' dtypes. A complex input or result is two of its operands."""
 
     program: Program
@@ -52,45 +52,42 @@ def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
         variable.reset(token)
 
 
+@contextlib.contextmanager
+def tracing(floats: Type, stand_in: Callable[..., Scalar] | None = None) -> Iterator[None]:
+    """Set all that a trace depends on, since it may start while another is under way.
+
+    `floats` is the type of a lone Python float. `stand_in` replaces the elementary functions.
+    """
+    tokens = default_float.set(floats), outlining.set(stand_in)
+    try:
+        yield
+    finally:
+        default_float.reset(tokens[0])
+        outlining.reset(tokens[1])
+
+
 def real_dtypes(dtypes: Sequence[torch.dtype]) -> tuple[torch.dtype, ...]:
     return tuple(part for d in dtypes for part in ([PARTS[d]] * 2 if d in PARTS else [d]))
 
 
-@functools.lru_cache(maxsize=1024)
+@memoized
 def specialize(reduction: Reduction, sources: tuple[Source, ...]) -> Specialized:
     tracer = Tracer(reduction, sources)
     if isinstance(reduction, Ranged) and not reduction.needed(tracer.dtype):
         return specialize(reduction.alone, sources)
-    with setting(default_float, tracer.float):
-        return _trace_program(tracer)
-
-
-def _trace_program(tracer: Tracer) -> Specialized:
-    reduction, sources = tracer.reduction, tracer.sources
     inputs = real_dtypes([source.dtype for source in sources])
     params = (Type.I64 if tracer.real is Type.BOOL else tracer.real,) * len(reduction.params)
-    lift = trace([*(LOAD_TYPES[dtype] for dtype in inputs), Type.INDEX, *params], tracer.lift)
-    state = lift.result_types
-    combine = trace([*state, *state, Type.I64, Type.I64, *params], tracer.combine)
-    finish = trace([*state, Type.I64, *params], tracer.finish)
-    order_free = reduction.order_free
-    if callable(order_free):
-        order_free = order_free(tracer.compute)
-    program = Program(
-        name=reduction.name,
-        inputs=inputs,
-        outputs=real_dtypes(tracer.results),
-        params=params,
-        lift=lift,
-        combine=combine,
-        finish=finish,
-        identity=tracer.identity(),
-        order_free=bool(order_free) and not lift.uses(len(inputs)),
-    )
+    with tracing(tracer.float):
+        functions = trace_functions(inputs, params, tracer.lift, tracer.combine, tracer.finish)
+    promise = reduction.order_free
+    promised = promise(tracer.compute) if callable(promise) else promise
+    order_free = bool(promised) and not functions[0].uses(len(inputs))
+    outputs, identity = real_dtypes(tracer.results), tracer.identity()
+    program = Program(reduction.name, inputs, outputs, params, *functions, identity, order_free)
     return Specialized(program, tuple(tracer.results))
 
 
-@functools.lru_cache(maxsize=256)
+@memoized
 def widening(reduction: Ranged, sources: tuple[Source, ...]) -> Function:
     """`function(*plain_state, *params) -> state`."""
     tracer, plain = Tracer(reduction.alone, sources), specialize(reduction.alone, sources).program
@@ -100,7 +97,7 @@ def widening(reduction: Ranged, sources: tuple[Source, ...]) -> Function:
         fields = as_list(tracer.rebuild(rest))
         return parts_of(reduction.widen(fields, **dict(zip(reduction.params, rest, strict=True))))
 
-    with setting(default_float, tracer.float):
+    with tracing(tracer.float):
         trace(plain.lift.params, tracer.lift)  # so that it knows which fields are complex
         return trace([*plain.state, *plain.params], widen)
 
@@ -147,6 +144,12 @@ def as_list(state: Any) -> list[Any]:
 
 def parts_of(fields: Sequence[Scalar | Complex]) -> list[Scalar]:
     return [x for f in fields for x in ((f.real, f.imag) if isinstance(f, Complex) else (f,))]
+
+
+def from_parts(parts: Iterable[Scalar], complexes: Iterable[bool]) -> list[Any]:
+    """The inverse of `parts_of`, given which values are complex."""
+    rest = iter(parts)
+    return [Complex(next(rest), next(rest)) if two else next(rest) for two in complexes]
 
 
 def traced(source: str, value: Any) -> Scalar | Complex:
@@ -266,8 +269,8 @@ class Tracer:
             raise TraceError(f"{self.reduction.name}: the identity must be Python numbers")
         return tuple(x.value for x in parts_of(self._matched("the identity", numbers)))
 
-    def _call(self, stage: str, values: list[Any], extras: list[str], rest: Iterator[Any]) -> Any:
-        function: Callable[..., Any] = getattr(self.reduction, stage)
+    def _call(self, role: str, values: list[Any], extras: list[str], rest: Iterator[Any]) -> Any:
+        function: Callable[..., Any] = getattr(self.reduction, role)
         offered = dict(zip([*extras, *self.reduction.params], rest, strict=True))
         try:
             signature = inspect.signature(function)
@@ -275,32 +278,29 @@ class Tracer:
             signature.bind(*values, **named)
         except (TypeError, ValueError) as error:
             raise TraceError(
-                f"{self.reduction.name}: {stage} must be a Python function of {len(values)} "
+                f"{self.reduction.name}: {role} must be a Python function of {len(values)} "
                 f"value(s), then by name any of {', '.join(offered)} ({error}); in place of "
                 "Python's, math's and torch's functions use those of rr.scalar"
             ) from None
         return function(*values, **named)
 
-    def _traced(self, stage: str, value: Any) -> Scalar | Complex:
-        return traced(f"{self.reduction.name}: {stage}", value)
+    def _traced(self, role: str, value: Any) -> Scalar | Complex:
+        return traced(f"{self.reduction.name}: {role}", value)
 
-    def _matched(self, stage: str, state: Any) -> list[Scalar | Complex]:
+    def _matched(self, role: str, state: Any) -> list[Scalar | Complex]:
         fields = as_list(state)
         if len(fields) != len(self.model):
             raise TraceError(
                 f"{self.reduction.name}: lift gives a state of {len(self.model)} field(s) but "
-                f"{stage} gives {len(fields)}; give each the same fields"
+                f"{role} gives {len(fields)}; give each the same fields"
             )
         return [
-            _like(f, model) if isinstance(f, (int, float, complex)) else self._traced(stage, f)
+            _like(f, model) if isinstance(f, (int, float, complex)) else self._traced(role, f)
             for f, model in zip(fields, self.model, strict=True)
         ]
 
     def rebuild(self, rest: Iterator[Scalar]) -> Any:
-        fields = [
-            Complex(next(rest), next(rest)) if isinstance(model, Complex) else next(rest)
-            for model in self.model
-        ]
+        fields = from_parts(rest, [isinstance(model, Complex) for model in self.model])
         if hasattr(self.state, "_make"):
             return self.state._make(fields)
         return tuple(fields) if isinstance(self.state, (tuple, list)) else fields[0]

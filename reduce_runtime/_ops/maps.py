@@ -1,13 +1,12 @@
 """`rr.map`: a user's function of each element.
 
-A function is known by its *outline*: what it does to traced values, with elementary functions left
-as calls. So equal lambdas share one kernel, a changed variable is noticed, and a stored graph holds
-all that is needed to run the map again.
+A function is known by its *key*: its trace as text, with elementary functions left as calls. So
+equal lambdas share one kernel, a changed variable is noticed, and a stored graph holds all that is
+needed to run the map again.
 """
 
 from __future__ import annotations
 
-import functools
 import json
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,14 +16,16 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from reduce_runtime import _private, _torch
-from reduce_runtime._compiler.formula import current, float_type, position
+from reduce_runtime._cache import memoized
+from reduce_runtime._compiler.formula import Value, current, float_type, position
 from reduce_runtime._compiler.specialize import (
     as_list,
     check_dtypes,
+    from_parts,
     parts_of,
     real_dtypes,
-    setting,
     traced,
+    tracing,
 )
 from reduce_runtime._ops.core.arguments import check_number, check_tensors
 from reduce_runtime._ops.core.arrays import takes_arrays
@@ -32,12 +33,13 @@ from reduce_runtime._ops.core.dispatch import apply
 from reduce_runtime._ops.core.formulas import Formula
 from reduce_runtime._runtime.call import READERS, Call
 from reduce_runtime.scalar import Complex, Scalar, TraceError
-from reduce_runtime.scalar._derivative import FUNCTIONS, outlining
+from reduce_runtime.scalar._derivative import FUNCTIONS
 from reduce_runtime.scalar._ir import LOAD_TYPES, Op, Type
 from reduce_runtime.scalar._trace import argument, flatten
-from reduce_runtime.scalar._value import constant, convert, default_float, floating
+from reduce_runtime.scalar._value import constant, convert, floating
 
 _WORD = "@map"
+_to_json = json.JSONEncoder(separators=(",", ":"), default=str, check_circular=False).encode
 
 
 @takes_arrays
@@ -65,7 +67,7 @@ def map(
         call = Call(_Named(key), (), True, None, numbers, backend)
         results = _torch.run(call, inputs, None if out is None else as_list(out))
     else:
-        results = apply(_formula(key), inputs, (), True, None, numbers, out, backend)
+        results = apply(formula_of(key), inputs, (), True, None, numbers, out, backend)
     return results[0] if len(results) == 1 else results
 
 
@@ -81,74 +83,89 @@ class _Named:
         return self.key
 
 
-def _values(parts: Sequence[Scalar], complexes: Sequence[bool]) -> list[Any]:
-    rest = iter(parts)
-    return [Complex(next(rest), next(rest)) if two else next(rest) for two in complexes]
+class MapTrace:
+    """A function of elements as it is being traced. It may gain inputs on the way."""
+
+    def __init__(self, dtypes: Sequence[torch.dtype], params: int) -> None:
+        self.floats = float_type(dtypes)
+        #: Beside integers alone, a parameter is an integer too.
+        self._whole = not any(dtype.is_floating_point or dtype.is_complex for dtype in dtypes)
+        self._arguments: list[Scalar] = []
+        self._parts: list[Scalar] = []
+        self._index: list[Scalar] = []
+        self._called: dict[str, int] = {}
+        self.inputs = self.add_inputs(dtypes)
+        self.params = self._add([Type.I64 if self._whole else self.floats] * params)
+
+    def _add(self, types: Sequence[Type]) -> list[Scalar]:
+        added = [argument(k, type) for k, type in enumerate(types, len(self._arguments))]
+        self._arguments += added
+        return added
+
+    def add_inputs(self, dtypes: Sequence[torch.dtype]) -> list[Value]:
+        parts = self._add([LOAD_TYPES[dtype] for dtype in real_dtypes(dtypes)])
+        self._parts += parts
+        return from_parts(parts, [dtype.is_complex for dtype in dtypes])
+
+    def stand_in(self, name: str, *operands: Any) -> Scalar:
+        """Record `exp` and its like as CONST nodes with arguments, without expanding them."""
+        if name == "index":
+            self._index = self._index or self._add([Type.I64])
+            return self._index[0]
+        type = floating(name, operands[0]).type
+        args = tuple([x if isinstance(x, Scalar) else convert(x, type) for x in operands])
+        if name == "hypot" and any(x.type is Type.F64 for x in args):
+            type = Type.F64
+        return Scalar(Op.CONST, type, args, self._called.setdefault(name, len(self._called)))
+
+    def key(self, results: Sequence[Value], dtypes: Any = None, rank: int = 0) -> str:
+        """That of the map which gives these results. Stored graphs hold it, so it cannot change."""
+        nodes, places = flatten(parts_of(results), self._arguments)
+        # In a key, arguments are numbered in this order, whenever they were added.
+        numbers = {x.value: k for k, x in enumerate([*self._parts, *self.params, *self._index])}
+        called, listed = list(self._called), []
+        for node in nodes:
+            name = called[node.value] if node.op is Op.CONST and node.args else node.op.value
+            value = numbers[node.value] if node.op is Op.ARG else node.value
+            listed.append((name, node.type.value, value, *node.args))
+        fields = {
+            "params": len(self.params),
+            "whole": self._whole,
+            "nodes": listed,
+            "results": places,
+            "complex": [isinstance(y, Complex) for y in results],
+            "dtypes": dtypes,
+        }
+        if self._index:  # it counts along this many last dims, and so not along those of vmap
+            fields["rank"] = rank
+        return f"{_WORD} {_to_json(fields)}"
 
 
 @_private.constant_while_compiling
 def _key(
     function: Callable[..., Any], names: tuple[str, ...], wanted: Any, rank: int, *dtypes: Any
 ) -> str:
-    """The outline as text."""
     check_dtypes("map", dtypes)
     if not all(dtype is None or isinstance(dtype, torch.dtype) for dtype in as_list(wanted)):
         raise TypeError(f"map(): result_dtype must be a torch.dtype or several, got {wanted!r}")
-    # Beside integers alone, a parameter is an integer too.
-    whole = not any(dtype.is_floating_point or dtype.is_complex for dtype in dtypes)
-    types = [LOAD_TYPES[dtype] for dtype in real_dtypes(dtypes)]
-    types += [Type.I64 if whole else float_type(dtypes)] * len(names)
-    arguments, called = [argument(k, type) for k, type in enumerate(types)], dict[str, int]()
-
-    def stand_in(name: str, *operands: Any) -> Scalar:
-        """Record `exp` and its like as CONST nodes with arguments, without expanding them."""
-        if name == "index":  # one more argument, after the parameters
-            arguments[len(types) :] = arguments[len(types) :] or [argument(len(types), Type.I64)]
-            return arguments[-1]
-        first, *rest = operands
-        type = floating(name, first).type
-        others = [x if isinstance(x, Scalar) else convert(x, type) for x in rest]
-        if name == "hypot" and any(x.type is Type.F64 for x in others):
-            type = Type.F64
-        return Scalar(Op.CONST, type, (first, *others), called.setdefault(name, len(called)))
-
-    params = dict(zip(names, arguments[len(types) - len(names) :], strict=True))
-    with setting(outlining, stand_in), setting(default_float, float_type(dtypes)):
-        returned = function(*_values(arguments, [d.is_complex for d in dtypes]), **params)
+    trace = MapTrace(dtypes, len(names))
+    with tracing(trace.floats, trace.stand_in):
+        returned = function(*trace.inputs, **dict(zip(names, trace.params, strict=True)))
         results = [traced("map(): the function", y) for y in as_list(returned)]
-    nodes, places = flatten(parts_of(results), arguments)
-    outline = {
-        "params": len(names),
-        "whole": whole,
-        "nodes": [
-            (
-                list(called)[n.value] if n.op is Op.CONST and n.args else n.op.value,
-                n.type.value,
-                n.value,
-                *n.args,
-            )
-            for n in nodes
-        ],
-        "results": places,
-        "complex": [isinstance(y, Complex) for y in results],
-        "dtypes": wanted,
-    }
-    if arguments[len(types) :]:  # the index runs over these dims, and not those that vmap adds
-        outline["rank"] = rank
-    return f"{_WORD} {json.dumps(outline, separators=(',', ':'), default=str)}"
+    return trace.key(results, wanted, rank)
 
 
-@functools.lru_cache(maxsize=1024)
-def _formula(key: str) -> Formula:
-    outline = json.loads(key.removeprefix(_WORD))
-    names = tuple(f"parameter {k}" for k in range(outline["params"]))
+@memoized
+def formula_of(key: str) -> Formula:
+    fields = json.loads(key.removeprefix(_WORD))
+    names = tuple(f"parameter {k}" for k in range(fields["params"]))
 
     def function(*inputs: Any, **params: Scalar) -> list[Any]:
         arguments, values = [*parts_of(inputs), *params.values()], list[Scalar]()
-        if "rank" in outline:
-            dims = frozenset(range(-outline["rank"], 0)) - current.get().constant(*inputs)
+        if "rank" in fields:
+            dims = frozenset(range(-fields["rank"], 0)) - current.get().constant(*inputs)
             arguments.append(position(dims=dims) if dims else constant(0, Type.I64))
-        for name, type, value, *places in outline["nodes"]:
+        for name, type, value, *places in fields["nodes"]:
             args = tuple(values[place] for place in places)
             if name == Op.ARG.value:
                 values.append(arguments[value])
@@ -161,17 +178,17 @@ def _formula(key: str) -> Formula:
                 raise TraceError(
                     f"map(): it was traced for {type}, not {values[-1].dtype}; trace it again"
                 )
-        return _values([values[place] for place in outline["results"]], outline["complex"])
+        return from_parts([values[place] for place in fields["results"]], fields["complex"])
 
     def dtype_of(name: str | None) -> torch.dtype | None:
         return getattr(torch, name.removeprefix("torch.")) if name else None
 
-    stored = outline["dtypes"]
+    stored = fields["dtypes"]
     wanted = [dtype_of(name) for name in stored] if isinstance(stored, list) else dtype_of(stored)
-    integers = names if outline["whole"] else ()
+    integers = names if fields["whole"] else ()
     return Formula(
         "map", function, key, names, integers, lambda *_: wanted, whole=True, listed=False
     )
 
 
-READERS[_WORD] = lambda rest, taken_as, dtypes: _formula(f"{_WORD} {rest}")
+READERS[_WORD] = lambda rest, taken_as, dtypes: formula_of(f"{_WORD} {rest}")

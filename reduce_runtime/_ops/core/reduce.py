@@ -55,8 +55,8 @@ class Row:
     def position(self) -> Scalar:
         return formula.position()
 
-    def reduce(self, reduction: Reduce, value: Value) -> Value:
-        return reduction.over(value, where=self.mask)[0]
+    def reduce(self, record: Reduce, value: Value) -> Value:
+        return record.over(value, where=self.mask)[0]
 
     is_plain = staticmethod(is_plain)
 
@@ -67,6 +67,10 @@ Rule = Callable[[Row, Value], Value]
 
 def conjugate(x: Value) -> Value:
     return x.conj() if isinstance(x, Complex) else x
+
+
+def _add(terms: Sequence[Value]) -> Value:
+    return sum(terms[1:], terms[0])
 
 
 def wider(dtype: torch.dtype, other: torch.dtype) -> bool:
@@ -271,14 +275,7 @@ class Reduce(Traced):
         """Within a formula: its results for each row, unrounded and with their derivative."""
 
         def pullback(grads: list[Value | None], results: list[Value]) -> list[Value]:
-            row = Row(values, results, params, where)
-            pairs = [
-                (rules, g)
-                for rules, g in zip(self.derivative, grads, strict=False)
-                if g is not None
-            ]
-            terms = [[rules[k](row, g) for rules, g in pairs] for k in range(len(values))]
-            return [selected(where, sum(own[1:], own[0])) for own in terms]
+            return self.element_gradients(Row(values, results, params, where), grads)
 
         record = self.alone if self.alone is not self and is_plain() else self
         return formula.over(
@@ -316,11 +313,22 @@ class Reduce(Traced):
         constant = current.get().constant(*inputs) | current.get().dims
         return [Result(y, dtype, constant) for y, dtype in zip(results, typed.results, strict=True)]
 
-    def tangent_term(self, rules: Sequence[Rule], row: Row, number: int, tangent: Value) -> Value:
-        """What one element of an input's tangent adds to the tangent of the rules' result."""
-        if self.inputs == 2 and number == 0:  # vecdot conjugates this input, so its rule does too
-            return rules[number](row, tangent)
-        return conjugate(rules[number](row, conjugate(tangent)))
+    def element_gradients(self, row: Row, grads: Sequence[Value | None]) -> list[Value]:
+        """The gradient of one element of each input, from those of the row's results."""
+        pairs = [pair for pair in zip(self.derivative, grads, strict=False) if pair[1] is not None]
+        inputs = range(len(row.inputs))
+        return [selected(row.mask, _add([rules[k](row, g) for rules, g in pairs])) for k in inputs]
+
+    def element_tangents(self, row: Row, tangents: Mapping[int, Value]) -> Iterator[Value]:
+        """What one element adds to the tangent of each result, from its inputs' tangents."""
+        for rules in self.derivative:
+            terms = [
+                rules[k](row, t)  # vecdot conjugates its first input, so that rule does too
+                if self.inputs == 2 and k == 0
+                else conjugate(rules[k](row, conjugate(t)))
+                for k, t in tangents.items()
+            ]
+            yield selected(row.mask, _add(terms))
 
     def push_forward(
         self,
@@ -336,13 +344,12 @@ class Reduce(Traced):
         tracer, results = self._tracer(typing), self.evaluate(inputs, params, typing)
         mask = inputs[-1] if typing.masked else None
         row = Row(_computed(tracer, inputs), [y.value for y in results], params, mask)
+        moves = {
+            k: selected(mask, _computed(tracer, [t] * len(inputs))[k]) for k, t in tangents.items()
+        }
         pushed = []
-        for rules, y in zip(self.derivative, results, strict=False):
-            terms = []
-            for k, tangent in tangents.items():
-                t = selected(mask, _computed(tracer, [tangent] * len(inputs))[k])
-                terms.append(self.tangent_term(rules, row, k, t))
-            value = total(selected(mask, sum(terms[1:], terms[0])))
+        for term, y in zip(self.element_tangents(row, moves), results, strict=False):
+            value = total(term)
             drops = isinstance(value, Complex) and not y.dtype.is_complex
             pushed.append(y._replace(value=value.real if drops else value))
         return pushed

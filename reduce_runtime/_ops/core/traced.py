@@ -14,7 +14,7 @@ from torch import Tensor
 
 from reduce_runtime._compiler import formula
 from reduce_runtime._compiler.formula import EVERY_DIM, Dims, Value, current
-from reduce_runtime._compiler.schedule import Schedule, Slot, cut
+from reduce_runtime._compiler.schedule import Cutter, Schedule, Slot
 from reduce_runtime._compiler.specialize import (
     Source,
     check_dtypes,
@@ -22,6 +22,7 @@ from reduce_runtime._compiler.specialize import (
     parts_of,
     real_dtypes,
     setting,
+    tracing,
 )
 from reduce_runtime._ops.core import dispatch
 from reduce_runtime._runtime import execute
@@ -34,7 +35,6 @@ from reduce_runtime.scalar import Complex, Scalar
 from reduce_runtime.scalar._derivative import Rule
 from reduce_runtime.scalar._dtypes import PARTS
 from reduce_runtime.scalar._ir import LOAD_TYPES, Type
-from reduce_runtime.scalar._value import default_float
 
 
 class Typing(NamedTuple):
@@ -238,10 +238,7 @@ def _compile(
         trace.leaf(formula.Operand(k, s.constant), LOAD_TYPES[s.dtype]) for k, s in enumerate(slots)
     ]
     params = [trace.leaf(formula.Param(k), t) for k, t in enumerate(operation.param_types(typing))]
-    with (
-        setting(current, trace),
-        setting(default_float, operation.float_type(typing)),
-    ):
+    with setting(current, trace), tracing(operation.float_type(typing)):
         rest = iter(parts)
         results = operation.evaluate([load(source, rest) for source in sources], params, typing)
     check_dtypes(operation.name, [y.dtype for y in results])
@@ -250,7 +247,7 @@ def _compile(
         for y in results
         for part in parts_of([y.value])
     ]
-    schedule = cut(operation.name, trace, slots, stored)
+    schedule = Cutter(operation.name, trace, slots, stored).schedule()
     return _Compiled(schedule, [(y.dtype, y.constant) for y in results], trace.ranged)
 
 

@@ -1,24 +1,21 @@
-"""`rr.reduce_by`: a reduction of each group of elements.
-
-Its gradient is the reduction's own rule. Whatever that asks of an element's row is one more grouped
-reduction, which is then spread back over the group.
-"""
+"""`rr.reduce_by`: a reduction of each group of elements."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from reduce_runtime._compiler.formula import Value
+from reduce_runtime._compiler.specialize import tracing
 from reduce_runtime._ops import maps
 from reduce_runtime._ops.core.arguments import as_inputs, check_dim, check_int, check_tensor
 from reduce_runtime._ops.core.arrays import takes_arrays
 from reduce_runtime._ops.core.dispatch import apply, ending_in, run
-from reduce_runtime._ops.core.reduce import REDUCTIONS, Reduce, record_of
+from reduce_runtime._ops.core.reduce import REDUCTIONS, Reduce, Row, record_of
 from reduce_runtime._ops.core.traced import broadcast_shape
 from reduce_runtime._ops.reductions.sums import SUMS
 from reduce_runtime._ops.sequences.along import (
@@ -130,33 +127,18 @@ class _Grouped(Along):
         call, keys = saved.call, saved.kept[saved.inputs - 2]
         if self.of.name == "sum" and self.of.key:
             return for_inputs(saved, [spread(call, grads[0], keys)], needed)
-        members = _Members(saved, self.in_compute_type(saved))
-        given = {
-            k: convert(g, accumulator(g.dtype), call) for k, g in enumerate(grads) if g is not None
-        }
-
-        def pull(row: Any, *seeds: Value) -> list[Value]:
-            pairs = [(self.of.derivative[k], g) for k, g in zip(given, seeds, strict=True)]
-            return [_total([rules[k](row, g) for rules, g in pairs]) for k in range(self.of.inputs)]
-
-        seeds = [spread(call, g, keys) for g in given.values()]
-        return for_inputs(saved, members.evaluate(pull, seeds), needed)
+        inputs = self.in_compute_type(saved)
+        wide = [g if g is None else convert(g, accumulator(g.dtype), call) for g in grads]
+        row = _Group(saved, inputs)
+        seeds = [g if g is None else row.read(spread(call, g, keys)) for g in wide]
+        terms = row.evaluate(lambda: self.of.element_gradients(row, seeds))
+        return for_inputs(saved, terms, needed)
 
     def tangents(self, saved: Saved, tangents: Sequence[Any]) -> Sequence[Tensor | None]:
-        def push(row: Any, *moves: Value) -> list[Value]:
-
-            return [
-                _total([self.of.tangent_term(rules, row, k, t) for k, t in enumerate(moves)])
-                for rules in self.of.derivative
-            ]
-
-        members = _Members(saved, self.in_compute_type(saved))
-        terms = members.evaluate(push, self.in_compute_type(saved, tangents))
-        return for_results(saved, [members.collect(SUMS, term)[0] for term in terms])
-
-
-def _total(terms: Sequence[Value]) -> Value:
-    return sum(terms[1:], terms[0])
+        row = _Group(saved, self.in_compute_type(saved))
+        moves = dict(enumerate(map(row.read, self.in_compute_type(saved, tangents))))
+        terms = row.evaluate(lambda: self.of.element_tangents(row, moves))
+        return for_results(saved, [row.collect(SUMS, term)[0] for term in terms])
 
 
 class _Spread(Operation):
@@ -222,97 +204,56 @@ def collect(
     return run(grouped, (*values, keys, _blank(keys, size)))
 
 
-class _Question(Exception):
-    """A rule needs a value of the whole group. `answer` gets it, from a tensor of any `value`."""
+class _Group(Row):
+    """An element's group, as the row of a reduction's rule.
 
-    def __init__(self, answer: Callable[..., Tensor], value: Value = None) -> None:
-        self.answer, self.value = answer, value
+    The rule is traced once, as a map. Whatever it asks about the group is computed there and then,
+    by a grouped reduction that is spread back over the elements, and becomes an input of that map.
+    """
 
-
-class _Members:
-    """The elements of all groups, in the compute type."""
+    is_plain = staticmethod(lambda: False)
 
     def __init__(self, saved: Saved, inputs: Tensors) -> None:
-        self.call, self.inputs, self.keys = saved.call, inputs, saved.kept[saved.inputs - 2]
+        self.call, self.keys = saved.call, saved.kept[saved.inputs - 2]
         self.size = saved.outlines[-1].shape[self.call.dims[0]]
+        self.trace = maps.MapTrace([x.dtype for x in inputs], len(self.call.params))
+        #: The tensor of each input of the map.
+        self.tensors = list(inputs)
+        self.inputs, self.params, self.mask = self.trace.inputs, self.trace.params, None
+        self.x = self.inputs[0]
+
+    def read(self, tensor: Tensor) -> Value:
+        self.tensors.append(tensor)
+        return self.trace.add_inputs([tensor.dtype])[0]
+
+    def evaluate(self, values: Callable[[], Iterable[Value]]) -> Tensors:
+        with tracing(self.trace.floats, self.trace.stand_in):
+            formula = maps.formula_of(self.trace.key(list(values())))
+        call = self.call
+        return apply(formula, tuple(self.tensors), (), True, None, call.params, None, call.backend)
 
     def collect(self, record: Reduce, *values: Tensor) -> Tensors:
         return collect(self.call, record, values, self.keys, self.size)
 
-    @cached_property
-    def results(self) -> Tensors:
-        """Computed again, since the stored ones may have been rounded to 16 bits."""
-        return self.collect(self.call.operation.of, *self.inputs)
-
-    def result(self, number: int) -> Tensor:
-        return spread(self.call, self.results[number], self.keys)
-
-    def positions(self) -> Tensor:
-        (dim,), x = self.call.dims, self.inputs[0]
-        return along_dim(torch.arange(x.shape[dim], device=x.device), dim, x.ndim)
-
-    def reduced(self, record: Reduce, values: Tensor) -> Tensor:
+    def _of_group(self, record: Reduce, values: Tensor) -> Tensor:
         return spread(self.call, self.collect(record, values)[0], self.keys)
 
-    def counted(self, chosen: Tensor | None = None) -> Tensor:
-        ones = torch.ones_like(self.keys) if chosen is None else chosen
-        return self.reduced(SUMS, ones).to(self.inputs[0].dtype.to_real())
-
-    def evaluate(self, function: Callable[..., list[Value]], given: Tensors) -> Tensors:
-        """`function(row, *given)` for each element: a map for each question, and one more."""
-        tensors, inputs, asked = [*self.inputs, *given], len(self.inputs), list[_Question]()
-        first_answer = len(tensors)
-
-        def attempt(*values: Value, **params: Scalar) -> list[Value]:
-            row = _Row(self, values[:inputs], values[first_answer:], list(params.values()))
-            try:
-                return function(row, *values[inputs:first_answer])
-            except _Question as question:
-                if question.value is None:
-                    raise
-                asked.append(question)
-                return [question.value]
-
-        params: dict[str, Any] = {f"p{k}": value for k, value in enumerate(self.call.params)}
-        while True:
-            try:
-                computed = maps.map(attempt, *tensors, backend=self.call.backend, **params)
-            except _Question as question:
-                tensors.append(question.answer())
-                continue
-            if not asked:
-                return as_inputs("reduce_by", computed)
-            tensors.append(asked.pop().answer(computed))
-
-
-class _Row:
-    """Stands in for `reduce.Row`. It raises the first question that has no answer yet."""
-
-    mask = None
-    is_plain = staticmethod(lambda: False)
-
-    def __init__(self, members: _Members, inputs: Any, answers: Any, params: list[Scalar]) -> None:
-        self.members, self.answers = members, iter(answers)
-        self.inputs, self.x, self.params = inputs, inputs[0], params
-
-    def _ask(self, answer: Callable[..., Tensor], value: Value = None) -> Value:
-        for known in self.answers:
-            return known
-        raise _Question(answer, value)
-
     @cached_property
-    def results(self) -> list[Value]:
-        numbers = range(len(self.members.results))
-        return [self._ask(partial(self.members.result, k)) for k in numbers]
+    def results(self) -> list[Value]:  # type: ignore[override]
+        """Computed again, since the stored ones may have been rounded to 16 bits."""
+        results = self.collect(self.call.operation.of, *self.tensors[: len(self.inputs)])
+        return [self.read(spread(self.call, y, self.keys)) for y in results]
 
-    def position(self) -> Value:
-        return self._ask(self.members.positions)
+    def position(self) -> Scalar:
+        (dim,), x = self.call.dims, self.tensors[0]
+        return self.read(along_dim(torch.arange(x.shape[dim], device=x.device), dim, x.ndim))
 
-    def count(self, chosen: Scalar | None = None) -> Value:
-        return self._ask(self.members.counted, chosen)
+    def count(self, chosen: Scalar | None = None) -> Scalar:
+        ones = torch.ones_like(self.keys) if chosen is None else self.evaluate(lambda: [chosen])[0]
+        return self.read(self._of_group(SUMS, ones).to(self.tensors[0].dtype.to_real()))
 
     def reduce(self, record: Reduce, value: Value) -> Value:
-        return self._ask(partial(self.members.reduced, record), value)
+        return self.read(self._of_group(record, *self.evaluate(lambda: [value])))
 
 
 @takes_arrays

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reduce_runtime._compiler.derived import plain
+from reduce_runtime._cache import memoized
 from reduce_runtime._compiler.formula import exact
-from reduce_runtime._compiler.program import Program
+from reduce_runtime._compiler.program import Program, stored_types
 from reduce_runtime._compiler.specialize import Source, specialize
 from reduce_runtime._ops import maps
 from reduce_runtime._ops.core.arguments import check_dim
@@ -97,7 +97,7 @@ class _Scatter(Operation):
 _scatter = functools.cache(_Scatter)
 
 
-@functools.lru_cache(maxsize=256)
+@memoized
 def _programs(scatter: _Scatter, dtype: torch.dtype, source: Source) -> tuple[Program, Function]:
     """The program of the source, and the function that updates an old value from its state."""
     definition = scatter.of.variants.get("uint64") if dtype == torch.uint64 else None
@@ -113,7 +113,7 @@ def _programs(scatter: _Scatter, dtype: torch.dtype, source: Source) -> tuple[Pr
         return inline(program.finish, *state, count)
 
     loaded = [LOAD_TYPES[part] for part in old.inputs]
-    return program, trace([*loaded, *plain(program.state), Type.I64], update)
+    return program, trace([*loaded, *stored_types(program.state), Type.I64], update)
 
 
 _SCATTERS = {

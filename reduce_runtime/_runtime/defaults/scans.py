@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 import torch
 
-from reduce_runtime._compiler.derived import stages
+from reduce_runtime._compiler.derived import as_maps
 from reduce_runtime._compiler.program import Program
 from reduce_runtime._runtime.defaults.views import as_bits, views
 from reduce_runtime._runtime.launch import Kernel, Launch, Tensors
@@ -23,7 +23,7 @@ Scan: TypeAlias = Callable[[Tensors, Tensors, Tensors, int], None]
 
 def level_by_level(launch: Launch, reverse: bool, prepare: Callable[[Launch], Kernel]) -> Scan:
     (dim,), shape, length = launch.dims, launch.shape, launch.length
-    lift, combine, finish = stages(launch.program)
+    lift, combine, finish = as_maps(launch.program)
     prepare = functools.cache(prepare)
 
     def along(numbers: torch.Tensor) -> torch.Tensor:

@@ -210,7 +210,7 @@ def test_an_exported_map_needs_no_function(strict, tmp_path):
 
     inputs = normal(4, 9, dtype=torch.float32), normal(9, dtype=torch.float32)
     torch.export.save(torch.export.export(Model(), inputs, strict=strict), tmp_path / "map.pt2")
-    rr._ops.maps._formula.cache_clear()
+    rr._cache.clear()
     loaded = torch.export.load(tmp_path / "map.pt2").module()
     assert_same_bits(with_gradients(loaded, *inputs), with_gradients(gated, *inputs))
 
@@ -225,6 +225,15 @@ def test_vmap_gives_each_sample_its_own_bits_and_gradient():
     assert_close(
         torch.func.hessian(lambda w: rr.sum(gated(x[0], w)))(w), theirs, rtol=1e-4, atol=1e-3
     )
+
+
+def test_a_function_may_compute_a_constant_with_another_call():
+    weights = normal(5).detach()
+    rr._cache.clear()
+    y = rr.map(
+        lambda x: x - rr.logsumexp(weights).item() - rr.softmax(weights, 0)[0].item(), weights
+    )
+    assert_close(y, weights.log_softmax(0) - weights.softmax(0)[0])
 
 
 def positions(*shape):

@@ -64,6 +64,18 @@ def test_second_and_forward_derivatives(name):
         assert gradgradcheck(function, x)
 
 
+def test_a_gradient_may_be_the_first_to_trace_its_reduction():
+    """It computes the results again in float32, while its own rule is being traced."""
+    x = values((9,), torch.bfloat16).tanh().requires_grad_()
+    wide = x.detach().float().requires_grad_()
+    rr._cache.clear()
+    with rr.use_backend("reference"):
+        rr.reduce_by("vector_norm", x, INDEX * 0, 1, ord=3).backward()
+        torch.testing.assert_close(rr.vector_norm(wide, 3), torch.linalg.vector_norm(wide, 3))
+    torch.linalg.vector_norm(wide, 3).backward()
+    torch.testing.assert_close(x.grad, wide.grad.bfloat16())
+
+
 def test_empty_groups_empty_inputs_and_arrays(backend):
     x = values((9,), torch.int8)
     found = rr.reduce_by("max", x, INDEX.int(), 5)
