@@ -15,12 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reduce_runtime._compiler.specialize import Source, setting, specialize
+from reduce_runtime._compiler.specialize import Source, specialize
 from reduce_runtime._ops.core.reduce import custom_key, namesakes, record_of
 from reduce_runtime._runtime.call import OPERATIONS, READERS, Outline, Saved
 from reduce_runtime._torch.frames import untraced
 from reduce_runtime._torch.operators import LIBRARY, OPTIONS, parse
-from reduce_runtime.scalar._derivative import FUNCTIONS, outlining
+from reduce_runtime.scalar._derivative import FUNCTIONS
 from reduce_runtime.scalar._math import FORMATS, exp_parts, times_power_of_two
 from reduce_runtime.scalar._value import Scalar, floating, where
 
@@ -64,10 +64,9 @@ def _read_key(key: str, taken_as: torch.dtype | None, dtypes: Sequence[torch.dty
     """An exported program names a custom reduction by a digest of the code that it traced to."""
     sources = tuple(Source(dtype, taken_as=taken_as) for dtype in dtypes)
     for reduction in namesakes(key):
-        # A namesake may not trace with these inputs. The cache must not get the former code.
+        # A namesake may not trace with these inputs.
         with contextlib.suppress(TypeError, RuntimeError, KeyError):
-            with setting(outlining, trace_as_released):
-                traced = specialize.__wrapped__(reduction, sources)  # type: ignore[attr-defined]
+            traced = specialize(reduction, sources, trace_as_released)
             if custom_key(reduction.name, traced) == key:
                 return OPERATIONS.setdefault(key, record_of(reduction))
     return _read_current_key(key, taken_as, dtypes)

@@ -71,13 +71,15 @@ def real_dtypes(dtypes: Sequence[torch.dtype]) -> tuple[torch.dtype, ...]:
 
 
 @memoized
-def specialize(reduction: Reduction, sources: tuple[Source, ...]) -> Specialized:
+def specialize(
+    reduction: Reduction, sources: tuple[Source, ...], stand_in: Callable[..., Scalar] | None = None
+) -> Specialized:
     tracer = Tracer(reduction, sources)
     if isinstance(reduction, Ranged) and not reduction.needed(tracer.dtype):
         return specialize(reduction.alone, sources)
     inputs = real_dtypes([source.dtype for source in sources])
     params = (Type.I64 if tracer.real is Type.BOOL else tracer.real,) * len(reduction.params)
-    with tracing(tracer.float):
+    with tracing(tracer.float, stand_in):
         functions = trace_functions(inputs, params, tracer.lift, tracer.combine, tracer.finish)
     promise = reduction.order_free
     promised = promise(tracer.compute) if callable(promise) else promise
