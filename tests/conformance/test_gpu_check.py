@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from reduce_backends.cuda.worker import interpreter
+from reduce_backends.cuda.sim import process as interpreter
 from reduce_conformance import corpus, runner
 from reduce_conformance.gpu import behaviour, races, ranks, targets
 from reduce_conformance.gpu.findings import Finding, passed

@@ -7,8 +7,9 @@ import torch
 
 import reduce_runtime as rr
 from helpers import assert_same_bits, values
-from reduce_backends.cuda.schedule import schedule
-from reduce_backends.cuda.simulator import CudaSimBackend
+from reduce_backends.cuda.grids import launch_stages
+from reduce_backends.cuda.job import Job
+from reduce_backends.cuda.sim import CudaSimBackend
 from reduce_backends.cuda.tiling import Gpu
 from reduce_conformance.reference import ReferenceBackend
 from reduce_runtime._runtime import registry
@@ -61,7 +62,8 @@ def planned(reduction, dtype, shape, dims):
 def grids(launch, gpu=H100, aligned=True):
     """The grid of each stage."""
     operands = len(launch.input_strides + launch.output_strides)
-    return [stage.tiling.grid for stage in schedule(launch, gpu, (aligned,) * operands).stages]
+    stages, _ = launch_stages(Job.for_launch(launch, (aligned,) * operands), gpu)
+    return [stage.tiling for stage in stages]
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import torch
 
 from helpers import assert_same_bits
-from reduce_backends.musa.emulator import EmulatorBackend
+from reduce_backends.musa.sim import EmulatorBackend
 from reduce_conformance.reference import ReferenceBackend
 from reduce_runtime.plugin import Launch, Reduction, program_for
 

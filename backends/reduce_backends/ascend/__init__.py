@@ -7,6 +7,6 @@ from reduce_runtime.plugin import Backend, hookimpl
 @hookimpl
 def reduce_runtime_backends() -> list[Backend]:
     return [
-        Deferred("ascend", "npu", "hardware", f"{__name__}.npu:AscendBackend"),
+        Deferred("ascend", "npu", "hardware", f"{__name__}.backend:AscendBackend"),
         Deferred("ascend-sim", "cpu", "emulation", f"{__name__}.sim:ModelBackend"),
     ]

@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-import struct
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from reduce_backends.ascend.staging import (
-    BLOCK_BYTES,
-    REPEAT_LANES,
-    Input,
-    Output,
-    Shape,
-    Walk,
-    round_up,
-    stage_input,
-    stage_output,
-)
+import torch
+
+from reduce_backends.ascend import layout
+from reduce_backends.ascend.layout import BLOCK_BYTES, REPEAT_LANES, Input, Output, Shape, round_up
+from reduce_backends.common.stages import cut
 from reduce_kernels.ascendc.lowering import lower
+from reduce_kernels.ascendc.source import Variant
 from reduce_runtime.plugin import (
     Axis,
     Launch,
     Limits,
+    Program,
     Split,
     Unsupported,
     ceil_div,
@@ -46,17 +42,13 @@ _SHARED_COLUMNS = 32
 _SMALL_LANES = 256
 
 
-class BufferOverflow(Unsupported):
-    """Not even the smallest tile of a program fits the Unified Buffer."""
-
-
 @dataclass(frozen=True)
 class Chip:
     #: Vector cores.
     cores: int
     buffer_bytes: int = BUFFER_BYTES
 
-    @property
+    @functools.cached_property
     def limits(self) -> Limits:
         # Several tasks to a core, since blocks of a power of two seldom divide evenly.
         tasks = 4 * self.cores if self.cores > 1 else 1
@@ -90,19 +82,21 @@ class Buffers(NamedTuple):
         return 2 * (self.staged_in + self.staged_out) + 4 * lanes
 
 
-@dataclass(frozen=True)
+@dataclass
 class Tiling:
-    launch: Launch
     shape: Shape
     split: Split
     #: Tiles' worth of outputs. A task is one block of one group.
     groups: int
+    #: The cores that take them.
+    grid: int
     buffers: Buffers
-    inputs: tuple[Input, ...]
-    outputs: tuple[Output, ...]
-    #: With strides in bytes. Tiles lie along the last two kept axes.
-    kept: tuple[Axis, ...]
-    reduced: tuple[Axis, ...]
+    inputs: list[Input]
+    outputs: list[Output]
+    #: With strides in bytes, or in elements for an input that is computed. Tiles
+    #: lie along the last two kept axes.
+    kept: list[Axis]
+    reduced: list[Axis]
 
     blocks_first = True
 
@@ -111,13 +105,13 @@ class Tiling:
         return self.groups * self.split.blocks
 
     @property
-    def axis_room(self) -> int:
-        """The axes that the kernel is built for; nearly every plan shares the smallest build."""
-        return max(8, ceil_pow2(len(self.kept) + len(self.reduced)))
+    def variant(self) -> Variant:
+        # Nearly every plan shares the build with the fewest axes.
+        return Variant(self.split.blocks > 1, max(8, ceil_pow2(len(self.kept + self.reduced))))
 
-    def pack(self, elements: int) -> bytes:
-        """`Tiling` of device/tiling.h, for a range that stands for this many elements."""
-        launch, shape = self.launch, self.shape
+    def words(self, launch: Launch, elements: int) -> list[int]:
+        """`Tiling` of device/tiling.h, up to the parameters."""
+        shape = self.shape
         minor = shape.width if shape.columns else shape.depth
         last_unit = elements - (launch.length - 1) * launch.unit
         if not launch.program.uses_counts:
@@ -126,18 +120,30 @@ class Tiling:
         run = min(shape.depth, self.reduced[-1].size)
         run_shift = _MAX_LANES.bit_length() + (run - 1).bit_length()
         axes = [(axis.size, *axis.strides) for axis in self.kept + self.reduced]
-        fields = [
+        return [
             *(shape.columns, shape.width, shape.height, shape.depth),
             *(minor.bit_length() - 1, shape.across.bit_length() - 1),
             *(self.groups, self.split.block, self.split.blocks),
             *(launch.start, launch.length, launch.count, launch.unit, last_unit, launch.index_base),
             *(run, ceil_div(1 << run_shift, run), run_shift, len(self.kept), len(self.reduced)),
             *self.buffers,
-            *(launch.params or [0]),
             *itertools.chain(*self.inputs, *self.outputs, *axes),
-            *[0] * len(axes[0]) * (self.axis_room - len(axes)),
+            *[0] * len(axes[0]) * (self.variant.axes - len(axes)),
         ]
-        return struct.pack(f"{len(fields)}Q", *(field % 2**64 for field in fields))
+
+
+@functools.lru_cache(maxsize=1024)
+def overflow(program: Program, chip: Chip) -> str | None:
+    """Why some launch of a program would not fit the Unified Buffer, or None."""
+    # The deepest cache, and an input that has to be gathered. A map has no combine to cache.
+    n = 2**56 if any(node.args for node in program.combine.nodes) else 1
+    strides = ((64,),) * len(program.inputs), ((0,),) * len(program.outputs)
+    worst = Launch(program, torch.device("meta"), (n,), (0,), *strides, 0, n, n)
+    try:
+        cut(worst, lambda launch, merging: tile(launch, chip, splits=not merging))
+    except Unsupported as error:
+        return str(error)
+    return None
 
 
 def tile(launch: Launch, chip: Chip, *, splits: bool = True) -> Tiling:
@@ -147,13 +153,12 @@ def tile(launch: Launch, chip: Chip, *, splits: bool = True) -> Tiling:
     """
     room = chip.buffer_bytes - _SELECT_BYTES
     words = lower(launch.program).words
-    limits = chip.limits if splits else replace(chip.limits, width=1)
     for shape, axes in _candidates(launch, chip):
-        tiling = _lay_out(launch, limits, shape, axes)
+        tiling = _lay_out(launch, chip, splits, shape, axes)
         needed = tiling.buffers.total_bytes(words)
         if needed <= room and tiling.buffers.iota <= _MAX_LANES:
             return tiling
-    raise BufferOverflow(f"its smallest tile takes {needed} bytes of a Unified Buffer of {room}")
+    raise Unsupported(f"its smallest tile takes {needed} bytes of a Unified Buffer of {room}")
 
 
 def _candidates(launch: Launch, chip: Chip) -> Iterator[tuple[Shape, tuple[int, ...]]]:
@@ -211,11 +216,14 @@ def _shapes(launch: Launch, chip: Chip, outputs: int) -> Iterator[Shape]:
         yield Shape(False, min(outputs, lanes // depth, share), depth)
 
 
-def _lay_out(launch: Launch, limits: Limits, shape: Shape, axes: tuple[int, ...]) -> Tiling:
+def _lay_out(
+    launch: Launch, chip: Chip, splits: bool, shape: Shape, axes: tuple[int, ...]
+) -> Tiling:
     plan, program = launch.plan, launch.program
     extents = dict(zip(reversed(axes), (shape.across, shape.height), strict=False))
     groups = math.prod(ceil_div(axis.size, extents.get(k, 1)) for k, axis in enumerate(plan.kept))
-    split = launch.split(replace(limits, alignment=shape.depth), groups)
+    limits = Limits(chip.limits.width if splits else 1, chip.limits.tile_bytes, shape.depth)
+    split = launch.split(limits, groups)
     first = len(program.inputs)
     kept = list(plan.kept)
     if split.blocks > 1:
@@ -227,23 +235,27 @@ def _lay_out(launch: Launch, limits: Limits, shape: Shape, axes: tuple[int, ...]
     if len(kept) == 1:
         kept.insert(0, Axis(1, kept[0].strides))
     reduced = [Axis(a.size, a.strides[:first] + (0,) * len(program.outputs)) for a in plan.reduced]
-    sizes = [dtype.itemsize for dtype in program.inputs + program.outputs]
+    dtypes, computed = program.inputs + program.outputs, program.offset_inputs
+    sizes = [1 if k in computed else dtype.itemsize for k, dtype in enumerate(dtypes)]
     kept, reduced = (
         [Axis(a.size, tuple(n * size for n, size in zip(a.strides, sizes, strict=True))) for a in x]
         for x in (kept, reduced)
     )
 
-    walk = Walk(kept[-1].size, reduced[-1].size, len(reduced) > 1, launch.start)
+    copied = layout.CopyAxes(kept[-1].size, reduced[-1].size, len(reduced) > 1, launch.start)
     inputs, staged_in = [], 0
     for k, dtype in enumerate(program.inputs):
-        strides = kept[-2].strides[k], kept[-1].strides[k], reduced[-1].strides[k]
-        input, size = stage_input(dtype, *strides, shape, walk, staged_in)
+        strides: tuple[int, ...] = kept[-2].strides[k], kept[-1].strides[k], reduced[-1].strides[k]
+        if k in computed:
+            input, size = layout.computed_layout(staged_in)
+        else:
+            input, size = layout.input_layout(dtype, *strides, shape, copied, staged_in)
         inputs.append(input)
         staged_in += size
     results, staged_out = [], 0
     for k, dtype in enumerate(program.outputs, first):
-        block_stride = plan.outputs * dtype.itemsize
-        output, size = stage_output(dtype, kept[-1].strides[k], block_stride, shape, staged_out)
+        strides = kept[-1].strides[k], plan.outputs * dtype.itemsize
+        output, size = layout.output_layout(dtype, *strides, shape, staged_out)
         results.append(output)
         staged_out += size
 
@@ -271,17 +283,8 @@ def _lay_out(launch: Launch, limits: Limits, shape: Shape, axes: tuple[int, ...]
             2 * len(results) * shape.slot + max(code.finish.temporaries * shape.slot, 2 * packing),
         ),
     )
-    return Tiling(
-        replace(launch, program=program),
-        shape,
-        split,
-        groups,
-        buffers,
-        tuple(inputs),
-        tuple(results),
-        tuple(kept),
-        tuple(reduced),
-    )
+    grid = min(groups * split.blocks, chip.cores)
+    return Tiling(shape, split, groups, grid, buffers, inputs, results, kept, reduced)
 
 
 def _gathering(input: Input) -> int:

@@ -7,24 +7,23 @@ split, and writes the launch's outputs.
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 import torch
 
-from reduce_runtime.plugin import Launch, Program, Split, Tensors, ceil_div
+from reduce_runtime.plugin import Backend, Chain, Kernel, Launch, Program, Split, Tensors, ceil_div
 
-Addresses: TypeAlias = tuple[int, ...]
+Words: TypeAlias = tuple[int, ...]
 
-#: `start(inputs, outputs, stream)` queues one stage. If it splits, its outputs are state fields.
-Start: TypeAlias = Callable[[Addresses, Addresses, Any], None]
+#: `start(inputs, outputs, stream, params)` queues one stage, given its operands' addresses. If it
+#: splits, its outputs are the fields of states. With no params, the launch's own hold.
+Start: TypeAlias = Callable[[Words, Words, Any, Words], None]
 
-#: `run(inputs, outputs, stream)` queues all the stages of a launch.
-Run: TypeAlias = Callable[[Tensors, Tensors, Any], None]
-
-#: `allocate(size, device, stream)` returns that many bytes of scratch.
-Allocate: TypeAlias = Callable[[int, torch.device, Any], torch.Tensor]
+#: `run(inputs, outputs, stream, params)` queues all the stages of a launch.
+Run: TypeAlias = Callable[[Tensors, Tensors, Any, Words], None]
 
 # Each field starts where the widest load may.
 _ALIGNMENT = 16
@@ -44,67 +43,98 @@ class Tiling(Protocol):
 T = TypeVar("T", bound=Tiling)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Stage(Generic[T]):
     #: As it was tiled. If the tiling splits it, the kernel must emit states in place of results.
     launch: Launch
     tiling: T
-    #: What combine's counts add up to, which is the first stage's `launch.elements`.
-    elements: int
-    #: Where each field of its states starts in the scratch. The last stage has none.
-    fields: tuple[int, ...]
 
 
 class Scratch:
-    """Lays out states in one allocation of `size` bytes."""
+    """Lays out, in one allocation of `size` bytes, the states of each stage but the last."""
 
     def __init__(self) -> None:
         self.size = 0
+        #: For each stage, where each field of its states starts.
+        self.fields: list[list[int]] = []
 
-    def reserve(self, program: Program, states: int) -> tuple[int, ...]:
-        """Where each field of this many states starts."""
-        offsets = []
+    def reserve(self, program: Program, states: int) -> None:
+        self.fields.append([])
         for field in program.state:
-            offsets.append(self.size)
+            self.fields[-1].append(self.size)
             self.size += ceil_div(states * field.dtype.itemsize, _ALIGNMENT) * _ALIGNMENT
-        return tuple(offsets)
 
 
-def allocate(size: int, device: torch.device, stream: Any) -> torch.Tensor:
-    """torch hands freed memory only to later work on the same stream, so the caller may drop the
-    scratch while its kernels are still queued."""
-    return torch.empty(size, dtype=torch.uint8, device=device)
-
-
-class Schedule(Generic[T]):
+def cut(launch: Launch, tile: Callable[[Launch, bool], T]) -> tuple[list[Stage[T]], Scratch]:
     """The stages of a launch. `tile(launch, merging)` is told whether that launch is a merge."""
+    stages, scratch = [Stage(launch, tiling := tile(launch, False))], Scratch()
+    while tiling.split.blocks > 1:
+        scratch.reserve(launch.program, tiling.split.blocks * launch.plan.outputs)
+        launch = launch.merging(tiling.split, blocks_first=tiling.blocks_first)
+        stages.append(Stage(launch, tiling := tile(launch, True)))
+    return stages, scratch
 
-    def __init__(self, launch: Launch, tile: Callable[[Launch, bool], T]) -> None:
-        self.stages: list[Stage[T]] = []
-        scratch, elements = Scratch(), launch.elements
-        while (tiling := tile(launch, bool(self.stages))).split.blocks > 1:
-            fields = scratch.reserve(launch.program, tiling.split.blocks * launch.plan.outputs)
-            self.stages.append(Stage(launch, tiling, elements, fields))
-            launch = launch.merging(tiling.split, blocks_first=tiling.blocks_first)
-        self.stages.append(Stage(launch, tiling, elements, ()))
-        first = self.stages[0].tiling.split
-        #: The first stage's blocks, with the scratch of all the stages.
-        self.split = Split(first.block, first.blocks, scratch.size)
 
-    def runner(self, starts: Sequence[Start], allocate: Allocate = allocate) -> Run:
-        """The function that allocates the scratch and calls each stage's `start` in turn."""
-        *splitting, (last, _) = zip(starts, (stage.fields for stage in self.stages), strict=True)
-        size, device = self.split.scratch_bytes, self.stages[0].launch.device
+def picking(kernel: Kernel, slots: Sequence[int], reads: int) -> Kernel:
+    """The kernel of a chain, from one whose `reads` inputs and its outputs are in these slots."""
+
+    def picked(inputs: Tensors, outputs: Tensors, *params: int) -> None:
+        tensors = (*inputs, *outputs)
+        operands = [tensors[slot] for slot in slots]
+        kernel(operands[:reads], operands[reads:], *params)
+
+    return picked
+
+
+def lone_link(chain: Chain, prepare: Callable[[Launch], Kernel]) -> Kernel | None:
+    """A chain of one launch needs no views of its slots, if kernels take only addresses."""
+    if len(chain.links) > 1 or chain.temporaries:
+        return None
+    ((launch, reads, writes),) = chain.links
+    kernel, slots = prepare(launch), (*reads, *writes)
+    in_order = slots == tuple(range(chain.inputs + chain.outputs))
+    return kernel if in_order else picking(kernel, slots, len(reads))
+
+
+class StagedBackend(Backend):
+    """Its kernels are given their sizes, strides and parameters as arguments."""
+
+    api_version = 1
+    takes_params = True
+    computes_offsets = True
+
+    @abc.abstractmethod
+    def stages(self, launch: Launch) -> tuple[list[Stage[Any]], Scratch]:
+        """What `cut` gives for this backend's tiling."""
+
+    def split(self, launch: Launch) -> Split:
+        (first, *_), scratch = self.stages(launch)
+        return Split(first.tiling.split.block, first.tiling.split.blocks, scratch.size)
+
+    def allocate(self, size: int, device: torch.device, stream: Any) -> torch.Tensor:
+        """torch hands freed memory only to later work on the same stream, so the caller may drop
+        the scratch while its kernels are still queued."""
+        return torch.empty(size, dtype=torch.uint8, device=device)
+
+    def runner(
+        self, starts: Sequence[Start], scratch: Scratch, device: torch.device, rereads: bool = False
+    ) -> Run:
+        """The function that allocates the scratch and starts each stage on the one before's states.
+
+        With `rereads`, the last stage takes the inputs again, in front of those states.
+        """
+        splitting, last = list(zip(starts[:-1], scratch.fields, strict=True)), starts[-1]
         address = torch.Tensor.data_ptr
 
-        def run(inputs: Tensors, outputs: Tensors, stream: Any) -> None:
-            sources = tuple(map(address, inputs))
+        def run(inputs: Tensors, outputs: Tensors, stream: Any, params: Words) -> None:
+            first = sources = tuple(map(address, inputs))
             if splitting:
-                scratch = allocate(size, device, stream)
+                memory = self.allocate(scratch.size, device, stream)
                 for start, fields in splitting:
-                    states = tuple(map(address(scratch).__add__, fields))
-                    start(sources, states, stream)
+                    states = tuple(map(address(memory).__add__, fields))
+                    start(sources, states, stream, params)
                     sources = states
-            last(sources, tuple(map(address, outputs)), stream)
+                sources = first + sources if rereads else sources
+            last(sources, tuple(map(address, outputs)), stream, params)
 
         return run

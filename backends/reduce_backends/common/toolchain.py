@@ -1,19 +1,111 @@
-"""Finding what a backend is built with: a vendor's SDK and package, or the host's compiler."""
+"""Finding a compiler on this machine, and building a library with it through the disk cache."""
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 import os
+import platform
 import shlex
 import shutil
+import subprocess
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from reduce_backends.common.native_build import BuildError, Compiler
-from reduce_runtime.plugin import Backend
+from reduce_backends.common import disk_cache
 
-_NO_HOST_COMPILER = "no C++ compiler was found; install g++ or clang++, or set CXX to one"
+_loaded: dict[str, ctypes.CDLL] = {}
+# Re-entrant, because a signal handler may ask for the library that its own thread is building.
+_locks: dict[str, threading.RLock] = {}
+# A thread that is compiling does not follow into a forked child, so its lock must not either.
+os.register_at_fork(after_in_child=_locks.clear)
+
+
+class BuildError(RuntimeError):
+    """A compiler could not be run, refused the source, or made a library that does not load."""
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """A program that takes `--version`, source files and `-o`, with any leading arguments."""
+
+    command: tuple[str, ...]
+
+    @cached_property
+    def identity(self) -> str:
+        """All that it prints for `--version`."""
+        return self._run(["--version"], None).strip()
+
+    @property
+    def version(self) -> str:
+        """The line of `identity` that names the release, for reports."""
+        lines = self.identity.splitlines() or [""]
+        return next((line for line in lines if "release" in line or "version" in line), lines[0])
+
+    def build(self, arguments: Sequence[str], sources: Mapping[str, str | bytes]) -> bytes:
+        """The file that `command *arguments -o FILE` writes, cached on disk.
+
+        It runs in a new folder that holds `sources` under their names. They include headers, so
+        `arguments` must name the ones to compile.
+        """
+
+        def compile() -> bytes:
+            with tempfile.TemporaryDirectory(prefix="reduce-runtime-") as folder:
+                for name, text in sources.items():
+                    path = Path(folder, name)
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    path.write_bytes(text.encode() if isinstance(text, str) else text)
+                self._run([*arguments, "-o", "output"], folder)
+                return Path(folder, "output").read_bytes()
+
+        return disk_cache.cached(self._key(arguments, sources), compile)
+
+    def load(self, arguments: Sequence[str], sources: Mapping[str, str | bytes]) -> ctypes.CDLL:
+        """The shared library that `build` gives, built and loaded once in a process."""
+        key = self._key(arguments, sources)
+        with _locks.setdefault(key, threading.RLock()):
+            if key not in _loaded:
+                _loaded.setdefault(key, _open(self.build(arguments, sources)))
+            return _loaded[key]
+
+    def _key(self, arguments: Sequence[str], sources: Mapping[str, str | bytes]) -> str:
+        tool = (self.command, self.identity, platform.machine(), platform.libc_ver())
+        return disk_cache.key(tool, tuple(arguments), sorted(sources.items()))
+
+    def _run(self, arguments: Sequence[str], folder: str | None) -> str:
+        command = [*self.command, *arguments]
+        try:
+            done = subprocess.run(
+                command,
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+                errors="replace",
+            )
+        except OSError as error:
+            raise BuildError(f"cannot run {command[0]}: {error.strerror}") from error
+        if done.returncode:
+            raise BuildError(
+                f"`{shlex.join(command)}` failed with status {done.returncode}:\n{done.stdout}"
+            )
+        return done.stdout
+
+
+def _open(content: bytes) -> ctypes.CDLL:
+    # A private copy of the checked bytes: the cache's own file could change after the check.
+    with tempfile.NamedTemporaryFile(prefix="reduce-runtime-", suffix=".so") as file:
+        file.write(content)
+        file.flush()
+        try:
+            return ctypes.CDLL(file.name)
+        except OSError as error:
+            raise BuildError(f"the compiled kernels do not load: {error}") from error
 
 
 def host_compiler() -> Compiler | None:
@@ -21,22 +113,6 @@ def host_compiler() -> Compiler | None:
     program, *arguments = shlex.split(os.environ.get("CXX", "")) or ["c++"]
     path = shutil.which(program)
     return Compiler((os.path.abspath(path), *arguments)) if path else None
-
-
-class HostBuilt(Backend):
-    """An emulator, whose kernels the host's C++ compiler builds and runs on CPU tensors."""
-
-    device_type = "cpu"
-    kind = "emulation"
-
-    def probe(self) -> str | None:
-        return None if host_compiler() else _NO_HOST_COMPILER
-
-    @cached_property
-    def compiler(self) -> Compiler:
-        if compiler := host_compiler():
-            return compiler
-        raise BuildError(_NO_HOST_COMPILER)
 
 
 @dataclass(frozen=True)
@@ -60,8 +136,8 @@ class Sdk:
                 if not Path(value, program).is_file():
                     raise FileNotFoundError(f"{variable} is {value}, which has no {program}")
                 return Path(value).absolute()
-        if found := shutil.which(program.name):
-            path = Path(found).resolve()
+        if on_path := shutil.which(program.name):
+            path = Path(on_path).resolve()
             if path.parts[-len(program.parts) :] == program.parts:
                 return path.parents[len(program.parts) - 1]
         if Path(self.default, program).is_file():

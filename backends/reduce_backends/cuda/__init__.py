@@ -8,5 +8,5 @@ from reduce_runtime.plugin import Backend, hookimpl
 def reduce_runtime_backends() -> list[Backend]:
     return [
         Deferred("cuda", "cuda", "hardware", f"{__name__}.device:CudaBackend"),
-        Deferred("cuda-sim", "cpu", "emulation", f"{__name__}.simulator:CudaSimBackend"),
+        Deferred("cuda-sim", "cpu", "emulation", f"{__name__}.sim:CudaSimBackend"),
     ]

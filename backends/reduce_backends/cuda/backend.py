@@ -12,15 +12,23 @@ from typing import Any
 
 import torch
 
-from reduce_backends.common import stages
-from reduce_backends.common.stages import Addresses, Run, Scratch, Start
+from reduce_backends.common.stages import (
+    Run,
+    Scratch,
+    Stage,
+    StagedBackend,
+    Start,
+    Words,
+    lone_link,
+    picking,
+)
 from reduce_backends.cuda.access import VECTOR_BYTES
-from reduce_backends.cuda.schedule import Grid, chain_grid, scan_grids, schedule
+from reduce_backends.cuda.grids import Grid, chain_grid, launch_stages, scan_grids
+from reduce_backends.cuda.job import Job, fuse
 from reduce_backends.cuda.tiling import Gpu
-from reduce_backends.cuda.work import Work, fuse
 from reduce_kernels.triton import _private
 from reduce_kernels.triton.variant import Variant
-from reduce_runtime.plugin import Backend, Chain, Kernel, Launch, Scan, Split, Tensors
+from reduce_runtime.plugin import Chain, Kernel, Launch, Scan, Tensors
 
 #: Each CUDA build of torch pins a Triton whose assembler suits the drivers that it supports.
 #: Triton 3.6 assembles with CUDA 12, which those of CUDA 13 load too.
@@ -43,32 +51,25 @@ def triton_missing() -> str | None:
 
 def _by_alignment(prepare: Callable[[tuple[bool, ...]], Kernel]) -> Kernel:
     """Tile and compile for each pattern of aligned operands when it is first met."""
-    prepare, usual = functools.cache(prepare), None
+    usual: Kernel | None = None
+    unusual: dict[tuple[bool, ...], Kernel] = {}
 
-    def kernel(inputs: Tensors, outputs: Tensors) -> None:
+    def kernel(inputs: Tensors, outputs: Tensors, *params: int) -> None:
         nonlocal usual
         addresses = (*map(_address, inputs), *map(_address, outputs))
         if math.gcd(*addresses) % VECTOR_BYTES:
-            return prepare(tuple(not at % VECTOR_BYTES for at in addresses))(inputs, outputs)
+            if (aligned := tuple(not at % VECTOR_BYTES for at in addresses)) not in unusual:
+                unusual[aligned] = prepare(aligned)
+            return unusual[aligned](inputs, outputs, *params)
         usual = usual or prepare((True,) * len(addresses))
-        return usual(inputs, outputs)
+        return usual(inputs, outputs, *params)
 
     return kernel
 
 
-def _picking(kernel: Kernel, slots: Sequence[int], reads: int) -> Kernel:
-    """The kernel of a chain, from one whose operands are in these slots."""
+class TritonBackend(StagedBackend):
+    """Its kernels take only addresses from their tensors."""
 
-    def picked(inputs: Tensors, outputs: Tensors) -> None:
-        given = (*inputs, *outputs)
-        operands = [given[slot] for slot in slots]
-        kernel(operands[:reads], operands[reads:])
-
-    return picked
-
-
-class TritonBackend(Backend):
-    api_version = 1
     maps_in_place = True
 
     @abc.abstractmethod
@@ -76,68 +77,60 @@ class TritonBackend(Backend):
         """The numbers to tile this launch by."""
 
     @abc.abstractmethod
-    def load(
-        self, variant: Variant, device: torch.device, programs: int, arguments: tuple[Any, ...]
-    ) -> Start:
-        """Compile a variant, or find it compiled, and fix all its arguments but the addresses."""
+    def load(self, variant: Variant, device: torch.device) -> tuple[Any, tuple[Any, ...]]:
+        """Compile a variant, or find it compiled. The result is as for `_private.load`."""
 
     @abc.abstractmethod
-    def bind(self, run: Run, work: Work) -> Kernel:
-        """Call `run` with the work's device current, and with its stream."""
-
-    def allocate(self, size: int, device: torch.device, stream: Any) -> torch.Tensor:
-        return stages.allocate(size, device, stream)
+    def bind(self, run: Run, job: Job) -> Kernel:
+        """Call `run` with the job's device current, and with its stream."""
 
     def _start(self, grid: Grid, gpu: Gpu) -> Start:
-        device, programs, arguments = grid.work.device, grid.programs, grid.arguments
-        parts = [
-            self.load(grid.variant, device, min(gpu.grid, programs - first), (first, *arguments))
-            for first in range(0, programs, gpu.grid)
-        ]
+        """Calls the launcher as torch.compile does. `kernel[grid]` would specialise on values."""
+        launcher, handles = self.load(grid.variant, grid.job.device)
+        programs, arguments, usual = grid.programs, grid.arguments, grid.scalars()
+        parts = [(first, min(gpu.grid, programs - first)) for first in range(0, programs, gpu.grid)]
 
-        def start(inputs: Addresses, outputs: Addresses, stream: Any) -> None:
-            for part in parts:
-                part(inputs, outputs, stream)
+        def start(inputs: Words, outputs: Words, stream: Any, params: Words) -> None:
+            scalars = grid.scalars(params) if params else usual
+            for first, count in parts:
+                # The constexpr has a place, but no value.
+                launcher(
+                    count, 1, 1, stream, *handles, inputs, outputs, first, *arguments, scalars, None
+                )
 
-        return parts[0] if len(parts) == 1 else start
+        return start
 
-    def split(self, launch: Launch) -> Split:
+    def _kernel(self, job: Job, grids: Sequence[Grid], gpu: Gpu, scratch: Scratch) -> Kernel:
+        starts = [self._start(grid, gpu) for grid in grids]
+        return self.bind(self.runner(starts, scratch, job.device, rereads=job.traits.scans), job)
+
+    def stages(self, launch: Launch) -> tuple[list[Stage[Grid]], Scratch]:
         aligned = (True,) * len(launch.input_strides + launch.output_strides)
-        return schedule(launch, self.gpu(launch), aligned).split
+        return launch_stages(Job.for_launch(launch, aligned), self.gpu(launch))
 
     def prepare(self, launch: Launch) -> Kernel:
-        """Like every kernel here, it takes only addresses from its tensors."""
         gpu = self.gpu(launch)
 
         def prepare(aligned: tuple[bool, ...]) -> Kernel:
-            plan = schedule(launch, gpu, aligned)
-            starts = [self._start(stage.tiling.grid, gpu) for stage in plan.stages]
-            return self.bind(plan.runner(starts, self.allocate), Work.of(launch, aligned))
+            stages, scratch = launch_stages(job := Job.for_launch(launch, aligned), gpu)
+            return self._kernel(job, [stage.tiling for stage in stages], gpu, scratch)
 
         return _by_alignment(prepare)
 
     def prepare_chain(self, chain: Chain) -> Kernel:
-        if len(chain.links) == 1 and not chain.temporaries:
-            ((launch, reads, writes),) = chain.links
-            kernel, slots = self.prepare(launch), (*reads, *writes)
-            in_order = slots == tuple(range(chain.inputs + chain.outputs))
-            return kernel if in_order else _picking(kernel, slots, len(reads))
+        if kernel := lone_link(chain, self.prepare):
+            return kernel
         link_by_link = super().prepare_chain
         if (fused := fuse(chain)) is None:
             return link_by_link(chain)
-        work, slots = fused
-        gpu = self.gpu(max(work.launches, key=lambda launch: math.prod(launch.shape)))
+        job, slots = fused
+        gpu = self.gpu(max(job.launches, key=lambda launch: math.prod(launch.shape)))
 
         def prepare(aligned: tuple[bool, ...]) -> Kernel:
-            grid = chain_grid(replace(work, aligned=tuple(aligned[k] for k in slots)), gpu)
-            if grid is None:
-                return link_by_link(chain)
-            start = self._start(grid, gpu)
-
-            def run(inputs: Tensors, outputs: Tensors, stream: Any) -> None:
-                start(tuple(map(_address, inputs)), tuple(map(_address, outputs)), stream)
-
-            return _picking(self.bind(run, work), slots, work.inputs)
+            aligned = tuple(aligned[k] for k in slots)
+            if grid := chain_grid(job if all(aligned) else replace(job, aligned=aligned), gpu):
+                return picking(self._kernel(job, [grid], gpu, Scratch()), slots, job.inputs)
+            return link_by_link(chain)
 
         return _by_alignment(prepare)
 
@@ -146,29 +139,23 @@ class TritonBackend(Backend):
         level_by_level = functools.cache(functools.partial(super().prepare_scan, launch, reverse))
 
         def prepare(aligned: tuple[bool, ...]) -> Kernel:
-            if not (grids := scan_grids(launch, reverse, gpu, aligned)):
-                return lambda inputs, outputs: level_by_level()(inputs, outputs, (), 0)
-            *first, last = (self._start(grid, gpu) for grid in grids)
-            scratch, blocks = Scratch(), grids[0].work.length // grids[0].block
-            fields = [scratch.reserve(launch.program, blocks * launch.plan.outputs) for _ in first]
-
-            def run(inputs: Tensors, outputs: Tensors, stream: Any) -> None:
-                sources = tuple(map(_address, inputs))
-                if first:
-                    memory = self.allocate(scratch.size, launch.device, stream)
-                    states, nodes = (tuple(_address(memory) + at for at in f) for f in fields)
-                    first[0](sources, states, stream)
-                    first[1](states, nodes, stream)
-                    sources += nodes
-                last(sources, tuple(map(_address, outputs)), stream)
-
-            return self.bind(run, Work.of(launch, aligned))
+            job = Job.for_launch(launch, aligned, "scan")
+            if not (grids := scan_grids(job, reverse, gpu)):
+                return lambda inputs, outputs, *params: level_by_level()(
+                    inputs, outputs, (), 0, *params
+                )
+            scratch, blocks = Scratch(), grids[0].job.length // grids[0].block
+            for _ in grids[:-1]:
+                scratch.reserve(launch.program, blocks * launch.plan.outputs)
+            return self._kernel(job, grids, gpu, scratch)
 
         kernel = _by_alignment(prepare)
 
-        def scan(inputs: Tensors, outputs: Tensors, stack: Tensors, position: int) -> None:
+        def scan(
+            inputs: Tensors, outputs: Tensors, stack: Tensors, position: int, *params: int
+        ) -> None:
             if position:  # a stream's later chunk, whose subtrees are not aligned with any tile
-                return level_by_level()(inputs, outputs, stack, position)
-            return kernel(inputs, outputs)
+                return level_by_level()(inputs, outputs, stack, position, *params)
+            return kernel(inputs, outputs, *params)
 
         return scan

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from reduce_backends.common.stages import Addresses, Run, Start
+from reduce_backends.common.stages import Run
 from reduce_backends.cuda.backend import INSTALL, TritonBackend, triton_missing
+from reduce_backends.cuda.job import Job
 from reduce_backends.cuda.tiling import Gpu
-from reduce_backends.cuda.work import Work
 from reduce_kernels.triton import _private as triton_private
 from reduce_kernels.triton.variant import Variant
 from reduce_runtime import _private
@@ -102,29 +102,20 @@ class CudaBackend(TritonBackend):
     def gpu(self, launch: Launch) -> Gpu:
         return _gpu(launch.device)
 
-    def load(
-        self, variant: Variant, device: torch.device, programs: int, arguments: tuple[Any, ...]
-    ) -> Start:
-        """Calls the launcher as torch.compile does; `kernel[grid]` would specialise every call."""
-        _, launcher, handles = _load(variant, device)
+    def load(self, variant: Variant, device: torch.device) -> tuple[Any, tuple[Any, ...]]:
+        return _load(variant, device)[1:]
 
-        def start(inputs: Addresses, outputs: Addresses, stream: Any) -> None:
-            # The constexpr has a place, but no value.
-            launcher(programs, 1, 1, stream, *handles, inputs, outputs, *arguments, None)
-
-        return start
-
-    def bind(self, run: Run, work: Work) -> Kernel:
+    def bind(self, run: Run, job: Job) -> Kernel:
         current_device = torch.cuda.current_device
         # torch.cuda.current_stream builds an object, at several microseconds.
         current_stream = _private.cuda_raw_stream
-        index = work.device.index
+        index = job.device.index
 
-        def kernel(inputs: Tensors, outputs: Tensors) -> None:
+        def kernel(inputs: Tensors, outputs: Tensors, *params: int) -> None:
             if current_device() == index:
-                run(inputs, outputs, current_stream(index))
+                run(inputs, outputs, current_stream(index), params)
             else:
                 with torch.cuda.device(index):
-                    run(inputs, outputs, current_stream(index))
+                    run(inputs, outputs, current_stream(index), params)
 
         return kernel

@@ -1,16 +1,18 @@
-"""Choosing a tile and a split: pure functions of the work and a GPU's numbers.
+"""Choosing a tile and a split: pure functions of a job and a GPU's numbers.
 
 Sizes shape a tile only as powers of two up to its own, so the compiled variants are few.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from reduce_backends.cuda.access import VECTOR_BYTES, access, vectors
-from reduce_backends.cuda.work import Walk, Work, extent
+from reduce_backends.cuda.access import VECTOR_BYTES, vectors, widest
+from reduce_backends.cuda.job import Job, Walk, extent
 from reduce_kernels.triton.variant import Masked, Tile
 from reduce_runtime.plugin import Axis, Limits, ceil_div, ceil_pow2, floor_pow2
 
@@ -39,7 +41,7 @@ class Gpu:
     #: The most programs in one grid.
     grid: int = 2**31 - 1
 
-    @property
+    @functools.cached_property
     def limits(self) -> Limits:
         """About four waves of programs, so that the last, which may be thin, is short."""
         step_bytes = self.lanes * self.loads * VECTOR_BYTES
@@ -55,21 +57,20 @@ class Gpu:
 TINY = Gpu(multiprocessors=1, lanes=4, warps=2, most_warps=2, loads=2, depth=2, grid=3)
 
 
-@dataclass(frozen=True)
-class Tiling:
-    """A tile, and the kept axes of each of its kept walks, as positions in `Work.kept`."""
+class Tiling(NamedTuple):
+    """A tile, and the kept axes of each of its kept walks, as positions in `Job.kept`."""
 
     tile: Tile
     groups: tuple[tuple[int, ...], ...]
 
-    def tiles(self, work: Work) -> int:
+    def tiles(self, job: Job) -> int:
         """How many tiles cover the rows."""
-        kept = work.walks(self.groups)[:-1]
+        kept = job.walks(self.groups)[:-1]
         return math.prod(ceil_div(extent(walk), self.tile.size(w)) for w, walk in enumerate(kept))
 
-    def longest(self, work: Work) -> int:
+    def longest(self, job: Job) -> int:
         """The longest block that a program can join."""
-        unbounded = work.any_order and self.tile.depth
+        unbounded = job.traits.any_order and self.tile.depth
         return _LONGEST_BLOCK if unbounded else self.shortest << self.tile.depth
 
     @property
@@ -77,89 +78,87 @@ class Tiling:
         return 1 << self.tile.levels
 
 
+# Tiles are few, and each works out its properties once.
+_tile = functools.cache(Tile)
+
+
+@functools.cache
 def _places(**counts: int) -> str:
     """A letter of `Tile.places` for each doubling: `r=4, l=2, r2=2` gives "rrlr"."""
     return "".join(name[0] * (count.bit_length() - 1) for name, count in counts.items())
 
 
-def _streams(work: Work) -> list[int]:
-    """The operands that cover the most memory. The others are broadcast, and stay in cache."""
-    axes = work.kept + work.reduced
-    sizes = [extent([a for a in axes if a.strides[k]]) for k in range(len(work.itemsizes))]
-    return [k for k, size in enumerate(sizes) if size == max(sizes)]
-
-
-def _is_columns(work: Work) -> bool:
+def _is_columns(job: Job) -> bool:
     """Whether neighbouring lanes should take neighbouring rows."""
-    k = _streams(work)[0]
+    k = job.streams[0]
 
     def apart(axis: Axis) -> float:
         return abs(axis.strides[k]) or math.inf
 
-    *outer, axis = work.reduced
-    if outer and axis.size * apart(axis) * work.itemsizes[k] < SECTOR_BYTES:
+    *outer, axis = job.reduced
+    if outer and axis.size * apart(axis) * job.itemsizes[k] < SECTOR_BYTES:
         axis = outer[-1]
-    return apart(work.kept[-1]) < apart(axis)
+    return apart(job.kept[-1]) < apart(axis)
 
 
-def _elements_per_thread(work: Work) -> int:
+def _elements_per_thread(job: Job) -> int:
     """How many elements a step may unroll, within the registers and a short compilation."""
-    if work.holds_rows:
+    if job.traits.holds_rows:
         # Each input that is held takes a register, and so do the state and a temporary.
-        held = sum(ceil_div(work.itemsizes[k], 4) for k in _streams(work) if k < work.inputs)
-        most = min(3 * _UNROLLED // work.operations.element, 128 // (held + work.words + 1))
+        held = sum(ceil_div(job.itemsizes[k], 4) for k in job.streams if k < job.inputs)
+        most = min(3 * _UNROLLED // job.traits.per_element, 128 // (held + job.traits.words + 1))
     else:
         # Narrow elements leave fewer instructions for each, so a step's own must be spread thinner.
-        unrolled = _UNROLLED * (2 if max(work.itemsizes[: work.inputs]) < 4 else 1)
-        most = min(unrolled // work.operations.element, 192 // work.words)
+        unrolled = _UNROLLED * (2 if max(job.itemsizes[: job.inputs]) < 4 else 1)
+        most = min(unrolled // job.traits.per_element, 192 // job.traits.words)
     return max(2, min(floor_pow2(most), 64))
 
 
-def _rows_per_thread(work: Work) -> int:
+def _rows_per_thread(job: Job) -> int:
     """Likewise for the rows' own results. Each has a register, and so has each field."""
-    most = _UNROLLED * (1 + (work.length == 1)) // work.operations.row
-    return floor_pow2(min(most, 64 // (work.words + len(work.stores))))
+    most = _UNROLLED * (1 + (job.length == 1)) // job.traits.per_row
+    return floor_pow2(min(most, 64 // (job.traits.words + len(job.stores))))
 
 
-def _depth(work: Work, gpu: Gpu, rows: int, registers: int = 32) -> int:
+def _depth(job: Job, gpu: Gpu, rows: int, registers: int = 32) -> int:
     """The slots that fit in these registers for a thread's rows, but four if twice as many do."""
-    if work.any_order:
+    if job.traits.any_order:
         return 1
-    slot = rows * work.words
+    slot = rows * job.traits.words
     fit = max(registers // slot, min(4, 2 * registers // slot))
-    return min(gpu.depth, max(min(fit, _UNROLLED // work.operations.combine), 2))
+    return min(gpu.depth, max(min(fit, _UNROLLED // job.traits.per_combine), 2))
 
 
-def _step(work: Work, gpu: Gpu, walks: Sequence[Walk], along: int, widest: int) -> tuple[int, int]:
+def _step(job: Job, gpu: Gpu, walks: Sequence[Walk], along: int, limit: int) -> tuple[int, int]:
     """The elements of a vector along a walk, and how many vectors a thread takes in a step."""
-    streams, elements = _streams(work), _elements_per_thread(work)
-    most = min(VECTOR_BYTES // max(work.itemsizes[k] for k in streams), elements, widest)
-    vector = max(vectors(work, walks, along, k, most)[0] for k in streams)
-    registers = sum(ceil_div(vector * work.itemsizes[k], 4) for k in streams if k < work.inputs)
+    streams, elements = job.streams, _elements_per_thread(job)
+    most = min(VECTOR_BYTES // max(job.itemsizes[k] for k in streams), elements, limit)
+    vector = max(vectors(job, walks, along, k, most)[0] for k in streams)
+    registers = sum(ceil_div(vector * job.itemsizes[k], 4) for k in streams if k < job.inputs)
     loads = min(
         floor_pow2(4 * gpu.loads // max(registers, 1)),
         elements // vector,
-        gpu.loads * max(1, (4 if work.simple and len(work.reduced) == 1 else 2) // vector),
+        gpu.loads * max(1, (4 if job.traits.simple and len(job.reduced) == 1 else 2) // vector),
     )
     return vector, loads
 
 
-def _row_tile(work: Work, gpu: Gpu) -> Tiling:
+def _row_tile(job: Job, gpu: Gpu) -> Tiling:
     """Lanes take neighbouring vectors of a row."""
-    groups = (tuple(range(len(work.kept))),)
-    vector, loads = _step(work, gpu, work.walks(groups), 1, VECTOR_BYTES)
-    length = ceil_pow2(ceil_div(work.length, vector))  # in vectors
+    groups = (tuple(range(len(job.kept))),)
+    vector, loads = _step(job, gpu, job.walks(groups), 1, VECTOR_BYTES)
+    length = ceil_pow2(ceil_div(job.length, vector))  # in vectors
     # Lanes that read neighbouring vectors coalesce best, but then each load costs five levels of
     # shuffles. That is within a GPU's means only for a whole vector and a one-operation combine.
-    run = max(1, 4 // vector) if work.simple or work.holds_rows else max(4, vector)
+    run = max(1, 4 // vector) if job.traits.simple or job.traits.holds_rows else max(4, vector)
     run = min(run, loads, length)
     lanes = min(gpu.lanes, length // run)
     repeats = min(loads // run, length // (run * lanes))
     steps = length // (repeats * lanes * run)
 
-    if work.scans:
-        sharing = min(steps, gpu.warps) if work.rows < 16 * gpu.multiprocessors else 1
-    elif work.holds_rows:
+    if job.traits.scans:
+        sharing = min(steps, gpu.warps) if job.rows < 16 * gpu.multiprocessors else 1
+    elif job.traits.holds_rows:
         sharing = min(steps, gpu.most_warps)
         if steps > sharing:  # the counter and the second copy of the loads need registers too
             repeats = ceil_div(repeats, 2)
@@ -167,67 +166,67 @@ def _row_tile(work: Work, gpu: Gpu) -> Tiling:
     else:
         # Warps that share a row make more programs without a second launch, but meet at a
         # barrier, and one whose segment lies past the row's end cannot leave early.
-        filled = 8 * work.length > 7 * length * vector and work.simple and steps >= gpu.warps
+        filled = 8 * job.length > 7 * length * vector and job.traits.simple and steps >= gpu.warps
         few = gpu.warps * (gpu.limits.width if filled else gpu.multiprocessors)
-        long = steps > 1 << _depth(work, gpu, 1) and not work.any_order
-        sharing = min(steps, gpu.warps) if work.rows < few or long else 1
-    place = "w" if work.scans or steps == sharing else "s"
-    rounds = min(loads // (repeats * run), _rows_per_thread(work))
+        long = steps > 1 << _depth(job, gpu, 1) and not job.traits.any_order
+        sharing = min(steps, gpu.warps) if job.rows < few or long else 1
+    place = "w" if job.traits.scans or steps == sharing else "s"
+    rounds = min(loads // (repeats * run), _rows_per_thread(job))
     places = (
         _places(l=gpu.lanes // lanes, w=max(gpu.warps // sharing, 1), r=rounds),
         _places(r=vector * run, l=lanes, r2=repeats, **{place: sharing}),
     )
-    return Tiling(Tile(places, 1, _depth(work, gpu, 1) if steps > sharing else 0), groups)
+    return Tiling(_tile(places, 1, _depth(job, gpu, 1) if steps > sharing else 0), groups)
 
 
-def _column_tile(work: Work, gpu: Gpu) -> Tiling:
+def _column_tile(job: Job, gpu: Gpu) -> Tiling:
     """Lanes take neighbouring vectors of the innermost kept axis. A map is tiled like this."""
-    groups = (tuple(range(len(work.kept))),)
+    groups = (tuple(range(len(job.kept))),)
     # A vector of columns has a state for each, in every slot of the counter.
-    widest = floor_pow2((32 if work.any_order or work.length == 1 else 24) // work.words)
-    vector, loads = _step(work, gpu, work.walks(groups), 0, widest)
+    limit = floor_pow2((32 if job.traits.any_order or job.length == 1 else 24) // job.traits.words)
+    vector, loads = _step(job, gpu, job.walks(groups), 0, limit)
 
-    length = ceil_pow2(work.length)
+    length = ceil_pow2(job.length)
     run = min(loads, length)
     # Wider tiles would be too few to share out evenly.
     abreast = min(
-        gpu.lanes, 4 * gpu.lanes // vector or 1, ceil_pow2(ceil_div(work.kept[-1].size, vector))
+        gpu.lanes, 4 * gpu.lanes // vector or 1, ceil_pow2(ceil_div(job.kept[-1].size, vector))
     )
     lanes = min(gpu.lanes // abreast, length // run)
     steps = length // (lanes * run)
     sharing = min(steps, gpu.warps)
-    place = "w" if work.scans or steps == sharing else "s"
-    rounds = min(loads // run, max(_rows_per_thread(work) // vector, 1), 4)
+    place = "w" if job.traits.scans or steps == sharing else "s"
+    rounds = min(loads // run, max(_rows_per_thread(job) // vector, 1), 4)
     places = (
         _places(r=vector, l=gpu.lanes // lanes, w=gpu.warps // sharing, r2=rounds),
         _places(r=run, l=lanes, **{place: sharing}),
     )
-    depth = _depth(work, gpu, vector) if steps > sharing else 0
-    return Tiling(Tile(places, 0, depth), groups)
+    depth = _depth(job, gpu, vector) if steps > sharing else 0
+    return Tiling(_tile(places, 0, depth), groups)
 
 
-def _square_tile(work: Work, gpu: Gpu, rows: Sequence[int], columns: Sequence[int]) -> Tiling:
+def _square_tile(job: Job, gpu: Gpu, rows: Sequence[int], columns: Sequence[int]) -> Tiling:
     """Each thread holds a block of results, across two kept walks, and all its reduced elements.
 
     In a contraction a thread's every load then serves a side of that block. Threads get their
     operands from the L1 cache, which on these GPUs is the same memory as shared memory.
     """
-    batch = tuple(k for k in range(len(work.kept)) if k not in (*rows, *columns))
+    batch = tuple(k for k in range(len(job.kept)) if k not in (*rows, *columns))
     # Programs that differ in the last walk run together, and share the other's operand in L2.
-    long, short = sorted((rows, columns), key=lambda group: -extent([work.kept[k] for k in group]))
+    long, short = sorted((rows, columns), key=lambda group: -extent([job.kept[k] for k in group]))
     groups = tuple(tuple(group) for group in (batch, long, short) if group)
-    *_, short_walk, reduced = work.walks(groups)
+    *_, short_walk, reduced = job.walks(groups)
     few = ceil_pow2(extent(short_walk))
 
-    elements = 2 * min(_UNROLLED // work.operations.element, 64 // work.words)
-    block = floor_pow2(min(16 // work.words, elements // 2, 2 * _rows_per_thread(work)))
-    if work.length > 4 * (gpu.loads << gpu.depth):  # more than four blocks' states of scratch
+    elements = 2 * min(_UNROLLED // job.traits.per_element, 64 // job.traits.words)
+    block = floor_pow2(min(16 // job.traits.words, elements // 2, 2 * _rows_per_thread(job)))
+    if job.length > 4 * (gpu.loads << gpu.depth):  # more than four blocks' states of scratch
         block = min(block, 8)  # which leaves registers for a counter of twice the depth
     narrow = min(floor_pow2(math.isqrt(block)), few)
     wide = min(block // narrow, 4)
-    step = min(floor_pow2(elements // block), gpu.loads, ceil_pow2(work.length))
-    big = _streams(work)[0]
-    if few <= 8 and reduced[-1].strides[big] == 1 and work.length >= step * gpu.lanes:
+    step = min(floor_pow2(elements // block), gpu.loads, ceil_pow2(job.length))
+    big = job.streams[0]
+    if few <= 8 and reduced[-1].strides[big] == 1 and job.length >= step * gpu.lanes:
         # Bound by reading the long operand, so lanes must take neighbouring vectors of it.
         places = (
             _places(w=gpu.warps, r=min(wide, 2)),
@@ -244,17 +243,17 @@ def _square_tile(work: Work, gpu: Gpu, rows: Sequence[int], columns: Sequence[in
             _places(r=step),
         )
         fastest = len(groups) - 2
-    tile = Tile(("",) * bool(batch) + places, fastest)
-    if work.length > tile.step:
-        deep = replace(gpu, depth=gpu.depth * (1 + (work.length > tile.step << gpu.depth)))
-        tile = replace(tile, depth=_depth(work, deep, tile.run(-3) * tile.run(-2), 128))
+    tile = _tile(("",) * bool(batch) + places, fastest)
+    if job.length > tile.step:
+        deep = replace(gpu, depth=gpu.depth * (1 + (job.length > tile.step << gpu.depth)))
+        tile = replace(tile, depth=_depth(job, deep, tile.run(-3) * tile.run(-2), 128))
     return Tiling(tile, groups)
 
 
-def _square_axes(work: Work) -> tuple[list[int], list[int]] | None:
+def _square_axes(job: Job) -> tuple[list[int], list[int]] | None:
     """The two sets of kept axes of a contraction, or of a map that transposes."""
-    kept = list(enumerate(work.kept))
-    if (pattern := work.contraction) and not work.holds_rows:
+    kept = list(enumerate(job.kept))
+    if (pattern := job.contraction) and not job.traits.holds_rows:
         lefts, rights = set(pattern.row_inputs), set(pattern.column_inputs)
 
         def constant(inputs: set[int]) -> list[int]:
@@ -262,57 +261,58 @@ def _square_axes(work: Work) -> tuple[list[int], list[int]] | None:
 
         rows = constant(rights - lefts)
         return rows, [at for at in constant(lefts - rights) if at not in rows]
-    if work.length == 1 and work.kept[-1].size >= 8:
+    if job.length == 1 and job.kept[-1].size >= 8:
         for at, axis in kept[:-1]:
-            if axis.size >= 8 and any(axis.strides[k] == 1 for k in _streams(work)):
+            if axis.size >= 8 and any(axis.strides[k] == 1 for k in job.streams):
                 return [at], [len(kept) - 1]
     return None
 
 
-def choose_tile(work: Work, gpu: Gpu) -> Tiling:
+def choose_tile(job: Job, gpu: Gpu) -> Tiling:
     """One of the three kinds of tile, and the masks that the range's length calls for."""
-    if axes := _square_axes(work):
-        tiling = _square_tile(work, gpu, *axes)
+    if axes := _square_axes(job):
+        tiling = _square_tile(job, gpu, *axes)
     else:
-        tiling = (_column_tile if _is_columns(work) else _row_tile)(work, gpu)
-    tile, walks = tiling.tile, work.walks(tiling.groups)
-    accesses = [access(work, walks, tile, k) for k in range(work.inputs)]
-    vector = max((one.vector for one in accesses if one.along == tile.reduced), default=1)
-    grain = 1 if work.length % vector else vector
+        tiling = (_column_tile if _is_columns(job) else _row_tile)(job, gpu)
+    tile, walks = tiling.tile, job.walks(tiling.groups)
+    loads = [widest(job, walks, tile, k) for k in range(job.inputs)]
+    vector = max([width for along, width, _, _ in loads if along == tile.reduced], default=1)
+    grain = 1 if job.length % vector else vector
     # A second copy of the code is worth its compilation if masks cost more than the clamping.
     cheap = (
-        work.simple
-        and not work.contraction
+        job.traits.simple
+        and not job.contraction
         and grain == vector
-        and max(a.vector for a in accesses) > 1
-        and not any(a.ragged for a in accesses)
+        and any(width > 1 for _, width, _, _ in loads)
+        and not any(ragged for _, _, ragged, _ in loads)
     )
     masked: Masked
     # If the elements are states, the last may stand for fewer than the others.
-    if cheap or work.launches[0].program.consumes:
+    if cheap or job.launches[0].program.consumes:
         masked = "all"
     elif not tile.depth:
-        masked = "none" if work.length == tiling.shortest else "all"
-    elif len(work.reduced) > 1 and not work.contraction:
+        masked = "none" if job.length == tiling.shortest else "all"
+    elif len(job.reduced) > 1 and not job.contraction:
         masked = "all"
     else:
         masked = "last"
     half = tiling.shortest // 2
-    least = half if half < work.length and not tile.depth else 1
+    least = half if half < job.length and not tile.depth else 1
     wide = any(len(walk) > 1 and extent(walk) >= 2**31 for walk in walks)
-    tile = replace(tile, masked=masked, grain_levels=grain.bit_length() - 1, least=least, wide=wide)
+    grain_levels = grain.bit_length() - 1
+    tile = _tile(tile.places, tile.fastest, tile.depth, masked, grain_levels, least, wide)
     return Tiling(tile, tiling.groups)
 
 
-def choose_block(work: Work, gpu: Gpu, tiling: Tiling) -> int:
+def choose_block(job: Job, gpu: Gpu, tiling: Tiling) -> int:
     """Blocks that fill the device, and that the tile's counter can join."""
-    launch, tiles = max(work.launches, key=lambda launch: launch.length), tiling.tiles(work)
-    block, limits = ceil_pow2(work.length), gpu.limits
-    if work.contraction:  # bound by arithmetic, and by registers to two programs at a time
+    launch, tiles = max(job.launches, key=lambda launch: launch.length), tiling.tiles(job)
+    block, limits = ceil_pow2(job.length), gpu.limits
+    if job.contraction:  # bound by arithmetic, and by registers to two programs at a time
         limits = replace(limits, width=4 * gpu.multiprocessors)
     if 8 * tiles < 3 * limits.width:  # with more, a thin last wave costs less than a launch
         # So do a few more steps, in a merge or if every multiprocessor has work already.
         busy = launch.program.consumes or 8 * tiles >= limits.width
         floor = 8 * tiling.shortest if busy else 1
         block = min(block, max(launch.split(limits, tiles).block, floor))
-    return max(tiling.shortest, min(block, tiling.longest(work)))
+    return max(tiling.shortest, min(block, tiling.longest(job)))

@@ -7,8 +7,8 @@ from reduce_runtime.plugin import Backend, hookimpl
 @hookimpl
 def reduce_runtime_backends() -> list[Backend]:
     return [
-        Deferred("musa", "musa", "hardware", f"{__name__}.gpu:MusaBackend"),
-        Deferred("musa-sim", "cpu", "emulation", f"{__name__}.emulator:EmulatorBackend"),
+        Deferred("musa", "musa", "hardware", f"{__name__}.backend:MusaBackend"),
+        Deferred("musa-sim", "cpu", "emulation", f"{__name__}.sim:EmulatorBackend"),
         # A real GPU, but only as a stand-in for a MUSA card, and so only when it is named.
-        Deferred("musa-nvcc", "cuda", "emulation", f"{__name__}.gpu:NvccBackend"),
+        Deferred("musa-nvcc", "cuda", "emulation", f"{__name__}.backend:NvccBackend"),
     ]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from reduce_kernels.musa.source import LANES, LEVELS, LOADS, Variant
 from reduce_runtime.plugin import (
@@ -50,7 +51,7 @@ class Card:
         return Limits(6 * self.multiprocessors, self.tile_bytes, boundaries=_BOUNDARIES)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Tiling:
     """`groups` of `lanes` threads each walk `steps` tiles of a block; see the skeletons."""
 
@@ -74,7 +75,32 @@ class Tiling:
     def blocks_first(self) -> bool:
         return self.variant.skeleton != "rows"
 
+    def words(self, launch: Launch, elements: int) -> list[int]:
+        """`Geometry` of operands.muh, up to the parameters."""
+        plan = launch.plan
+        return [
+            *(launch.start, launch.length, launch.index_base, launch.unit, elements, launch.count),
+            *(plan.outputs, self.split.block, self.split.blocks),
+            *(self.lanes.bit_length() - 1, self.groups.bit_length() - 1, self.steps),
+            *(self.wide, self.deep, len(self.kept), len(plan.reduced)),
+            *(*divisor(self.tiles), *divisor(self.vectors), *divisor(self.bands)),
+            *_axes(self.kept, self.variant.kept_axes),
+            *_axes(plan.reduced, self.variant.reduced_axes),
+        ]
 
+
+def divisor(size: int) -> tuple[int, int, int]:
+    """The size, multiplier and shift with which `quotient` is exact below 2^63."""
+    shift = (size - 1).bit_length()
+    return size, ceil_div(1 << 63 + shift, size), shift
+
+
+def _axes(axes: tuple[Axis, ...], room: int) -> list[int]:
+    words = [word for axis in reversed(axes) for word in (*divisor(axis.size), *axis.strides)]
+    return words + [0] * (len(words) // len(axes) * (room - len(axes)))
+
+
+@functools.lru_cache(maxsize=1024)
 def padded_state_bytes(program: Program) -> int:
     """The size of a state as a C struct."""
     sizes = [field.dtype.itemsize for field in program.state]
@@ -115,17 +141,22 @@ def _with_vectors(
         )
 
     def access(k: int) -> str:
+        if k in computed:
+            return "Strided"
         aligned = not any(axis.strides[k] % vector for axis in others)
         if along.strides[k] == 1 and aligned:
             return "Dense"
         return "Strided" if along.strides[k] else "Broadcast"
 
-    sizes = [dtype.itemsize for dtype in program.inputs]
+    # An input that is computed is not loaded, so it must not shorten the vectors of the others.
+    computed = program.offset_inputs
+    sizes = [1 if k in computed else dtype.itemsize for k, dtype in enumerate(program.inputs)]
     vector = longest([size for k, size in enumerate(sizes) if along.strides[k]] or sizes)
     ways = tuple(map(access, range(len(sizes))))
     wide = "Dense" in ways and not any(start % vector for start in starts)
     if not wide or vector == 1:  # the ways do not matter, so take the commonest build
-        vector, ways = longest(sizes), ("Dense",) * len(sizes)
+        vector = longest(sizes)
+        ways = tuple("Strided" if k in computed else "Dense" for k in range(len(sizes)))
     threads = min(THREADS, floor_pow2(SHARED_BYTES // padded_state_bytes(program)))
     rooms = _rooms(len(plan.kept), len(plan.reduced))
     return Variant(skeleton, threads, vector, *rooms, ways), wide or vector == 1
@@ -133,7 +164,6 @@ def _with_vectors(
 
 def _along_columns(plan: Plan, sizes: list[int]) -> bool:
     """Whether neighbouring outputs read closer memory than neighbouring elements do."""
-
     inner, reduced = plan.kept[-1], plan.reduced[-1]
     pairs = list(zip(inner.strides[: len(sizes)], reduced.strides, strict=False))
     # An input that is broadcast along either axis is small, and stays in cache.
@@ -154,7 +184,7 @@ def _rows(launch: Launch, card: Card) -> Tiling:
     idle = card.limits.width * variant.threads // (LANES * plan.outputs)
     groups = min(most, max(ceil_div(span, 8 * size), floor_pow2(idle)))
     tiles = ceil_div(plan.outputs, variant.threads // (lanes * groups))
-    return replace(_cut(launch, card, variant, lanes, groups, tiles, size, LANES), wide=wide)
+    return _cut(launch, card, variant, lanes, groups, tiles, size, LANES, wide=wide)
 
 
 def _columns(launch: Launch, card: Card) -> Tiling:
@@ -168,8 +198,9 @@ def _columns(launch: Launch, card: Card) -> Tiling:
     groups = min(most, ceil_div(ceil_pow2(launch.length), 2 * LOADS))
     lanes = variant.threads // groups
     tiles, steps = ceil_div(vectors, lanes), 1 << LEVELS["columns"]
-    tiling = _cut(launch, card, variant, lanes, groups, tiles, LOADS, steps)
-    return replace(tiling, wide=wide, vectors=across)
+    return _cut(
+        launch, card, variant, lanes, groups, tiles, LOADS, steps, wide=wide, vectors=across
+    )
 
 
 def _map(launch: Launch, card: Card) -> Tiling:
@@ -178,8 +209,7 @@ def _map(launch: Launch, card: Card) -> Tiling:
     variant, wide = _with_vectors(launch, "map", most)
     across = ceil_div(inner, variant.vector)
     tiles = ceil_div(plan.outputs // inner * across, variant.threads)
-    tiling = _cut(launch, card, variant, variant.threads, 1, tiles, 1, 1)
-    return replace(tiling, wide=wide, vectors=across)
+    return _cut(launch, card, variant, variant.threads, 1, tiles, 1, 1, wide=wide, vectors=across)
 
 
 def _contraction(launch: Launch, card: Card, pattern: Contraction) -> Tiling | None:
@@ -233,6 +263,7 @@ def _cut(
     tiles: int,
     size: int,
     max_steps: int,
+    **fields: Any,
 ) -> Tiling:
     """Choose the block, given that each group takes `size` positions a step."""
     wanted = min(launch.split(card.limits, tiles).block, ceil_pow2(launch.length))
@@ -242,4 +273,4 @@ def _cut(
     scratch = blocks * launch.plan.outputs * launch.program.state_bytes if blocks > 1 else 0
     grid = min(tiles * blocks, card.max_grid)
     split = Split(block, blocks, scratch)
-    return Tiling(variant, lanes, groups, steps, tiles, split, grid, launch.plan.kept)
+    return Tiling(variant, lanes, groups, steps, tiles, split, grid, launch.plan.kept, **fields)

@@ -92,8 +92,8 @@ _UNIFORM = {
 
 
 @dataclass(frozen=True)
-class Stage:
-    """The body of lift, combine or finish, and the temporary registers that it takes."""
+class Body:
+    """The lines of lift, combine or finish, and the temporary registers that it takes."""
 
     lines: tuple[str, ...]
     temporaries: int
@@ -101,9 +101,9 @@ class Stage:
 
 @dataclass(frozen=True)
 class Lowered:
-    lift: Stage
-    combine: Stage
-    finish: Stage
+    lift: Body
+    combine: Body
+    finish: Body
     #: The registers of one state.
     words: int
     #: Combine is one float addition in every field, which the chip's own reductions can do.
@@ -128,11 +128,13 @@ def lower(program: Program) -> Lowered:
         return {f"out[{2 * k + half}]": x for k, both in parts for half, x in enumerate(both)}
 
     inputs = [_widen(dtype, k) for k, dtype in enumerate(program.inputs)]
+    for k in program.offset_inputs:
+        inputs[k] = _ramp(k)
     index = _broadcast("first", Type.I64) + Wide(_register("step"), word(0))
     return Lowered(
-        lift=_stage(program.lift, [*inputs, index, *params], as_state),
-        combine=_stage(program.combine, [*state("a"), *state("b"), "na", "nb", *params], as_state),
-        finish=_stage(program.finish, [*state("a"), "count", *params], as_outputs),
+        lift=_body(program.lift, [*inputs, index, *params], as_state),
+        combine=_body(program.combine, [*state("a"), *state("b"), "na", "nb", *params], as_state),
+        finish=_body(program.finish, [*state("a"), "count", *params], as_outputs),
         words=words,
         sums=set(program.state) == {Type.F32} and set(program.simple or ()) == {Op.ADD},
     )
@@ -157,6 +159,15 @@ def _widen(dtype: torch.dtype, number: int) -> Word | Wide | Mask:
     return low >> spare if dtype.is_signed else low.unsigned_shift(spare)
 
 
+def _ramp(number: int) -> Wide:
+    """An input that is computed, as `Ramp` in device/program.h.in explains."""
+    column, row = (Wide(_register(f"in[{2 * number + k}]"), word(0)) for k in range(2))
+    first, across, down = (
+        _broadcast(f"ramps[{number}].{name}", Type.I64) for name in ("first", "across", "down")
+    )
+    return first + column * across + row * down
+
+
 def _from_words(type: Type, words: Iterator[Word]) -> Word | Wide:
     return Wide(next(words), next(words)) if type in _WIDE else next(words)
 
@@ -172,9 +183,9 @@ def _broadcast(name: str, type: Type) -> Any:
     return _from_words(type, (Word("uniform", text=half) for half in halves))
 
 
-def _stage(
+def _body(
     function: Function, arguments: Sequence[Any], place: Callable[[list[Any]], dict[str, Word]]
-) -> Stage:
+) -> Body:
     """A string among the arguments names a value of the scalar unit."""
     values: list[Any] = []
     uniform: dict[int, str] = {}
@@ -199,7 +210,7 @@ def _stage(
             uniform[at], value = value, _broadcast(value, node.type)
         values.append(value)
     lines, temporaries = machine.spell(place([values[result] for result in function.results]))
-    return Stage((*prologue, *lines), temporaries)
+    return Body((*prologue, *lines), temporaries)
 
 
 def _apply(node: Node, type: Type, args: list[Any]) -> Word | Wide | Mask:

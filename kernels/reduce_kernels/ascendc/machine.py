@@ -152,15 +152,15 @@ def to_integer(x: Word, mode: str) -> Word:
 
 
 @dataclass(frozen=True)
-class _Step:
+class _Instruction:
     op: str
     args: tuple[int, ...]
     text: str
 
 
-def _schedule(results: Sequence[Word]) -> tuple[list[_Step], list[int]]:
-    """The distinct steps that the results need, operands first, and each result's step."""
-    steps: dict[_Step, int] = {}
+def _in_order(results: Sequence[Word]) -> tuple[list[_Instruction], list[int]]:
+    """The distinct instructions that the results need, operands first, and each result's place."""
+    listing: dict[_Instruction, int] = {}
     placed: dict[Value, int] = {}
     pending: list[Value] = list(reversed(results))
     while pending:
@@ -168,16 +168,16 @@ def _schedule(results: Sequence[Word]) -> tuple[list[_Step], list[int]]:
         if waiting := [arg for arg in value.args if arg not in placed]:
             pending += reversed(waiting)
             continue
-        step = _Step(value.op, tuple(placed[arg] for arg in value.args), value.text)
-        placed[pending.pop()] = steps.setdefault(step, len(steps))
-    return list(steps), [placed[result] for result in results]
+        instruction = _Instruction(value.op, tuple(placed[arg] for arg in value.args), value.text)
+        placed[pending.pop()] = listing.setdefault(instruction, len(listing))
+    return list(listing), [placed[result] for result in results]
 
 
 def spell(results: dict[str, Word]) -> tuple[list[str], int]:
     """Calls that compute each named register, and how many temporaries `t[i]` they take."""
-    steps, positions = _schedule(list(results.values()))
+    listing, positions = _in_order(list(results.values()))
     homes = dict(zip(positions, results, strict=True))
-    last_use = {arg: at for at, step in enumerate(steps) for arg in step.args}
+    last_use = {arg: at for at, instruction in enumerate(listing) for arg in instruction.args}
     names: dict[int, str] = {}
     lines: list[str] = []
     busy: set[str] = set()
@@ -189,25 +189,25 @@ def spell(results: dict[str, Word]) -> tuple[list[str], int]:
         used.add(name)
         return name
 
-    for at, step in enumerate(steps):
-        if not step.args:
-            names[at] = step.text
+    for at, instruction in enumerate(listing):
+        if not instruction.args:
+            names[at] = instruction.text
             continue
-        args = list(step.args)
-        if step.op in _TAKE_SCALAR:
-            args.sort(key=lambda arg: steps[arg].op == "uniform")
+        args = list(instruction.args)
+        if instruction.op in _TAKE_SCALAR:
+            args.sort(key=lambda arg: listing[arg].op == "uniform")
         operands, spent = [], {names[arg] for arg in args if last_use[arg] == at}
         for place, arg in enumerate(args):
             operands.append(names[arg])
-            if steps[arg].op == "uniform" and not (place and step.op in _TAKE_SCALAR):
+            if listing[arg].op == "uniform" and not (place and instruction.op in _TAKE_SCALAR):
                 # Filled afresh at each use: a register is dearer than a Duplicate.
                 operands[-1] = temporary()
                 spent.add(operands[-1])
                 lines.append(f"v.Set({operands[-1]}, {names[arg]});")
         # Taken before the operands are released, because Compare and Select may not work in place.
         names[at] = homes.get(at) or temporary()
-        arguments = ", ".join(filter(None, [names[at], *operands, step.text]))
-        lines.append(f"v.{step.op}({arguments});")
+        arguments = ", ".join(filter(None, [names[at], *operands, instruction.text]))
+        lines.append(f"v.{instruction.op}({arguments});")
         busy -= spent
     for name, at in zip(results, positions, strict=True):
         if names[at] != name:

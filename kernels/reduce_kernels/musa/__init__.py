@@ -1,1 +1,1 @@
-"""MUSA kernels: their source, the lowering of the scalar algebra, and a host emulator."""
+"""MUSA kernels: their source, and the lowering of the scalar algebra."""

@@ -13,18 +13,17 @@ static __global__ void __launch_bounds__(THREADS) reduce_kernel(const Arguments 
   }
 }
 
-// Queues the kernel on the current device. Returns null, or the text of the error.
-extern "C" const char* reduce_launch(const void* geometry, const void* pointers, unsigned grid,
-                                     void* stream) {
+// Queues the kernel on the current device.
+extern "C" int reduce_launch(const void* words, unsigned grid, void* stream) {
   Arguments a;
-  __builtin_memcpy(static_cast<Geometry*>(&a), geometry, sizeof(Geometry));
-  __builtin_memcpy(static_cast<Pointers*>(&a), pointers, sizeof(Pointers));
+  __builtin_memcpy(&a, words, sizeof a);
   a.wide &= can_load_wide(a);
   void* arguments[] = {&a};
   const musaError_t error =
       musaLaunchKernel((const void*)reduce_kernel, dim3(grid), dim3(THREADS), arguments,
                        SHARED_BYTES, static_cast<musaStream_t>(stream));
-  if (error == musaSuccess) return nullptr;
-  musaGetLastError();  // clears it, or torch would blame its own next launch
-  return musaGetErrorString(error);
+  if (error != musaSuccess) musaGetLastError();  // or torch would blame its own next launch
+  return error;
 }
+
+extern "C" const char* reduce_error(int error) { return musaGetErrorString(musaError_t(error)); }

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal, NamedTuple
 
+from reduce_kernels import files
 from reduce_kernels.musa.lowering import MOST_INLINED, STORAGE, TYPES, from_bits, statements
 from reduce_runtime.plugin import LOAD_TYPES, Program
-
-if TYPE_CHECKING:
-    import jinja2
 
 MAIN = "reduce.mu"
 #: The lanes that a shuffle spans, whatever the warp size.
@@ -21,11 +17,8 @@ LOADS = 4
 #: The depth of the binary counter in registers.
 LEVELS = {"columns": 5, "contraction": 9}
 
-_FOLDER = Path(__file__).parent
 
-
-@dataclass(frozen=True)
-class Variant:
+class Variant(NamedTuple):
     """What is fixed at compile time beside the program."""
 
     skeleton: Literal["rows", "columns", "map", "contraction"]
@@ -42,58 +35,26 @@ class Variant:
     depth: int = 1
 
 
-@functools.cache
-def read(name: str) -> str:
-    """A source file of this package."""
-    return (_FOLDER / name).read_text(encoding="utf-8")
-
-
 def sources(program: Program, variant: Variant) -> dict[str, str]:
     """`MAIN` and its headers, by file name. `musa_runtime.h` is the toolchain's to bring."""
-    names = [
-        MAIN,
-        "scalar.muh",
-        "operands.muh",
-        "tree.muh",
-        "vectors.muh",
-        f"{variant.skeleton}.muh",
-    ]
-    return {name: read(name) for name in names} | {"program.muh": _header(program, variant)}
 
-
-@functools.cache
-def _template() -> jinja2.Template:
-    import jinja2  # here, so that listing the backends stays quick
-
-    return jinja2.Template(read("program.muh.j2"), trim_blocks=True, keep_trailing_newline=True)
-
-
-def _header(program: Program, variant: Variant) -> str:
     def fields(state: str) -> list[str]:
         return [f"{state}.f{k}" for k in range(len(program.state))]
 
     stored = [STORAGE[dtype] for dtype in program.inputs]
+    for k in program.offset_inputs:
+        stored[k] = "Computed"
     loaded = [TYPES[LOAD_TYPES[dtype]] for dtype in program.inputs]
     state = [TYPES[type] for type in program.state]
     params = [from_bits(f"params[{k}]", type) for k, type in enumerate(program.params)]
-    return _template().render(
-        skeleton=variant.skeleton,
+    return files.generate(
+        Path(__file__).parent,
+        "program.muh",
+        program=program,
+        variant=variant,
+        loads=LOADS,
+        levels=LEVELS.get(variant.skeleton, 1),
         inlined=MOST_INLINED,
-        constants={
-            "THREADS": variant.threads,
-            "VECTOR": variant.vector,
-            "LOADS": LOADS,
-            "LEVELS": LEVELS.get(variant.skeleton, 1),
-            "HEIGHT": variant.height,
-            "DEPTH": variant.depth,
-            "KEPT_AXES": variant.kept_axes,
-            "REDUCED_AXES": variant.reduced_axes,
-            "INPUTS": len(program.inputs),
-            "OUTPUTS": len(program.outputs),
-            "FIELDS": len(state),
-            "PARAMS": len(params),
-            "CONSUMES": int(program.consumes),
-        },
         lists={
             "EACH_INPUT": stored,
             "EACH_ACCESS": list(map("{}<{}>".format, variant.access, stored)),

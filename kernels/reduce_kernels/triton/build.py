@@ -15,8 +15,11 @@ import triton.language as tl
 from reduce_kernels.triton import _private, kernel
 from reduce_kernels.triton.variant import Lowered, Variant
 
-# Triton keys its cache on the kernels' source, but does not know that they call into this file.
-_VARIANT_SOURCE = Path(__file__).with_name("variant.py").read_text()
+# Triton keys its cache on the source of the functions that it compiles. It knows nothing of the
+# plain Python that they call or that feeds them, so each constant's key covers this whole package.
+_SOURCES = hashlib.sha256(
+    repr([(p.name, p.read_bytes()) for p in sorted(Path(__file__).parent.glob("*.py"))]).encode()
+).hexdigest()
 # The registers of a multiprocessor, which one program's threads must share.
 _REGISTERS = 64 * 1024
 
@@ -26,7 +29,7 @@ class _Constant:
 
     def __init__(self, value: Any, **replaced: Any) -> None:
         #: Triton keys its cache on this, and names the kernel's helpers by the repr.
-        self.cache_key = hashlib.sha256(repr((value, _VARIANT_SOURCE)).encode()).hexdigest()
+        self.cache_key = hashlib.sha256(repr((value, _SOURCES)).encode()).hexdigest()
         vars(self).update(vars(value), **replaced)
 
     def __repr__(self) -> str:

@@ -73,9 +73,9 @@ def _map(values, scalars, LINK: tl.constexpr):
 
 
 @triton.jit
-def _refresh(values, work, at, LINKS: tl.constexpr, V: tl.constexpr, MASKED: tl.constexpr):
+def _refresh(values, context, at, LINKS: tl.constexpr, V: tl.constexpr, MASKED: tl.constexpr):
     """The values of the inputs and of the first `LINKS` links, at another step of the rows."""
-    inputs, frame, scalars = work
+    inputs, frame, scalars = context
     fresh = ()
     for k in tl.static_range(len(inputs)):
         if V.inputs[k].moves[V.tile.reduced] and V.needed_at[k] <= LINKS:
@@ -94,12 +94,12 @@ def _refresh(values, work, at, LINKS: tl.constexpr, V: tl.constexpr, MASKED: tl.
 @triton.jit
 def _fold(arguments, at, K: tl.constexpr, V: tl.constexpr, MASKED: tl.constexpr):
     """Link K's state of one step of each segment."""
-    values, work, block = arguments
+    values, context, block = arguments
     span, end, scope = block
     CODE: tl.constexpr = V.links[K].code
     TILE: tl.constexpr = V.tile
     if TILE.depth > 0:
-        values = _refresh(values, work, at, K, V, MASKED)
+        values = _refresh(values, context, at, K, V, MASKED)
     by_thread, by_register = positions(span, 0, TILE)
     position = at + by_thread + by_register
     state = CODE.lift(_read(values, V.links[K]), -position if V.reverse else position, scope)
@@ -124,11 +124,11 @@ def _step(arguments, stack, at, K: tl.constexpr, V: tl.constexpr):
 
 
 @triton.jit
-def _reduce(values, work, unit, tail, K: tl.constexpr, V: tl.constexpr):
+def _reduce(values, context, unit, tail, K: tl.constexpr, V: tl.constexpr):
     """Link K's results for the block. Every row reduction of every kernel is this one."""
     CODE: tl.constexpr = V.links[K].code
     TILE: tl.constexpr = V.tile
-    frame, scalars = work[1], work[2]
+    frame, scalars = context[1], context[2]
     origins, lasts, span = frame[1], frame[2], frame[4]
     origin, last = origins[TILE.reduced], lasts[TILE.reduced]
     if not CODE.consumes:  # as constants, these make constants of a whole subtree's weights
@@ -138,7 +138,7 @@ def _reduce(values, work, unit, tail, K: tl.constexpr, V: tl.constexpr):
     scope = (scalars[K][1] + (-origin if V.reverse else origin), scalars[K])
     zero = tl.full((), 0, tl.int32)
     block = (span, end, scope)
-    state, _ = join_steps(_step, (values, work, block), block, (), zero, K, V)
+    state, _ = join_steps(_step, (values, context, block), block, (), zero, K, V)
     for level in tl.static_range(tl.constexpr(TILE.step_levels), tl.constexpr(TILE.levels)):
         state = halve(state, zero, span, end, scope, level, CODE, TILE, True)
     return CODE.finish(state, scalars[K][0], scope)
@@ -152,7 +152,7 @@ def _run_links(inputs, outputs, frame, shift, unit, tail, scalars, V: tl.constex
     Each reduction then sweeps the rows again, and so does the writing of the elements' results.
     """
     TILE: tl.constexpr = V.tile
-    work, at = (inputs, frame, scalars), tl.full((), 0, tl.int32)
+    context, at = (inputs, frame, scalars), tl.full((), 0, tl.int32)
     values = ()
     for _ in tl.static_range(len(inputs)):
         values += (at,)  # holds a value's place until it is loaded
@@ -162,7 +162,7 @@ def _run_links(inputs, outputs, frame, shift, unit, tail, scalars, V: tl.constex
                 loaded = load(inputs[n], frame, at, V.inputs[n], TILE.masked != "none")
                 values = values[:n] + (loaded,) + values[n + 1 :]
         if V.links[k].kind == "reduce":
-            values += _reduce(values, work, unit, tail, k, V)
+            values += _reduce(values, context, unit, tail, k, V)
         elif TILE.depth == 0 or V.links[k].kind == "row":
             values += _map(values, scalars[k], V.links[k])
         else:
@@ -175,7 +175,7 @@ def _run_links(inputs, outputs, frame, shift, unit, tail, scalars, V: tl.constex
             store(output, frame, at, values[V.stores[k]], V.outputs[k])
     if V.sweeps:
         while at <= tl.minimum(frame[2][TILE.reduced], frame[4] - 1):
-            fresh = _refresh(values, work, at, len(V.links), V, True)
+            fresh = _refresh(values, context, at, len(V.links), V, True)
             for k in tl.static_range(len(outputs)):
                 if V.outputs[k].moves[TILE.reduced]:
                     store(outputs[k], frame, at, fresh[V.stores[k]], V.outputs[k])

@@ -109,15 +109,15 @@ def _function(
     function: Function,
     arguments: Sequence[str],
     results: Sequence[int] | None = None,
-    given: Mapping[int, str] | None = None,
+    known: Mapping[int, str] | None = None,
     casts: Sequence[str] | None = None,
 ) -> str:
-    """The nodes that `results` need, short of those whose values are `given`."""
-    results, given = results or function.results, given or {}
+    """The nodes that `results` need, short of those whose values are `known`."""
+    results, known = results or function.results, known or {}
     needed, lines, taken = set(results), [], {}
     for at, node in reversed(list(enumerate(function.nodes))):
-        if at in needed and (at in given or node.op is Op.ARG):
-            taken[f"v{at}"] = given.get(at) or arguments[node.value]
+        if at in needed and (at in known or node.op is Op.ARG):
+            taken[f"v{at}"] = known.get(at) or arguments[node.value]
         elif at in needed:
             needed.update(node.args)
             lines.append(f"v{at} = {_expression(node, function)}")
@@ -166,10 +166,10 @@ def _weights(combine: Function, fields: int) -> list[int]:
 def _widened(loaded: str, dtype: torch.dtype) -> str:
     if dtype == torch.bool:
         return f"{loaded} != 0"
-    if dtype == torch.bfloat16:  # the interpreter's own conversion spoils subnormals
+    if dtype == torch.bfloat16:  # the interpreter's stored conversion spoils subnormals
         return _reinterpreted(f"{loaded}.to(tl.int32) << 16", Type.F32)
-    own = str(dtype).replace("torch.", "tl.")
-    return f"{loaded}.to({own}, bitcast=True).to({_TYPES[LOAD_TYPES[dtype]]})"
+    stored = str(dtype).replace("torch.", "tl.")
+    return f"{loaded}.to({stored}, bitcast=True).to({_TYPES[LOAD_TYPES[dtype]]})"
 
 
 def _restored(loaded: str, type: Type) -> str:
@@ -191,10 +191,10 @@ def lower(program: Program) -> Lowered:
     left, right, state = ([f"{name}[{k}]" for k in fields] for name in ("left", "right", "state"))
     sides = [*left, *right, "left_count", "right_count", *params]
     weights = _weights(program.combine, len(fields))
-    given = {at: f"weights[{k}]" for k, at in enumerate(weights)}
+    known = {at: f"weights[{k}]" for k, at in enumerate(weights)}
     functions = [
         _function("lift(loaded, index, scope)", program.lift, [*loaded, "index", *params]),
-        _function("combine(left, right, weights, scope)", program.combine, sides, given=given),
+        _function("combine(left, right, weights, scope)", program.combine, sides, known=known),
         _function(
             "finish(state, count, scope)",
             program.finish,

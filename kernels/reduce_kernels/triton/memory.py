@@ -192,9 +192,13 @@ def _load_ragged(located, frame, at, ACCESS: tl.constexpr):
 @triton.jit
 def load(operand, frame, at, ACCESS: tl.constexpr, MASKED: tl.constexpr):
     """Unless `MASKED`, the step lies wholly inside the range."""
+    if ACCESS.computed:  # counted from 0 in place of a pointer, an address is an offset
+        operand = (tl.full((), 0, tl.int64), operand[1])
     located = _locate(operand, frame, at, ACCESS, MASKED)
     pointers = located[0]
-    if ACCESS.ragged:
+    if ACCESS.computed:
+        bits = pointers
+    elif ACCESS.ragged:
         bits = _load_ragged(located, frame, at, ACCESS)
     elif ACCESS.itemsize == 2 and ACCESS.vector > 2:  # from words, widening takes one instruction
         bits = tl.load(_vectors(pointers.to(tl.pointer_type(tl.uint32)), ACCESS.vector // 2))

@@ -138,6 +138,8 @@ class Access:
     ragged: bool = False
     #: A vector may also start at any element. Implies `ragged`.
     shifted: bool = False
+    #: An input that is not loaded: each element is its own offset.
+    computed: bool = False
 
     @cached_property
     def _dealt(self) -> list[Bit]:
@@ -187,12 +189,12 @@ class Access:
 
         Either the parts that tell registers apart, or those that tell threads apart.
         """
-        found = [
+        parts = [
             (shift, b)
             for shift, (w, b) in enumerate(self._dealt[self.vector_levels :])
             if w == walk and (self.tile.places[w][b] == "r") == registers
         ]
-        runs = [list(run) for _, run in itertools.groupby(found, lambda x: x[0] - x[1])]
+        runs = [list(run) for _, run in itertools.groupby(parts, lambda x: x[0] - x[1])]
         return [[run[0][0], (1 << len(run)) - 1, run[0][1]] for run in runs]
 
 
@@ -213,7 +215,7 @@ class Lowered:
 
 
 @dataclass(frozen=True)
-class Link:
+class LoweredLink:
     """One program of a kernel. *Values* number the kernel's inputs, then each link's results."""
 
     code: Lowered
@@ -230,7 +232,7 @@ class Variant:
     axes: tuple[int, ...]
     inputs: tuple[Access, ...]
     outputs: tuple[Access, ...]
-    links: tuple[Link, ...]
+    links: tuple[LoweredLink, ...]
     #: The value that goes to each output.
     stores: tuple[int, ...]
     #: Lift's index falls as the reduced walk goes on.

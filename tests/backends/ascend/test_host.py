@@ -14,11 +14,11 @@ import torch
 import reduce_runtime as rr
 from definitions import AMAX, SUM
 from helpers import assert_same_bits, values
-from reduce_backends.ascend.npu import AscendBackend
+from reduce_backends.ascend.backend import AscendBackend
 from reduce_backends.ascend.sim import ModelBackend
 from reduce_backends.ascend.tiling import Chip
-from reduce_backends.common import native_build
-from reduce_backends.common.native_build import LaunchError
+from reduce_backends.common import toolchain
+from reduce_backends.common.launcher import LaunchError
 from reduce_runtime.plugin import Launch, Unsupported, program_for
 
 STAND_INS = Path(__file__).with_name("cann")
@@ -89,6 +89,7 @@ def card(cann, monkeypatch, tmp_path):
     npu, acl = Npu(), ctypes.CDLL(str(cann / "lib64/libascendcl.so"))
     package = SimpleNamespace(npu=npu, __version__="2.9.0", get_npu_format=lambda tensor: 2)
     monkeypatch.setitem(sys.modules, "torch_npu", package)
+    monkeypatch.setattr(torch, "npu", npu, raising=False)
     monkeypatch.setenv("ASCEND_HOME_PATH", str(cann))
     monkeypatch.setenv("BISHENG_LOG", str(tmp_path / "log"))
 
@@ -164,7 +165,7 @@ def test_launches_follow_the_task_queue_on_the_current_stream_of_the_tensors_car
 def test_a_kernel_is_built_once_and_then_comes_from_the_disk(card, monkeypatch):
     x, program = values((3, 50)), program_for(AMAX, torch.float32)
     for _ in range(2):
-        monkeypatch.setattr(native_build, "_loaded", {})
+        monkeypatch.setattr(toolchain, "_loaded", {})
         launch, out = row_sums(x, program)
         launch()
         assert torch.equal(out, x.amax(1))

@@ -8,7 +8,7 @@ import torch
 from definitions import AMAX, SUM
 from musa_helpers import Planted
 from reduce_backends.common import self_test
-from reduce_backends.musa.emulator import EmulatorBackend
+from reduce_backends.musa.sim import EmulatorBackend
 from reduce_conformance.reference import ReferenceBackend
 from reduce_runtime.plugin import program_for
 

@@ -24,7 +24,7 @@ from cuda_launches import PAIRS, WITNESS, assert_like_reference, launch_of, usin
 from helpers import assert_same_bits, values
 from reduce_backends.cuda import device as module
 from reduce_backends.cuda.device import CudaBackend
-from reduce_backends.cuda.worker import Memory
+from reduce_backends.cuda.sim import Memory
 from reduce_kernels.triton import _private
 from reduce_runtime.plugin import Unsupported, program_for
 
@@ -64,12 +64,12 @@ class Machine(CudaBackend):
         assert (device.index or 0, stream) == (self.current, self.streams[self.current])
         return self.memory.allocate(size)
 
-    def bind(self, run, work):
-        kernel = super().bind(run, work)
+    def bind(self, run, job):
+        kernel = super().bind(run, job)
 
-        def watched(inputs, outputs):
-            self.memory = Memory(work, inputs, outputs)
-            kernel(inputs, outputs)
+        def watched(inputs, outputs, *params):
+            self.memory = Memory(job, inputs, outputs)
+            kernel(inputs, outputs, *params)
 
         return watched
 

@@ -13,14 +13,14 @@ import definitions
 import reduce_runtime as rr
 from cuda_launches import WITNESS, assert_like_reference, grids, launch_of
 from helpers import assert_same_bits, values
-from reduce_backends.cuda import simulator
+from reduce_backends.cuda import sim
 from reduce_backends.cuda.tiling import TINY, Gpu
 from reduce_runtime.cli import main
 from reduce_runtime.plugin import program_for
 
 pytest.importorskip("triton", minversion="3.6")
 
-SIM = simulator.CudaSimBackend()
+SIM = sim.CudaSimBackend()
 TREE = program_for(WITNESS, torch.float32)
 SUM = program_for(definitions.SUM, torch.float32)
 
@@ -78,7 +78,7 @@ def test_small_inputs_reach_every_path():
     assert set("".join(tile.places[-1] for tile in tiles)) == set("rlws")
     loads = {(one.vector > 1, one.ragged, one.shifted) for x in used for one in x.variant.inputs}
     assert len(loads) == 4
-    assert any(one.block < one.work.length for one in used)
+    assert any(one.block < one.job.length for one in used)
     assert any(one.programs > TINY.grid for one in used)
 
 

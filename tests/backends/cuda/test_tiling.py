@@ -6,7 +6,8 @@ import torch
 import definitions
 import reduce_runtime as rr
 from cuda_launches import H100, WITNESS, grids, launch_of, planned, started
-from reduce_backends.cuda.schedule import schedule
+from reduce_backends.cuda.grids import launch_stages
+from reduce_backends.cuda.job import Job
 from reduce_runtime import functional
 from reduce_runtime.plugin import program_for
 
@@ -32,12 +33,13 @@ def test_a_new_length_on_every_call_meets_few_variants(dim):
 def test_large_sums_fill_an_h100_in_two_launches(dtype, gibibytes, height, dim):
     size = int(gibibytes * 2**30)
     shape = (height, size // dtype.itemsize // height)
-    plan = schedule(planned(definitions.SUM, dtype, shape, [dim]), H100, (True, True))
-    first = plan.stages[0].tiling.grid
-    assert len(plan.stages) <= 2
+    job = Job.for_launch(planned(definitions.SUM, dtype, shape, [dim]), (True, True))
+    stages, scratch = launch_stages(job, H100)
+    first = stages[0].tiling
+    assert len(stages) <= 2
     assert first.programs >= 12 * H100.multiprocessors
     assert first.variant.inputs[0].vector * dtype.itemsize == 16
-    assert plan.split.scratch_bytes <= size / 100
+    assert scratch.size <= size / 100
 
 
 def test_a_transposed_full_sum_is_read_as_columns():

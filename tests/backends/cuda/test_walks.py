@@ -8,8 +8,9 @@ import reduce_runtime as rr
 import sequences
 from cuda_launches import PAIRS, assert_like_reference, grids, launch_of, with_gradients
 from helpers import assert_same_bits, values
-from reduce_backends.cuda.schedule import scan_grids
-from reduce_backends.cuda.simulator import CudaSimBackend
+from reduce_backends.cuda.grids import scan_grids
+from reduce_backends.cuda.job import Job
+from reduce_backends.cuda.sim import CudaSimBackend
 from reduce_runtime import functional
 from reduce_runtime.plugin import program_for
 
@@ -96,7 +97,8 @@ def test_a_scan_takes_one_launch_or_three(name, shape, dim, launches, reverse):
     got, expected = (sequences.scanned(b, program, x, dim, 0, reverse) for b in ("cuda-sim", "cpu"))
     assert_same_bits(got, expected)
     launch = sequences.over(program, x, got, (dim,))
-    assert len(scan_grids(launch, reverse, SIM.gpu(launch), (True,) * (1 + len(got)))) == launches
+    job = Job.for_launch(launch, (True,) * (1 + len(got)), "scan")
+    assert len(scan_grids(job, reverse, SIM.gpu(launch))) == launches
 
 
 @pytest.mark.parametrize(

@@ -19,8 +19,8 @@ from helpers import assert_same_bits, values
 from musa_helpers import SUM
 from reduce_backends.common.toolchain import host_compiler
 from reduce_backends.musa import reduce_runtime_backends
-from reduce_backends.musa.emulator import EmulatorBackend, Stream
-from reduce_backends.musa.gpu import MusaBackend
+from reduce_backends.musa.backend import MusaBackend
+from reduce_backends.musa.sim import EmulatorBackend, Stream
 from reduce_runtime._runtime import execute, registry
 from reduce_runtime.plugin import Launch, Unsupported
 
@@ -144,7 +144,7 @@ def test_a_launch_that_fails_is_declined_with_the_drivers_text(musa, sdk):
     edit_header(sdk, "grid.x, threads.x", "grid.x, 8 * threads.x")
     x = values((4, 100))
     kernel, out = row_sums(x, 1)
-    with pytest.raises(Unsupported, match="'musa' failed to launch: invalid configuration"):
+    with pytest.raises(Unsupported, match=r"'musa' failed to launch, .*: invalid configuration"):
         kernel([x], [out])
     assert musa.current == 0
     assert not out.any()

@@ -4,8 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from musa_helpers import SUM, shape_only
-from reduce_backends.musa.geometry import divisor
-from reduce_backends.musa.tiling import Card, tile
+from reduce_backends.musa.tiling import Card, divisor, tile
 from reduce_kernels.musa.source import LANES, LEVELS, LOADS
 
 H100 = Card(multiprocessors=132)

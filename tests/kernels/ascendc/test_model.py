@@ -8,10 +8,9 @@ import torch
 from ascend_helpers import check
 from definitions import SUM
 from helpers import values
-from reduce_backends.ascend.launcher import Entry
 from reduce_backends.ascend.sim import ModelBackend, region
 from reduce_backends.ascend.tiling import Chip
-from reduce_backends.common.native_build import LaunchError
+from reduce_backends.common.launcher import Entry, LaunchError
 from reduce_kernels.ascendc import source
 from reduce_runtime.plugin import program_for
 
@@ -46,12 +45,15 @@ __global__ __vector__ void kernel(int number, int bad, float* input, float* outp
   auto store = [&] { PASS(V_MTE3); DataCopyPad(out, b, row); };
   switch (number) { CASES }
 }
-extern "C" int reduce_launch(const int* which, float** operands, int cores, void* stream,
-                             const char** message) {
-  kernel<<<cores, 0, stream>>>(which[0], which[1], operands[0], operands[1]);
-  *message = aclGetRecentErrMsg();
+struct Arguments {
+  int number, bad;
+  float *input, *output;
+};
+extern "C" int reduce_launch(const Arguments* a, int cores, void* stream) {
+  kernel<<<cores, 0, stream>>>(a->number, a->bad, a->input, a->output);
   return aclrtGetLastError(ACL_RT_THREAD_LEVEL);
 }
+extern "C" const char* reduce_error(int) { return aclGetRecentErrMsg(); }
 """
 
 
@@ -196,15 +198,19 @@ BODIES = [body for _, body in RULES] + list(LAWFUL.values())
 @pytest.fixture(scope="module")
 def run():
     cases = "\n".join(f"case {n}: {{ {body} }} break;" for n, body in enumerate(BODIES))
-    library = ModelBackend().load({source.KERNEL: HARNESS.replace("CASES", cases)})
+    library = ModelBackend().load(
+        {source.MAIN: HARNESS.replace("CASES", cases)}, torch.device("cpu")
+    )
 
     def run(body, numbers=(), bad=False, drift="none", cores=1):
         input, output = torch.zeros(4096), torch.zeros(64)
         input[: len(numbers)] = torch.tensor(numbers)
-        entry = Entry("kernel", library, struct.pack("2i", BODIES.index(body), bad), cores)
-        addresses = (input.data_ptr(),), (output.data_ptr(),)
+        entry = Entry("kernel", library, cores)
+        arguments = struct.pack(
+            "2i2Q", BODIES.index(body), bad, input.data_ptr(), output.data_ptr()
+        )
         memory = [region(input, False), region(output, True)]
-        ModelBackend(Chip(cores=1), drift).start(entry, *addresses, memory)
+        ModelBackend(Chip(cores=1), drift).queue(entry, arguments, memory)
         return output
 
     return run
@@ -277,8 +283,8 @@ def test_reductions_add_adjacent_pairs(run):
 )
 def test_a_fault_planted_in_the_real_kernel_is_stopped(file, old, new, rule):
     class Planted(ModelBackend):
-        def load(self, files):
-            return super().load(files | {file: files[file].replace(old, new)})
+        def load(self, files, device):
+            return super().load(files | {file: files[file].replace(old, new)}, device)
 
     with pytest.raises(LaunchError, match=rule):
         check(Planted(), program_for(SUM, torch.float32), [values((3, 100))], [1])

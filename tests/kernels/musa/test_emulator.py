@@ -12,9 +12,9 @@ import pytest
 import musa_helpers
 from helpers import values
 from musa_helpers import SUM, Planted, check, run
-from reduce_backends.common.native_build import LaunchError
+from reduce_backends.common.launcher import LaunchError
 from reduce_backends.common.toolchain import host_compiler
-from reduce_backends.musa.emulator import EmulatorBackend
+from reduce_backends.musa.sim import EmulatorBackend
 from reduce_runtime.cli import main
 
 ROWS, COLUMNS = ((7, 20_000), 1), ((16, 4096), 0)

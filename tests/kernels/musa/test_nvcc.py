@@ -9,8 +9,9 @@ import torch
 import definitions as builtin
 from musa_helpers import FINGERPRINT, SUM, run, shape_only
 from patterns import AFFINE, MATMUL, PRODUCT
-from reduce_backends.common.native_build import BuildError, LaunchError
-from reduce_backends.musa.gpu import NvccBackend
+from reduce_backends.common.launcher import LaunchError
+from reduce_backends.common.toolchain import BuildError
+from reduce_backends.musa.backend import NvccBackend
 from reduce_backends.musa.tiling import Card, tile
 from reduce_kernels.musa import source
 from reduce_runtime.plugin import Launch, Reduction, program_for, scalar
@@ -48,7 +49,7 @@ def build_launch(launch, *flags):
     program, variant = launch.program, tile(launch, H100).variant
     backend = NvccBackend()
     arguments = [argument for argument in backend.arguments(9, 0) if argument != "-shared"]
-    files = source.sources(program, variant) | backend.headers
+    files = source.sources(program, variant)
     return backend.compiler.build([*arguments, *flags], files)
 
 
@@ -113,10 +114,10 @@ def test_the_library_loads_and_gives_the_runtimes_own_error():
             return H100
 
         def load(self, sources, device):
-            return self.compiler.load(self.arguments(9, 0), sources | self.headers)
+            return self.compiler.load(self.arguments(9, 0), sources)
 
         def prepare(self, launch):
-            return lambda inputs, outputs: self.compile(launch)(inputs, outputs, 0)
+            return lambda inputs, outputs: self.compile(launch)(inputs, outputs, 0, ())
 
-    with pytest.raises(LaunchError, match=r"'musa-nvcc' failed to launch: .*(driver|device)"):
+    with pytest.raises(LaunchError, match=r"'musa-nvcc' failed to launch, .*(driver|device)"):
         run(NoCard(), SUM, [torch.ones(4, 100)], [1])

@@ -8,8 +8,8 @@ import torch
 
 from musa_helpers import Planted, check, run
 from patterns import AFFINE, MATMUL, PRODUCT, TANGLE, operands, random_contraction, random_map
-from reduce_backends.common.native_build import LaunchError
-from reduce_backends.musa.emulator import EmulatorBackend
+from reduce_backends.common.launcher import LaunchError
+from reduce_backends.musa.sim import EmulatorBackend
 from reduce_runtime.plugin import program_for
 
 

@@ -11,7 +11,7 @@ import reduce_runtime as rr
 from helpers import assert_same_bits, values
 from musa_helpers import FINGERPRINT, SUM, check, run, shape_only
 from reduce_backends.musa import tiling
-from reduce_backends.musa.emulator import SMALL_CARD, EmulatorBackend
+from reduce_backends.musa.sim import SMALL_CARD, EmulatorBackend
 from reduce_backends.musa.tiling import Card
 from reduce_conformance.reference import ReferenceBackend
 from reduce_kernels.musa.source import sources

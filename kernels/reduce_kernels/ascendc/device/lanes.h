@@ -64,56 +64,34 @@ struct Lanes {
   }
   __aicore__ inline void Set(const Reg& out, const Reg& a) const { Add<int32_t>(out, a, 0u); }
 
-  template <typename T>
-  __aicore__ inline void Add(const Reg& out, const Reg& a, const Reg& b) const {
-    AscendC::Add(As<T>(out), As<T>(a), As<T>(b), count);
-    Fence();
+  // Each of these defines `NAME<T>(out, operands...)` as that call on lanes of type T.
+#define RR_UNARY(NAME)                                              \
+  template <typename T>                                             \
+  __aicore__ inline void NAME(const Reg& out, const Reg& a) const { \
+    AscendC::NAME(As<T>(out), As<T>(a), count);                     \
+    Fence();                                                        \
   }
+#define RR_BINARY(NAME)                                                           \
+  template <typename T>                                                           \
+  __aicore__ inline void NAME(const Reg& out, const Reg& a, const Reg& b) const { \
+    AscendC::NAME(As<T>(out), As<T>(a), As<T>(b), count);                         \
+    Fence();                                                                      \
+  }
+  // Div and Sqrt are not correctly rounded; rounding.py makes them so.
+  RR_UNARY(Abs) RR_UNARY(Sqrt) RR_UNARY(Not)
+  RR_BINARY(Add) RR_BINARY(Sub) RR_BINARY(Mul) RR_BINARY(Div)
+  RR_BINARY(Min) RR_BINARY(Max) RR_BINARY(And) RR_BINARY(Or)
+#undef RR_UNARY
+#undef RR_BINARY
+
   template <typename T>
   __aicore__ inline void Add(const Reg& out, const Reg& a, uint32_t b) const {
     AscendC::Adds(As<T>(out), As<T>(a), FromBits<T>(b), count);
     Fence();
   }
   template <typename T>
-  __aicore__ inline void Sub(const Reg& out, const Reg& a, const Reg& b) const {
-    AscendC::Sub(As<T>(out), As<T>(a), As<T>(b), count);
-    Fence();
-  }
-  template <typename T>
-  __aicore__ inline void Mul(const Reg& out, const Reg& a, const Reg& b) const {
-    AscendC::Mul(As<T>(out), As<T>(a), As<T>(b), count);
-    Fence();
-  }
-  template <typename T>
   __aicore__ inline void Mul(const Reg& out, const Reg& a, uint32_t b) const {
     AscendC::Muls(As<T>(out), As<T>(a), FromBits<T>(b), count);
-    Fence();
-  }
-  template <typename T>
-  __aicore__ inline void Min(const Reg& out, const Reg& a, const Reg& b) const {
-    AscendC::Min(As<T>(out), As<T>(a), As<T>(b), count);
-    Fence();
-  }
-  template <typename T>
-  __aicore__ inline void Max(const Reg& out, const Reg& a, const Reg& b) const {
-    AscendC::Max(As<T>(out), As<T>(a), As<T>(b), count);
-    Fence();
-  }
-  template <typename T>
-  __aicore__ inline void Abs(const Reg& out, const Reg& a) const {
-    AscendC::Abs(As<T>(out), As<T>(a), count);
-    Fence();
-  }
-
-  // Neither is correctly rounded; rounding.py makes them so.
-  template <typename T>
-  __aicore__ inline void Div(const Reg& out, const Reg& a, const Reg& b) const {
-    AscendC::Div(As<T>(out), As<T>(a), As<T>(b), count);
-    Fence();
-  }
-  template <typename T>
-  __aicore__ inline void Sqrt(const Reg& out, const Reg& a) const {
-    AscendC::Sqrt(As<T>(out), As<T>(a), count);
     Fence();
   }
 
@@ -139,12 +117,12 @@ struct Lanes {
   }
 
   // Bit operations exist for 16-bit lanes only: a word is two of them, and a mask a sixteenth.
-  __aicore__ inline void And(const Reg& out, const Reg& a, const Reg& b) const { And16(out, a, b, 2 * count); }
-  __aicore__ inline void Or(const Reg& out, const Reg& a, const Reg& b) const { Or16(out, a, b, 2 * count); }
-  __aicore__ inline void Not(const Reg& out, const Reg& a) const { Not16(out, a, 2 * count); }
-  __aicore__ inline void Both(const Reg& out, const Reg& a, const Reg& b) const { And16(out, a, b, count / 16); }
-  __aicore__ inline void Either(const Reg& out, const Reg& a, const Reg& b) const { Or16(out, a, b, count / 16); }
-  __aicore__ inline void Invert(const Reg& out, const Reg& a) const { Not16(out, a, count / 16); }
+  __aicore__ inline void And(const Reg& out, const Reg& a, const Reg& b) const { Lanes{2 * count}.And<uint16_t>(out, a, b); }
+  __aicore__ inline void Or(const Reg& out, const Reg& a, const Reg& b) const { Lanes{2 * count}.Or<uint16_t>(out, a, b); }
+  __aicore__ inline void Not(const Reg& out, const Reg& a) const { Lanes{2 * count}.Not<uint16_t>(out, a); }
+  __aicore__ inline void Both(const Reg& out, const Reg& a, const Reg& b) const { Lanes{count / 16}.And<uint16_t>(out, a, b); }
+  __aicore__ inline void Either(const Reg& out, const Reg& a, const Reg& b) const { Lanes{count / 16}.Or<uint16_t>(out, a, b); }
+  __aicore__ inline void Invert(const Reg& out, const Reg& a) const { Lanes{count / 16}.Not<uint16_t>(out, a); }
 
   template <typename T>
   __aicore__ inline void Compare(const Reg& mask, const Reg& a, const Reg& b, CMPMODE mode) const {
@@ -172,20 +150,6 @@ struct Lanes {
     uint64_t kept = 0;
     AscendC::GatherMask(As<T>(out), As<T>(a), pattern, false, 0,
                         AscendC::GatherMaskParams(1, repeats, kRepeatBlocks, 0), kept);
-    Fence();
-  }
-
- private:
-  __aicore__ static inline void And16(const Reg& out, const Reg& a, const Reg& b, int32_t halves) {
-    AscendC::And(As<uint16_t>(out), As<uint16_t>(a), As<uint16_t>(b), halves);
-    Fence();
-  }
-  __aicore__ static inline void Or16(const Reg& out, const Reg& a, const Reg& b, int32_t halves) {
-    AscendC::Or(As<uint16_t>(out), As<uint16_t>(a), As<uint16_t>(b), halves);
-    Fence();
-  }
-  __aicore__ static inline void Not16(const Reg& out, const Reg& a, int32_t halves) {
-    AscendC::Not(As<uint16_t>(out), As<uint16_t>(a), halves);
     Fence();
   }
 };

@@ -9,6 +9,7 @@ namespace rr {
 // One copy for each run of the innermost reduced axis that the tile meets.
 __aicore__ inline void CopyIn(const Tiling& t, const Tile& tile, int k, const Reg& staged) {
   const Input& input = t.inputs[k];
+  if (input.format == kComputed) return;
   const Axis& along = StepAxis(t);
   for (uint64_t done = 0, run = 0; done < tile.steps; ++run) {
     const uint64_t index = t.start + tile.first + done;
@@ -89,6 +90,17 @@ __aicore__ inline void GatherNarrow(Lanes v, const Reg& out, const Reg& staged, 
     v.Add<int32_t>(other, other, factor);
     v.Mul<int32_t>(out, out, other);
   }
+}
+
+// Points in[0] at each lane's column in the tile and in[1] at its row, in two of the registers `r`.
+__aicore__ inline void ColumnsAndRows(const Tiling& t, const Bank& r, const Reg& iota, Reg* in) {
+  const Lanes v = Exactly(t.width * t.depth);
+  in[0] = r[0];
+  in[1] = r[1];
+  OutputOfLane(t, v, in[0], iota);
+  // The width of a single row need not be a power of two.
+  v.ShiftRight<uint32_t>(in[1], in[0], t.height > 1 ? t.acrossBits : 31);
+  if (t.height > 1) v.LowBits(in[0], in[0], t.acrossBits);
 }
 
 // Points in[0], and for a 64-bit input in[1], at an input's lanes. Returns how many of the

@@ -6,7 +6,7 @@
 
 namespace rr {
 
-enum Format : uint64_t { kBits, kFloat16, kBFloat16 };
+enum Format : uint64_t { kBits, kFloat16, kBFloat16, kComputed };
 
 struct Input {
   uint64_t bytes, format, direct, offset, rowPitch, keptPitch, stepPitch, runPitch, keptInBurst, stepInBurst;
@@ -29,10 +29,10 @@ struct Tiling {
   uint64_t start, length, count, unit, lastUnit, indexBase;
   uint64_t run, runFactor, runShift, keptAxes, reducedAxes;
   Buffers buffers;
-  uint64_t params[kParams];
   Input inputs[kInputs];
   Output outputs[kOutputs];
   Axis axes[kAxes];
+  uint64_t params[kParams + 1];  // C++ has no empty arrays
 };
 
 struct Operands {
@@ -63,7 +63,10 @@ __aicore__ inline Tile Locate(const Tiling& t, const Operands& operands, uint64_
   tile.steps = Least(left, t.depth);
   tile.endsBlock = left <= t.depth;
 
-  for (int k = 0; k < kInputs + kOutputs; ++k) tile.address[k] = operands.address[k];
+  // The "address" of an input that is computed counts elements from 0, and so is its value.
+  for (int k = 0; k < kInputs + kOutputs; ++k) {
+    tile.address[k] = k < kInputs && t.inputs[k].format == kComputed ? 0 : operands.address[k];
+  }
   uint64_t rest = task % t.groups;
   for (uint64_t inner = 0; inner < t.keptAxes; ++inner) {
     const Axis& axis = t.axes[t.keptAxes - 1 - inner];

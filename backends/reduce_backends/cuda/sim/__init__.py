@@ -1,4 +1,7 @@
-"""The simulator's end of the interpreter's process: starting it, and serving its memory."""
+"""`cuda-sim`: the GPU's kernel and host code on CPU tensors, under Triton's interpreter.
+
+That runs in a process of its own, interpreter.py. This end starts it and serves its memory.
+"""
 
 from __future__ import annotations
 
@@ -10,24 +13,71 @@ import subprocess
 import sys
 import threading
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from reduce_backends.cuda.work import Work
+from reduce_backends.common.stages import Run
+from reduce_backends.cuda.backend import TritonBackend, triton_missing
+from reduce_backends.cuda.job import Job
+from reduce_backends.cuda.tiling import TINY, Gpu
+from reduce_kernels.triton import _private
 from reduce_kernels.triton.variant import Variant
-from reduce_runtime.plugin import Tensors
+from reduce_runtime.plugin import Kernel, Launch, Limits, Tensors
+
+# The interpreter's cost is per operation, not per element, so larger inputs get a real GPU's tiles.
+_MOST_ELEMENTS_FOR_TINY = 320
+# Run by its path: importing it from this package would import torch, which takes seconds.
+_SCRIPT = Path(__file__).with_name("interpreter.py")
+
+
+class CudaSimBackend(TritonBackend):
+    """In place of a stream, its grids are handed the memory that they may touch."""
+
+    name = "cuda-sim"
+    device_type = "cpu"
+    kind = "emulation"
+
+    def probe(self) -> str | None:
+        return triton_missing()
+
+    def limits(self, device: torch.device) -> Limits:
+        return TINY.limits
+
+    def describe(self, device: torch.device) -> dict[str, str]:
+        return {"device": "Triton's interpreter", "triton": _private.version()}
+
+    def gpu(self, launch: Launch) -> Gpu:
+        tiny = launch.length * launch.plan.outputs <= _MOST_ELEMENTS_FOR_TINY
+        return TINY if tiny else Gpu(multiprocessors=1)
+
+    def load(self, variant: Variant, device: torch.device) -> tuple[Any, tuple[Any, ...]]:
+        def launcher(programs: int, y: int, z: int, memory: Memory, *arguments: Any) -> None:
+            process.run((variant, programs, arguments[:-1]), memory)
+
+        return launcher, ()
+
+    def allocate(self, size: int, device: torch.device, stream: Memory) -> torch.Tensor:
+        return stream.allocate(size)
+
+    def bind(self, run: Run, job: Job) -> Kernel:
+        return lambda inputs, outputs, *params: run(
+            inputs, outputs, Memory(job, inputs, outputs), params
+        )
 
 
 class Memory:
     """What one call may touch: the bytes from each operand's first element to its last."""
 
-    def __init__(self, work: Work, inputs: Tensors, outputs: Tensors) -> None:
+    def __init__(self, job: Job, inputs: Tensors, outputs: Tensors) -> None:
         spans = []
         for k, tensor in enumerate((*inputs, *outputs)):
-            last = sum((axis.size - 1) * axis.strides[k] for axis in work.kept + work.reduced)
-            spans.append((tensor.data_ptr(), (last + 1) * work.itemsizes[k]))
+            last = sum((axis.size - 1) * axis.strides[k] for axis in job.kept + job.reduced)
+            spans.append(
+                (tensor.data_ptr(), (last + 1) * job.itemsizes[k] * (k not in job.computed))
+            )
         self._readable, self._writable = spans[: len(inputs)], spans[len(inputs) :]
         self._scratch: list[torch.Tensor] = []
 
@@ -60,7 +110,7 @@ def _locate(
 
 
 class _Interpreter:
-    """The process of `reduce_kernels.triton.interpreter`, started when it is first needed."""
+    """The process of interpreter.py, started when it is first needed."""
 
     def __init__(self) -> None:
         self._forget()
@@ -76,8 +126,8 @@ class _Interpreter:
         ours.setblocking(True)  # whatever the program's default timeout
         theirs.setblocking(True)
         with theirs:
-            process = subprocess.Popen(
-                [sys.executable, "-m", "reduce_kernels.triton.interpreter", str(theirs.fileno())],
+            child = subprocess.Popen(
+                [sys.executable, _SCRIPT, str(theirs.fileno())],
                 env={
                     **os.environ,
                     "TRITON_INTERPRET": "1",
@@ -86,13 +136,13 @@ class _Interpreter:
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
             )
-        return process, Connection(ours.detach())
+        return child, Connection(ours.detach())
 
     def _stop(self) -> None:
         if self.worker:
-            (process, connection), self.worker = self.worker, None
-            process.kill()
-            process.wait()
+            (child, connection), self.worker = self.worker, None
+            child.kill()
+            child.wait()
             connection.close()
 
     def run(self, request: tuple[Variant, int, tuple[Any, ...]], memory: Memory) -> None:
@@ -128,4 +178,4 @@ def _converse(worker: Connection, request: tuple[Any, ...], memory: Memory) -> N
                 return
 
 
-interpreter = _Interpreter()
+process = _Interpreter()

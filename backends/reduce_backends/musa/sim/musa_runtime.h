@@ -14,7 +14,7 @@ struct dim3 {
   explicit dim3(unsigned x = 1) : x(x) {}
 };
 
-// A stream says how its launches are scheduled. `Stream` in emulator.py mirrors it.
+// A stream says how its launches are scheduled. `Stream` in __init__.py mirrors it.
 struct EmulatedStream {
   int warp_size;
   int descending;  // whether blocks, warps and threads run from the last to the first

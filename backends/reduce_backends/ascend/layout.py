@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -12,15 +11,15 @@ from reduce_runtime.plugin import ceil_div
 BLOCK_BYTES = 32
 REPEAT_LANES = 64
 
-_FORMATS = {torch.float16: 1, torch.bfloat16: 2}
+# `Format` of device/tiling.h. Any other input is copied in as plain bits.
+_FORMATS, _COMPUTED = {torch.float16: 1, torch.bfloat16: 2}, 3
 
 
 def round_up(n: int, unit: int) -> int:
     return ceil_div(n, unit) * unit
 
 
-@dataclass(frozen=True)
-class Shape:
+class Shape(NamedTuple):
     """A tile: `width` outputs by `depth` steps of the reduced index."""
 
     #: Lanes are [step][output] as in the RA pattern, and not [output][step] as in AR.
@@ -46,8 +45,7 @@ class Shape:
         return round_up(self.width, REPEAT_LANES)
 
 
-@dataclass(frozen=True)
-class Walk:
+class CopyAxes(NamedTuple):
     """The two axes along which a tile is copied."""
 
     outputs: int
@@ -86,12 +84,17 @@ class Output(NamedTuple):
     block_stride: int
 
 
-def stage_input(
-    dtype: torch.dtype, down: int, kept: int, step: int, shape: Shape, walk: Walk, offset: int
+def computed_layout(offset: int) -> tuple[Input, int]:
+    """For an input whose value is its offset. Nothing is copied, but no buffer may be empty."""
+    return Input(8, _COMPUTED, True, offset, 0, 0, 0, 0, False, False), BLOCK_BYTES
+
+
+def input_layout(
+    dtype: torch.dtype, down: int, kept: int, step: int, shape: Shape, axes: CopyAxes, offset: int
 ) -> tuple[Input, int]:
     """The layout with the longest bursts for an input of these strides, and its bytes."""
     size, width, depth = dtype.itemsize, shape.across, shape.depth
-    outputs, run = min(width, walk.outputs), min(depth, walk.run)
+    outputs, run = min(width, axes.outputs), min(depth, axes.run)
     if outputs == 1:
         kept = 0
 
@@ -102,12 +105,12 @@ def stage_input(
     across = 0 < kept <= BLOCK_BYTES and not 0 < step <= kept
     burst = outputs * kept if across else run * step
     run_pitch = 0
-    if not walk.broken and burst < BLOCK_BYTES and span <= 4 * outputs * run * size:
+    if not axes.broken and burst < BLOCK_BYTES and span <= 4 * outputs * run * size:
         # Short rows or few columns, close together: the whole tile is one burst.
         kept_pitch, step_pitch, in_burst = kept, step, (True, True)
         total = line(depth, step) + (width - 1) * kept
     elif across:
-        repeated = not step and not walk.broken
+        repeated = not step and not axes.broken
         kept_pitch, step_pitch = kept, 0 if repeated else line(width, kept)
         in_burst = (True, repeated)
         total = (depth - 1) * step_pitch + line(width, kept)
@@ -116,8 +119,8 @@ def stage_input(
         step_pitch = step if close else BLOCK_BYTES
         row = line(depth, step_pitch)
         # A burst must start a block of the buffer.
-        starts = (walk.run * step_pitch, walk.start * step_pitch, depth * step_pitch)
-        if walk.broken and (not step or any(start % BLOCK_BYTES for start in starts)):
+        starts = (axes.run * step_pitch, axes.start * step_pitch, depth * step_pitch)
+        if axes.broken and (not step or any(start % BLOCK_BYTES for start in starts)):
             run_pitch = line(run, step_pitch)
             row = (ceil_div(depth - 1, run) + 1) * run_pitch
         kept_pitch, in_burst = row if kept else 0, (not kept, close)
@@ -139,7 +142,7 @@ def stage_input(
     return layout, round_up(max(total, direct * shape.lanes * size), BLOCK_BYTES)
 
 
-def stage_output(
+def output_layout(
     dtype: torch.dtype, kept: int, block_stride: int, shape: Shape, offset: int
 ) -> tuple[Output, int]:
     size = dtype.itemsize

@@ -4,11 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from reduce_backends.common.native_build import (
+from reduce_backends.common.toolchain import (
     BuildError,
     Compiler,
+    Sdk,
+    host_compiler,
+    import_failure,
 )
-from reduce_backends.common.toolchain import Sdk, host_compiler, import_failure
 
 ARGUMENTS = ["-shared", "-fPIC", "main.cpp"]
 SOURCES = {

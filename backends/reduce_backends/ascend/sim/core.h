@@ -22,7 +22,7 @@ struct Region {
   uint64_t begin, end, writable;
 };
 
-// These two are mirrored in reduce_backends/ascend/sim.py.
+// These two are mirrored in __init__.py.
 struct Counts {
   uint64_t bytesIn, bytesOut, calls, repeats, overlappedRepeats, busyCores;
 };

@@ -5,14 +5,15 @@ from __future__ import annotations
 import ctypes
 import re
 from functools import cached_property
+from pathlib import Path
 from typing import Literal
 
 import torch
 
-from reduce_backends.ascend.launcher import Entry, Launcher
+from reduce_backends.ascend.backend import AscendLauncher
 from reduce_backends.ascend.tiling import Chip
-from reduce_backends.common import stages
-from reduce_backends.common.toolchain import HostBuilt
+from reduce_backends.common.launcher import Emulator, Entry
+from reduce_kernels import files
 from reduce_kernels.ascendc import source
 from reduce_runtime.plugin import Kernel, Launch, Tensors
 
@@ -22,8 +23,6 @@ SMALL_CHIP = Chip(cores=3, buffer_bytes=72 * 1024)
 Drift = Literal["down", "none", "up", "mixed"]
 _DRIFTS: dict[Drift, int] = {"down": -1, "none": 0, "up": 1, "mixed": 2}
 
-_FLAGS = ("-std=c++17", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-I.")
-
 
 class Counts(ctypes.Structure):
     """What one launch did, over all cores. These are counts of the model, and say nothing of time.
@@ -32,17 +31,8 @@ class Counts(ctypes.Structure):
     256 bytes by the vector unit; an overlapped one did not wait for the latest copy in.
     """
 
-    _fields_ = tuple(
-        (name, ctypes.c_uint64)
-        for name in (
-            "bytes_in",
-            "bytes_out",
-            "calls",
-            "repeats",
-            "overlapped_repeats",
-            "busy_cores",
-        )
-    )
+    names = "bytes_in", "bytes_out", "calls", "repeats", "overlapped_repeats", "busy_cores"
+    _fields_ = tuple((name, ctypes.c_uint64) for name in names)
 
 
 class _Settings(ctypes.Structure):
@@ -65,18 +55,7 @@ def region(tensor: torch.Tensor, writable: bool) -> Region:
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize, writable
 
 
-def _allocate(size: int, device: torch.device, memory: list[Region]) -> torch.Tensor:
-    scratch = stages.allocate(size, device, None)
-    memory.append(region(scratch, True))
-    return scratch
-
-
-def for_host_compiler(text: str) -> str:
-    """Spell a kernel launch, the only syntax that Ascend C adds to C++, as a call of the model."""
-    return re.sub(r"(\w+)<<<(.*?)>>>", r"model::Launch(\1, \2)", text)
-
-
-class ModelBackend(HostBuilt, Launcher):
+class ModelBackend(Emulator, AscendLauncher):
     """Runs on CPU tensors. `drift` moves the results of Div and Sqrt by one ulp."""
 
     name = "ascend-sim"
@@ -94,39 +73,38 @@ class ModelBackend(HostBuilt, Launcher):
     @cached_property
     def runtime(self) -> dict[str, str | bytes]:
         """The headers and the object file that take the place of CANN."""
-        files = source.model_files()
-        arguments = [*_FLAGS, "-O2", "-ftree-vectorize", "-c", "model.cpp"]
-        return {**files, "model.o": self.compiler.build(arguments, files)}
+        texts = files.read(Path(__file__).parent)
+        arguments = [*self.flags, "-O2", "-ftree-vectorize", "-c", "model.cpp"]
+        return {**texts, "model.o": self.compiler.build(arguments, texts)}
 
-    def load(self, files: dict[str, str]) -> ctypes.CDLL:
+    def load(self, sources: dict[str, str], device: torch.device) -> ctypes.CDLL:
         # The work is done in model.o, so the kernel's own code is built for a short wait.
-        arguments = [*_FLAGS, "-O0", "-shared", "model.o", "-x", "c++", source.KERNEL]
-        kernel = {source.KERNEL: for_host_compiler(files[source.KERNEL])}
-        return self.compiler.load(arguments, {**self.runtime, **files, **kernel})
+        arguments = [*self.flags, "-O0", "-shared", "model.o", "-x", "c++", source.MAIN]
+        # A kernel's launch is the only syntax that Ascend C adds to C++.
+        main = re.sub(r"(\w+)<<<(.*?)>>>", r"model::Launch(\1, \2)", sources[source.MAIN])
+        return self.compiler.load(arguments, {**self.runtime, **sources, source.MAIN: main})
 
     def prepare(self, launch: Launch) -> Kernel:
-        run = self.compile(launch, _allocate)
+        run, computed = self.compile(launch), launch.program.offset_inputs
 
-        def kernel(inputs: Tensors, outputs: Tensors) -> None:
-            memory = [region(x, False) for x in inputs] + [region(x, True) for x in outputs]
-            run(inputs, outputs, memory)
+        def kernel(inputs: Tensors, outputs: Tensors, *params: int) -> None:
+            memory = [region(x, False) for k, x in enumerate(inputs) if k not in computed]
+            run(inputs, outputs, memory + [region(x, True) for x in outputs], params)
 
         return kernel
 
-    def start(
-        self,
-        entry: Entry,
-        inputs: stages.Addresses,
-        outputs: stages.Addresses,
-        stream: list[Region],
-    ) -> None:
+    def allocate(self, size: int, device: torch.device, stream: list[Region]) -> torch.Tensor:
+        stream.append(region(scratch := super().allocate(size, device, stream), True))
+        return scratch
+
+    def queue(self, entry: Entry, arguments: bytes, stream: list[Region]) -> None:
         """In place of a stream it takes all of global memory."""
         words = (ctypes.c_uint64 * (3 * len(stream)))(*(word for part in stream for word in part))
         chip, counts = self._chip, Counts()
         settings = _Settings(
             chip.cores, chip.buffer_bytes, self._drift, len(stream), words, ctypes.pointer(counts)
         )
-        entry(inputs, outputs, ctypes.addressof(settings))
+        entry(arguments, ctypes.addressof(settings))
         self.record(counts)
 
     def record(self, counts: Counts) -> None:
