@@ -12,11 +12,12 @@ from reduce_runtime._compiler.derived import unselected
 from reduce_runtime._compiler.program import Program
 from reduce_runtime._compiler.specialize import program_for
 from reduce_runtime._reduction import Reduction
-from reduce_runtime._runtime.backend import API_VERSION, Backend, Kernel, Push, Tensors
+from reduce_runtime._runtime.backend import API_VERSION, Backend
 from reduce_runtime._runtime.chain import Chain, Link, Temporary
+from reduce_runtime._runtime.defaults.blocks import Push
 from reduce_runtime._runtime.defaults.groups import Groups
 from reduce_runtime._runtime.defaults.scans import Scan
-from reduce_runtime._runtime.launch import Launch
+from reduce_runtime._runtime.launch import Kernel, Launch, Tensors
 from reduce_runtime._runtime.planner import (
     Axis,
     Contraction,

@@ -11,7 +11,6 @@ earlier ones hold the plain state alone.
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import math
 from collections.abc import Mapping
@@ -19,11 +18,13 @@ from typing import Any
 
 import torch
 
-from reduce_runtime._accumulator.blocks import CPU, Block
+from reduce_runtime._accumulator.chunks import CPU
 from reduce_runtime._accumulator.counters import Counters
 from reduce_runtime._accumulator.progress import Progress
-from reduce_runtime._accumulator.request import Form, Request, bind, dtypes_named
+from reduce_runtime._accumulator.request import Request, Spec, bind, dtypes_named
+from reduce_runtime._cache import memoized
 from reduce_runtime._runtime import execute, memory
+from reduce_runtime._runtime.defaults.blocks import Block
 from reduce_runtime._runtime.launch import Launch
 from reduce_runtime.scalar._dtypes import PARTS
 from reduce_runtime.scalar._ir import BITS_DTYPES, Op, Type
@@ -45,29 +46,29 @@ _ROW = 11
 _TRIALS = ((0, 0), (1, 0), (2, 0), (3, 2**33 + 5), (_ROW, 0))
 
 
-def save(request: Request, held: Progress) -> dict[str, Any]:
+def save(request: Request, progress: Progress) -> dict[str, Any]:
     saved: dict[str, Any] = {
         "format": FORMAT,
         "version": VERSION,
-        "reduction": request.name,
+        "reduction": request.record.name,
         "options": dict(request.options),
-        "start": held.start,
-        "stop": held.stop,
+        "start": progress.start,
+        "stop": progress.stop,
         "chunks": None,
     }
-    if form := held.form:
-        samples, witness = _own_witness(form)
-        counters = held.counters and held.counters.to(CPU, copy=True)
-        states = counters.levels if counters else [b.state for b in held.blocks(CPU, copy=True)]
+    if spec := progress.spec:
+        samples, witness = _samples_and_witness(spec)
+        counters = progress.counters and progress.counters.to(CPU, copy=True)
+        states = counters.levels if counters else [b.state for b in progress.blocks(CPU, copy=True)]
         saved["chunks"] = {
-            "dtype": form.dtype_names,
-            "shape": list(form.shape),
-            "dims": list(form.call.dims),
+            "dtype": spec.dtype_names,
+            "shape": list(spec.shape),
+            "dims": list(spec.call.dims),
             "samples": samples.clone(),
             "witness": witness,
             "states": [list(state) for state in states],
             "counts": counters and counters.counts,
-            "arrays": held.arrays,
+            "arrays": progress.arrays,
         }
     return {**saved, "checksum": _checksum(saved)}
 
@@ -96,7 +97,7 @@ def load(request: Request, saved: Any) -> Progress:
     if repr(list(saved["options"].values())) != repr([value for _, value in request.options]):
         raise ValueError(misfit)
     if chunks is None:
-        if saved["reduction"] != request.name:
+        if saved["reduction"] != request.record.name:
             raise ValueError(misfit)
         return Progress(start, stop)
 
@@ -108,27 +109,27 @@ def load(request: Request, saved: Any) -> Progress:
     samples, width = chunks["samples"], _ROW * sum(dtype.itemsize for dtype in dtypes)
     _require(samples.dtype == torch.uint8 and samples.shape[1:] == (width,), "samples")
     try:
-        form = bind(request, shape, dtypes)
+        spec = bind(request, shape, dtypes)
     except (RuntimeError, IndexError, TypeError) as error:
         raise ValueError(f"{misfit}: {error}") from error
-    if list(form.call.dims) != chunks["dims"]:
+    if list(spec.call.dims) != chunks["dims"]:
         raise ValueError(f"{misfit}: it was reduced over dims {tuple(chunks['dims'])}")
-    stored = (saved["version"] < 3 and form.plain) or form
+    stored = (saved["version"] < 3 and spec.plain) or spec
     if _witness(stored, samples.cpu().contiguous()) != chunks["witness"]:
         raise ValueError(f"{misfit}: the two compute different things from {chunks['dtype']}")
 
     states, counts, device = chunks["states"], chunks.get("counts"), samples.device
-    expected = [(field.dtype, (form.outputs,)) for field in stored.program.state]
+    expected = [(field.dtype, (spec.outputs,)) for field in stored.program.state]
     for state in states:
         _require(isinstance(state, list) and all(map(torch.is_tensor, state)), "states")
         _require([(field.dtype, field.shape) for field in state] == expected, "states")
     states = [tuple(field.detach().to(device, copy=True) for field in state) for state in states]
-    if stored is not form:
-        states = [form.widened(state, "reference") for state in states]
-    loaded = Progress(start, stop, form, device, arrays=bool(chunks.get("arrays")))
+    if stored is not spec:
+        states = [spec.widened(state, "reference") for state in states]
+    loaded = Progress(start, stop, spec, device, arrays=bool(chunks.get("arrays")))
     if counts is not None:
         return loaded._replace(counters=Counters(counts.to(device, copy=True), states))
-    spans = loaded.spans() if form.outputs else []
+    spans = loaded.spans() if spec.outputs else []
     _require(len(states) == len(spans), "states")
     return loaded._replace(
         separate=[Block(*span, state) for span, state in zip(spans, states, strict=True)]
@@ -159,17 +160,17 @@ def _check_fields(saved: Mapping[str, Any], fields: Mapping[str, type]) -> None:
         _require(isinstance(saved.get(name), type), name)
 
 
-def _witness(form: Form, samples: torch.Tensor) -> str:
-    digest = hashlib.sha256(repr(form.results).encode())
-    parts = samples.split([_ROW * dtype.itemsize for dtype in form.dtypes], 1)
+def _witness(spec: Spec, samples: torch.Tensor) -> str:
+    digest = hashlib.sha256(repr(spec.results).encode())
+    parts = samples.split([_ROW * dtype.itemsize for dtype in spec.dtypes], 1)
     inputs = memory.operands(
-        [x.contiguous().view(d) for x, d in zip(parts, form.dtypes, strict=True)]
+        [x.contiguous().view(d) for x, d in zip(parts, spec.dtypes, strict=True)]
     )
-    for program in (form.program.emitting, form.program):
+    for program in (spec.program.emitting, spec.program):
         for length, base in _TRIALS:
             outputs = [torch.empty(len(samples), dtype=d, device=CPU) for d in program.outputs]
             launch = Launch.over(
-                program, inputs, outputs, [1], stop=length, index_base=base, params=form.params
+                program, inputs, outputs, [1], stop=length, index_base=base, params=spec.params
             )
             execute.prepare(launch, "reference")(inputs, outputs)
             for output in outputs:
@@ -177,20 +178,20 @@ def _witness(form: Form, samples: torch.Tensor) -> str:
     return digest.hexdigest()
 
 
-@functools.lru_cache(maxsize=256)
-def _own_witness(form: Form) -> tuple[torch.Tensor, str]:
-    samples = torch.cat([_samples(form, number) for number in range(len(form.dtypes))], 1)
-    return samples, _witness(form, samples)
+@memoized
+def _samples_and_witness(spec: Spec) -> tuple[torch.Tensor, str]:
+    samples = torch.cat([_samples(spec, number) for number in range(len(spec.dtypes))], 1)
+    return samples, _witness(spec, samples)
 
 
-def _samples(form: Form, number: int) -> torch.Tensor:
+def _samples(spec: Spec, number: int) -> torch.Tensor:
     """For one input, the bytes of rows of ordinary values, and of rows that hold a special value
     or a constant of the definition.
     """
-    dtype = form.dtypes[number]
+    dtype = spec.dtypes[number]
     real = PARTS.get(dtype, dtype)
     special = torch.tensor(
-        [0.0, -0.0, math.inf, -math.inf, math.nan, 1e-30, 1e30, -1e30, *_constants(form)],
+        [0.0, -0.0, math.inf, -math.inf, math.nan, 1e-30, 1e30, -1e30, *_constants(spec)],
         dtype=torch.float64,
         device=CPU,
     )
@@ -207,20 +208,20 @@ def _samples(form: Form, number: int) -> torch.Tensor:
         if not real.is_floating_point:
             ordinary, special = (ordinary * 4).long(), special.nan_to_num(0, 2**62, -(2**62)).long()
         rows, bits = ordinary.to(real), BITS_DTYPES[real.itemsize]
-        exact = special.to(real).view(bits)
+        special_bits = special.to(real).view(bits)
         # With each value's neighbours, so that a threshold or a comparison cannot change unseen.
-        near = torch.cat([exact - 1, exact, exact + 1])
+        near = torch.cat([special_bits - 1, special_bits, special_bits + 1])
         rows.view(bits)[16:].narrow(1, 2 * number % (_ROW - 1), 2).copy_(near[:, None])
     return rows.view(torch.uint8)
 
 
-def _constants(form: Form) -> list[float]:
-    program, found = form.program, set()
+def _constants(spec: Spec) -> list[float]:
+    program, values = spec.program, set()
     for node in (*program.lift.nodes, *program.combine.nodes, *program.finish.nodes):
         if node.op is Op.CONST and node.type.is_float:
             unsigned = torch.uint32 if node.type is Type.F32 else torch.uint64
             bits = torch.tensor(node.value, dtype=unsigned, device=CPU)
-            found.add(bits.view(node.type.dtype).item())
+            values.add(bits.view(node.type.dtype).item())
         elif node.op is Op.CONST:
-            found.add(float(node.value))
-    return sorted(value for value in found if math.isfinite(value))
+            values.add(float(node.value))
+    return sorted(value for value in values if math.isfinite(value))

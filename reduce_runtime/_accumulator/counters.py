@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from reduce_runtime._accumulator.blocks import Block, Tree
-from reduce_runtime._accumulator.request import Form
+from reduce_runtime._accumulator.request import Spec
+from reduce_runtime._cache import memoized
 from reduce_runtime._compiler.derived import as_maps, choose, state_mapping
 from reduce_runtime._compiler.program import Program
+from reduce_runtime._runtime.defaults.blocks import Block, Tree
 from reduce_runtime._runtime.defaults.masks import pack
 from reduce_runtime._runtime.defaults.views import as_bits
 from reduce_runtime._runtime.launch import Tensors
@@ -22,7 +22,7 @@ from reduce_runtime.scalar._value import Scalar
 
 
 class Counters(NamedTuple):
-    """A binary counter for each output. Nothing here is written again."""
+    """A binary counter for each output. Its tensors are never written again."""
 
     #: How many elements each output has had.
     counts: Tensor
@@ -30,32 +30,33 @@ class Counters(NamedTuple):
     levels: Sequence[Tensors]
 
     @classmethod
-    def of(cls, form: Form, blocks: Sequence[Block], device: torch.device) -> Counters:
-        """From the blocks of a stream that starts at 0 and has had no mask."""
+    def from_blocks(cls, spec: Spec, blocks: Sequence[Block], device: torch.device) -> Counters:
+        """For a stream that starts at 0 and has had no mask."""
         count, states = sum(block.size for block in blocks), {b.size: b.state for b in blocks}
-        zeros = _zeros(form, device)
+        zeros = _zeros(spec, device)
         levels = [states.get(1 << k, zeros) for k in range(count.bit_length())]
-        return cls(torch.full((form.outputs,), count, device=device), levels)
+        return cls(torch.full((spec.outputs,), count, device=device), levels)
 
     def to(self, device: torch.device, copy: bool = False) -> Counters:
         levels = [[field.to(device, copy=copy) for field in level] for level in self.levels]
         return Counters(self.counts.to(device, copy=copy), levels)
 
     def push(
-        self, form: Form, inputs: Tensors, mask: Tensor, position: int, backend: str | None
+        self, spec: Spec, inputs: Tensors, mask: Tensor, position: int, backend: str | None
     ) -> Counters:
-        """With the selected elements of a chunk, whose first element has index `position`.
+        """The counters after the selected elements of a chunk that starts at element `position`.
 
-        Level by level, the new blocks follow the one that an output holds, and join in pairs.
+        At each level, an output's new blocks are lined up behind the one that it holds, if any.
+        Neighbours are joined into the next level's new blocks, and an odd last block stays.
         """
-        tree, dims, outputs = form.tree(backend), form.call.dims, form.outputs
-        lift, join = as_maps(form.reading(inputs)).lift, _pairing(form.program)
-        first = position if form.program.uses_index else None
+        tree, dims, outputs = spec.tree(backend), spec.call.dims, spec.outputs
+        lift, join = as_maps(spec.program_for(inputs)).lift, _pairing(spec.program)
+        first = position if spec.program.uses_index else None
         moved = [
             x.movedim(dims, tuple(range(len(dims)))).reshape(-1, outputs)
             for x in pack(operands(inputs), mask, dims, first)
         ]
-        length, counts = len(moved[0]), self.counts + moved.pop(len(form.program.inputs)).sum(0)
+        length, counts = len(moved[0]), self.counts + moved.pop(len(spec.program.inputs)).sum(0)
         if first is None:
             moved.append(counts.expand(length, outputs))  # an index that is never read
 
@@ -67,7 +68,7 @@ class Counters(NamedTuple):
             return rows
 
         rows, levels = next_level(lift, moved), list(self.levels)
-        levels += [_zeros(form, mask.device)] * ((position + length).bit_length() - len(levels))
+        levels += [_zeros(spec, mask.device)] * ((position + length).bit_length() - len(levels))
         for k, held in enumerate(levels):
             before, after = self.counts >> k, counts >> k
             added = (after - before)[None]
@@ -94,11 +95,11 @@ class Counters(NamedTuple):
         tree.map(maps.finish, [*state, counts], results)
 
 
-def _zeros(form: Form, device: torch.device) -> Tensors:
-    return [torch.zeros(form.outputs, dtype=f.dtype, device=device) for f in form.program.state]
+def _zeros(spec: Spec, device: torch.device) -> Tensors:
+    return [torch.zeros(spec.outputs, dtype=f.dtype, device=device) for f in spec.program.state]
 
 
-@functools.lru_cache(maxsize=256)
+@memoized
 def _pairing(program: Program) -> Program:
     """Of three neighbours, join the first two if the level held a block, and else the last two."""
     n, state = len(program.state), [type.dtype for type in program.state]

@@ -1,20 +1,20 @@
-"""What a stream has reduced so far, and the results of that."""
+"""What a stream has reduced so far: where its states lie, and their result."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from reduce_runtime._accumulator.blocks import CPU, Block
+from reduce_runtime._accumulator.chunks import CPU, PreparedUpdate
 from reduce_runtime._accumulator.counters import Counters
-from reduce_runtime._accumulator.reader import Reader
-from reduce_runtime._accumulator.request import Form
-from reduce_runtime._accumulator.stack import Stack
+from reduce_runtime._accumulator.request import Spec
 from reduce_runtime._runtime import prepared
+from reduce_runtime._runtime.defaults.blocks import Block, Tree
 from reduce_runtime._runtime.defaults.views import as_bits
+from reduce_runtime._runtime.launch import Tensors
+from reduce_runtime._runtime.memory import operands
 from reduce_runtime._runtime.planner import aligned_blocks
 
 
@@ -24,7 +24,7 @@ class Progress(NamedTuple):
     start: int
     stop: int
     #: None until the first chunk.
-    form: Form | None = None
+    spec: Spec | None = None
     #: Where results go. The states are on the CPU instead if no backend serves it.
     device: torch.device = CPU
     #: The last chunk was of NumPy arrays, and so are the results.
@@ -34,55 +34,113 @@ class Progress(NamedTuple):
     separate: Sequence[Block] = ()
     stack: Stack | None = None
     counters: Counters | None = None
-    #: What pushed the last chunk onto `stack`, and will likely do for the next.
-    reader: Reader | None = None
+    #: What pushed the last chunk onto `stack`. The next chunk is likely to fit it too.
+    last_update: PreparedUpdate | None = None
 
     def spans(self) -> list[tuple[int, int]]:
         """The start and size of each block, in elements."""
-        each = self.form.per_position if self.form else 0
+        each = self.spec.per_position if self.spec else 0
         return aligned_blocks(self.start * each, self.stop * each)
 
     def blocks(self, device: torch.device, copy: bool = False) -> list[Block]:
-        """The states. Without `copy`, the next update may overwrite them."""
-        blocks = self._stored()
-        if self.form and self._is_plain():
-            blocks = [b._replace(state=self.form.widened(b.state, "cpu")) for b in blocks]
+        """The states, never in the plain form. Without `copy`, an update may overwrite them."""
+        blocks = self.stack.blocks(self.spans()) if self.stack else self.separate
+        if self.spec and self.stack and self.stack.plain:
+            blocks = [b._replace(state=self.spec.widened(b.state, "cpu")) for b in blocks]
         return [block.to(device, copy) for block in blocks]
 
-    def _stored(self) -> list[Block]:
-        if not self.stack:
-            return list(self.separate)
-        spans = self.spans()
-        rows = self.stack.states(len(spans))
-        return [Block(*span, row) for span, row in zip(spans, rows, strict=True)]
-
-    def _is_plain(self) -> bool:
-        stack, form = self.stack, self.form
-        return bool(stack and form and len(stack.fields) < len(form.program.state))
-
-    def plain_blocks(self) -> list[Block] | None:
-        """The states in the plain form on the CPU, unless they hold more than those would."""
-        if self._is_plain() or not (self.form and self.form.plain):
-            return self._stored()
-        blocks, fields = self.blocks(CPU), len(self.form.plain.program.state)
+    def plain_blocks(self, spec: Spec) -> list[Block] | None:
+        """The states in the plain form on the CPU, or None if that would lose part of them."""
+        if self.stack and self.stack.plain:
+            return self.stack.blocks(self.spans())
+        assert spec.plain is not None
+        blocks, fields = self.blocks(CPU), len(spec.plain.program.state)
         for block in blocks:
-            pairs = zip(block.state, self.form.widened(block.state[:fields], "cpu"), strict=True)
+            pairs = zip(block.state, spec.widened(block.state[:fields], "cpu"), strict=True)
             if not all(torch.equal(as_bits(a), as_bits(b)) for a, b in pairs):
                 return None
         return [block._replace(state=block.state[:fields]) for block in blocks]
 
-    def wrap(self, results: Sequence[Tensor], shape: Sequence[int] | None = None) -> Any:
-        """Flat results as the one-shot call returns them, or in another shape."""
-        assert self.form is not None
-        shape = shape or self.form.call.result_shape(self.form.shape)
-        shaped: list[Any] = [result.view(shape).to(self.device) for result in results]
-        return self.form.request.wrap(tuple(x.numpy() if self.arrays else x for x in shaped))
+    def result(
+        self,
+        length: int,
+        backend: str | None,
+        finish: Callable[[Tree, list[Block], Tensors], None] = Tree.finish,
+    ) -> Any:
+        """What the one-shot call returns, or raises, for a whole of `length` positions.
 
-    def result_of_nothing(self, length: int, backend: str | None) -> Any:
-        """The result, or the error, of the one-shot call on a whole that has no elements."""
-        assert self.form is not None
-        form, masked = self.form, self.counters is not None
-        call = form.request.call(form.chunk(length), form.dtypes[0], masked)
-        dtypes = form.dtypes + (torch.bool,) * masked
-        nothing = [torch.empty(form.chunk(length), dtype=d, device=self.device) for d in dtypes]
-        return self.wrap(prepared.execute(call.but(backend=backend), nothing))
+        `finish` writes the flat, real results. Between ranks it also fetches the others' blocks.
+        """
+        spec, masked = self.spec, self.counters is not None
+        assert spec is not None
+        if length * spec.per_position * spec.outputs:
+            place = spec.state_device(self.device, backend)
+            results: Tensors = [
+                torch.empty(spec.outputs, dtype=d, device=place) for d in spec.results
+            ]
+            if self.counters:
+                self.counters.to(place).finish(spec.tree(backend, masked), operands(results))
+            else:
+                finish(spec.tree(backend), self.blocks(place), operands(results))
+        else:
+            shape, dtypes = spec.chunk_shape(length), spec.dtypes + (torch.bool,) * masked
+            call = spec.request.call(shape, dtypes[0], masked).but(backend=backend)
+            empty = [torch.empty(shape, dtype=dtype, device=self.device) for dtype in dtypes]
+            results = prepared.execute(call, empty)
+        return spec.wrap(results, spec.call.result_shape(spec.shape), self.device, self.arrays)
+
+
+class Stack:
+    """Small states, in the rows of one tensor per field, which a backend's push overwrites.
+
+    It starts with the states of `blocks`, and has rows for fewer elements than `capacity`. They
+    may be `plain` states for as long as nothing has overflowed or underflowed.
+    """
+
+    def __init__(
+        self, spec: Spec, blocks: Sequence[Block], elements: int, device: torch.device, plain: bool
+    ) -> None:
+        self.device, self.capacity, self.plain = device, 1 << elements.bit_length(), plain
+        rows = 2 * elements.bit_length()
+        with torch.inference_mode(False):  # later updates write it, in either mode
+            self.fields = [
+                torch.empty((rows, *spec.kept), dtype=field.dtype, device=device)
+                for field in ((plain and spec.plain) or spec).program.state
+            ]
+            self._flat = [field.view(rows, spec.outputs) for field in self.fields]
+        states = zip(*(block.state for block in blocks), strict=True)
+        for field, old in zip(self._flat, states, strict=False):
+            field[: len(old)] = torch.stack(old)
+        # Reading a large chunk evicts torch's dispatcher from the CPU cache. NumPy copies with less
+        # code, and so sooner.
+        self._on_host = device.type == "cpu"
+        self._arrays: list[Any] = [f.numpy() if self._on_host else f for f in self._flat]
+
+    def blocks(self, spans: Sequence[tuple[int, int]]) -> list[Block]:
+        rows = zip(*(field[: len(spans)].unbind() for field in self._flat), strict=True)
+        return [Block(*span, row) for span, row in zip(spans, rows, strict=True)]
+
+    def save(self, rows: slice) -> list[Any]:
+        return [x[rows].copy() if self._on_host else x[rows].clone() for x in self._arrays]
+
+    def restore(self, rows: slice, saved: list[Any]) -> None:
+        for array, copy in zip(self._arrays, saved, strict=True):
+            array[rows] = copy
+
+
+def rows_at_risk(origin: int, position: int, stop: int) -> slice | None:
+    """The rows in use that a push from `position` to `stop` may overwrite."""
+    low = (position ^ stop).bit_length()
+    settled = position >> low << low  # no block that ends by `stop` reaches across this
+    if settled == position:
+        return None
+    return slice(_count_blocks(origin, settled), _count_blocks(origin, position))
+
+
+def _count_blocks(start: int, stop: int) -> int:
+    """`len(aligned_blocks(start, stop))`: blocks grow up to the roundest position, then shrink."""
+    if stop <= start:
+        return 0
+    low = (start ^ stop).bit_length() - 1
+    peak = stop >> low << low
+    return (peak - start).bit_count() + (stop - peak).bit_count()

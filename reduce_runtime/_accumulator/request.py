@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ from typing import Any
 
 import torch
 
-from reduce_runtime._accumulator.blocks import Tree
+from reduce_runtime._cache import memoized
 from reduce_runtime._compiler.derived import state_mapping
 from reduce_runtime._compiler.program import Program
 from reduce_runtime._compiler.specialize import Source, specialize, widening
@@ -23,15 +22,16 @@ from reduce_runtime._ops.core.arguments import (
 )
 from reduce_runtime._ops.core.reduce import REDUCTIONS, Reduce, record_of
 from reduce_runtime._reduction import Ranged, Reduction
+from reduce_runtime._runtime import execute
 from reduce_runtime._runtime.call import Call
-from reduce_runtime._runtime.execute import encode_params
+from reduce_runtime._runtime.defaults.blocks import Tree
 from reduce_runtime._runtime.launch import Tensors
 from reduce_runtime.scalar._trace import inline
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """A reduction and its arguments. Equal requests are one object, which is quick to hash."""
+    """A reduction and its arguments. `parse` reuses equal requests, so identity is its hash."""
 
     reduction: str | Reduction
     record: Reduce
@@ -43,20 +43,13 @@ class Request:
     def __str__(self) -> str:
         arguments = [("dims", self.dims), *self.options, ("dtype", self.dtype)]
         listed = ", ".join(f"{k}={v}" for k, v in arguments if v is not None or k == "dims")
-        return f"{self.name}({listed})"
-
-    @property
-    def name(self) -> str:
-        return self.record.name
+        return f"{self.record.name}({listed})"
 
     def call(self, shape: tuple[int, ...], dtype: torch.dtype, masked: bool = False) -> Call:
         """The one-shot call on a tensor of this shape and dtype, or its error."""
         params = tuple(value for _, value in self.options)
-        given = Call(self.record, self.dims, self.keepdim, self.dtype, params, None, masked)  # type: ignore[arg-type]
-        return self.record.bind(given, shape, dtype)
-
-    def wrap(self, results: tuple[torch.Tensor, ...]) -> Any:
-        return self.record.wrap(results)
+        call = Call(self.record, self.dims, self.keepdim, self.dtype, params, None, masked)  # type: ignore[arg-type]
+        return self.record.bind(call, shape, dtype)
 
 
 def parse(reduction: Any, dims: Any, keepdim: Any, dtype: Any, options: dict[str, Any]) -> Request:
@@ -76,29 +69,28 @@ def parse(reduction: Any, dims: Any, keepdim: Any, dtype: Any, options: dict[str
     dims, keepdim = resolve_aliases(name, dims, keepdim, options)
     listed = None if dims is None else list_dims(name, dims)
     check_keepdim(name, keepdim)
-    # As text, the parameter -0.0 differs from 0.0.
-    return _intern(
-        repr(values), reduction, record, listed, keepdim, check_dtype(name, dtype), values
-    )
+    fields = (reduction, record, listed, keepdim, check_dtype(name, dtype), values)
+    return _shared_request(fields, repr(values))
 
 
-@functools.lru_cache(maxsize=256)
-def _intern(text: str, *fields: Any) -> Request:
+@memoized
+def _shared_request(fields: tuple[Any, ...], options_as_text: str) -> Request:
+    """The text is part of the key, since it tells a parameter of -0.0 from one of 0.0."""
     return Request(*fields)
 
 
 @dataclass(frozen=True, eq=False)
-class Form:
+class Spec:
     """A request bound to chunks of fixed dtypes, whose shapes differ only along `axis`."""
 
     request: Request
     call: Call
     #: One for each input.
     dtypes: tuple[torch.dtype, ...]
-    #: That of a chunk of length 0.
+    #: The shape of a chunk of length 0.
     shape: tuple[int, ...]
     program: Program
-    #: It has the same states, and may differ in what it gives when nothing is selected.
+    #: Has the states of `program`, but may give another result when nothing is selected.
     masked_program: Program
     results: tuple[torch.dtype, ...]
 
@@ -114,8 +106,7 @@ class Form:
     def axis(self) -> int:
         return self.call.dims[0]
 
-    def chunk(self, length: int) -> tuple[int, ...]:
-        """The shape of a chunk of this length."""
+    def chunk_shape(self, length: int) -> tuple[int, ...]:
         return _resized(self.shape, self.axis, length)
 
     @cached_property
@@ -133,18 +124,31 @@ class Form:
 
     @cached_property
     def params(self) -> tuple[int, ...]:
-        return encode_params(self.program, self.call.params)
+        return execute.encode_params(self.program, self.call.params)
 
     def tree(self, backend: str | None, masked: bool = False) -> Tree:
-        return Tree(self.masked_program if masked else self.program, self.params, backend)
+        program = self.masked_program if masked else self.program
+        return Tree(program, self.params, lambda launch: execute.prepare(launch, backend))
 
-    def reading(self, inputs: Sequence[torch.Tensor]) -> Program:
+    def state_device(self, device: torch.device, backend: str | None) -> torch.device:
+        """Where the states of data on `device` are computed and kept."""
+        _, on_cpu = execute.select(backend, device, self.program.emitting)
+        return torch.device("cpu") if on_cpu else device
+
+    def wrap(
+        self, results: Tensors, shape: Sequence[int], device: torch.device, arrays: bool
+    ) -> Any:
+        """Flat results as the public function returns them."""
+        shaped: list[Any] = [result.view(shape).to(device) for result in results]
+        return self.request.record.wrap(tuple(x.numpy() if arrays else x for x in shaped))
+
+    def program_for(self, inputs: Sequence[torch.Tensor]) -> Program:
         """The program for these inputs, which may be lazily conjugated or negated."""
         return self.call.operation.specialized(self.call, inputs).program
 
     @cached_property
-    def plain(self) -> Form | None:
-        """That of the plain definition, if this one carries more to stay in range."""
+    def plain(self) -> Spec | None:
+        """The spec of the plain definition, if this one has more states to stay in range."""
         ranged = self.call.operation.reduction
         if not (isinstance(ranged, Ranged) and ranged.needed(self.call.dtype or self.dtypes[0])):
             return None
@@ -153,7 +157,7 @@ class Form:
         return replace(self, call=call, program=program, masked_program=program)
 
     def widened(self, state: Tensors, backend: str) -> tuple[torch.Tensor, ...]:
-        """Its state, from one of `plain`."""
+        """A state of `self.plain`, converted to a state of this spec."""
         tree = self.tree(backend)
         wide = tree.new_state(self.outputs, state[0].device)
         tree.map(self._widening, state, wide)
@@ -167,18 +171,18 @@ class Form:
 
     @cached_property
     def key(self) -> tuple[Any, ...]:
-        """Equal, in every process of one release, for forms whose states can be merged."""
+        """Equal, in every process of one release, for specs whose states can be merged."""
         code = (self.program.digest, self.program.identity, self.params, self.results)
         return (*code, self.dtypes, self.shape, self.call.dims)
 
 
-def bind(request: Request, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]) -> Form:
-    """The form of a stream that has a chunk of this shape, with inputs of these dtypes."""
+def bind(request: Request, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]) -> Spec:
+    """The spec of a stream that has a chunk of this shape, with inputs of these dtypes."""
     axis = _axis(request, len(shape), dtypes[0])
     return _bind(request, _resized(shape, axis, 0), dtypes, axis)
 
 
-@functools.lru_cache(maxsize=256)
+@memoized
 def _axis(request: Request, rank: int, dtype: torch.dtype) -> int:
     dims = request.call((1,) * rank, dtype).dims
     if not dims:
@@ -189,11 +193,11 @@ def _axis(request: Request, rank: int, dtype: torch.dtype) -> int:
     return dims[0]
 
 
-@functools.lru_cache(maxsize=256)
+@memoized
 def _bind(
     request: Request, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...], axis: int
-) -> Form:
-    name, record = request.name, request.record
+) -> Spec:
+    name, record = request.record.name, request.record
     if record.key and len(dtypes) != record.inputs:
         raise TypeError(f"{name}() takes {record.inputs} input(s), but the chunk has {len(dtypes)}")
     if record.key and request.dtype is None and len(set(dtypes)) > 1:
@@ -202,7 +206,7 @@ def _bind(
     sources = _sources(call, dtypes)
     typed = specialize(call.operation.reduction, sources)
     masked = specialize(call.operation.masked or call.operation.reduction, sources)
-    return Form(request, call, dtypes, shape, typed.program, masked.program, typed.results)
+    return Spec(request, call, dtypes, shape, typed.program, masked.program, typed.results)
 
 
 def _sources(call: Call, dtypes: Sequence[torch.dtype]) -> tuple[Source, ...]:
@@ -210,7 +214,7 @@ def _sources(call: Call, dtypes: Sequence[torch.dtype]) -> tuple[Source, ...]:
 
 
 def dtypes_named(names: str) -> tuple[Any, ...]:
-    """The inverse of `Form.dtype_names`, with None for an unknown name."""
+    """The inverse of `Spec.dtype_names`, with None for an unknown name."""
     return tuple(getattr(torch, name, None) for name in names.split(" "))
 
 
@@ -218,8 +222,8 @@ def _resized(shape: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
-def difference(mine: Form, theirs: Form) -> str:
-    """Names two forms whose keys differ."""
+def difference(mine: Spec, theirs: Spec) -> str:
+    """For an error message: how two specs with unequal keys differ."""
     if str(mine) == str(theirs):
         return f"both are {mine}, but their definitions differ"
     return f"expected {mine}, got {theirs}"

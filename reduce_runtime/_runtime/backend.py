@@ -3,27 +3,24 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Collection
-from dataclasses import replace
+from collections.abc import Collection
 from functools import cached_property
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import torch
 
 from reduce_runtime._compiler.program import Program
 from reduce_runtime._runtime.chain import Chain, link_by_link
+from reduce_runtime._runtime.defaults.blocks import Push, block_by_block
 from reduce_runtime._runtime.defaults.groups import Groups, size_by_size
 from reduce_runtime._runtime.defaults.masks import packed
 from reduce_runtime._runtime.defaults.scans import Scan, level_by_level
-from reduce_runtime._runtime.launch import Kernel, Launch, Tensors
-from reduce_runtime._runtime.planner import Limits, Split, aligned_blocks, ceil_pow2
+from reduce_runtime._runtime.launch import Kernel, Launch
+from reduce_runtime._runtime.planner import Limits, Split, ceil_pow2
 from reduce_runtime._signals import signals_deferred
 from reduce_runtime.scalar._ir import LOAD_TYPES, Op, Type
 
 API_VERSION = 1
-
-#: `push(inputs, stack, origin, position, length)`; see `Backend.prepare_push`.
-Push: TypeAlias = Callable[[Tensors, Tensors, int, int, int], None]
 
 
 class Backend(abc.ABC):
@@ -126,27 +123,7 @@ class Backend(abc.ABC):
         `length` is at most the launch's, so that chunks of many lengths share one function. If it
         is less, the inputs are shorter along the first reduced dim, which is in `plan.reduced[0]`.
         """
-        merge = launch.program.consuming.emitting
-
-        def push(inputs: Tensors, stack: Tensors, origin: int, position: int, length: int) -> None:
-            held = aligned_blocks(origin, position)
-            chunk = replace(launch, shape=tuple(inputs[0].shape))
-            for start, size in aligned_blocks(position, position + length):
-                first = start - position
-                piece = replace(
-                    chunk, start=first, stop=first + size, count=size, index_base=position
-                )
-                self.prepare(piece)(inputs, [field[len(held)] for field in stack])
-                while held and held[-1][1] == size and start & size:
-                    start, _ = held.pop()
-                    pair = [field[len(held) : len(held) + 2].clone() for field in stack]
-                    top = [field[len(held)] for field in stack]
-                    both = Launch.over(merge, pair, top, [0], unit=size, params=launch.params)
-                    self.prepare(both)(pair, top)
-                    size *= 2
-                held.append((start, size))
-
-        return push
+        return block_by_block(launch, self.prepare)
 
     @cached_property
     def reason(self) -> str | None:

@@ -12,14 +12,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from reduce_runtime._accumulator.reader import plain
+from reduce_runtime._accumulator.chunks import check_data
+from reduce_runtime._cache import memoized
 from reduce_runtime._ops.core.arrays import call_on_arrays, has_arrays
 from reduce_runtime._ops.reductions import custom, extremes, sums
 from reduce_runtime._reduction import Reduction, same
 from reduce_runtime._runtime import out as _out
 from reduce_runtime._runtime.planner import ceil_div
 from reduce_runtime._runtime.registry import chosen
-from reduce_runtime.distributed._link import Link
+from reduce_runtime.distributed._peers import Peers
 from reduce_runtime.distributed._work import Work
 
 #: On gloo a tensor goes through buffers of this size, so that what arrives is still in the cache
@@ -29,7 +30,7 @@ BUFFER_BYTES = 8 << 20
 PART_BYTES = 256 << 10
 
 #: `reduce(rows, into)` reduces one row from each rank.
-Reduce: TypeAlias = Callable[[Tensor, Tensor], None]
+ReduceRows: TypeAlias = Callable[[Tensor, Tensor], None]
 
 
 def _bitwise(name: str, identity: int, join: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -103,24 +104,24 @@ class Collective:
         op: Any,
         group: dist.ProcessGroup | None,
     ) -> None:
-        self._name, self._given = name, [output]
+        self._name, self._written = name, [output]
         with torch.no_grad():
-            self._output, *self._inputs = (plain(name, x) for x in (output, *(inputs or ())))
+            self._output, *self._inputs = (check_data(name, x) for x in (output, *(inputs or ())))
         dtype, device = output.dtype, output.device
         with torch.inference_mode():
             _out.check(name, [self._output], [dtype], device)
         if not isinstance(op, (dist.ReduceOp, dist.ReduceOp.RedOpType)):
             raise TypeError(f"{name}(): op must be a torch.distributed.ReduceOp, got {op!r}")
         self._function = _function(name, op_name(op), dtype)
-        self._link = Link(group, device)
-        self._wire, self._backend = self._link.wire(device), chosen.get()
+        self._peers = Peers(group, device)
+        self._wire, self._backend = self._peers.wire(device), chosen.get()
         self._sizes = None if inputs is None else self._part_sizes()
         # A single number may be 0-d on one rank and 1-d on another.
         shapes = [tuple(n for n in x.shape if n != 1) for x in self._inputs or [output]]
         self._text = f"{op_name(op)} of {dtype} {', '.join(map(str, shapes))}"
 
     def _part_sizes(self) -> list[int]:
-        output, inputs, link = self._output, self._inputs, self._link
+        output, inputs, peers = self._output, self._inputs, self._peers
         for input in inputs:
             if (input.dtype, input.device) != (output.dtype, output.device):
                 raise RuntimeError(
@@ -128,40 +129,40 @@ class Collective:
                     f"is {output.dtype} on {output.device}"
                 )
         sizes = [input.numel() for input in inputs]
-        if sizes == [link.size * output.numel()]:
-            return [output.numel()] * link.size
-        if len(sizes) == link.size and sizes[link.rank] == output.numel():
+        if sizes == [peers.size * output.numel()]:
+            return [output.numel()] * peers.size
+        if len(sizes) == peers.size and sizes[peers.rank] == output.numel():
             return sizes
         raise RuntimeError(
-            f"{self._name}(): the input must hold a part for each of {link.size} ranks, this "
+            f"{self._name}(): the input must hold a part for each of {peers.size} ranks, this "
             f"rank's with the output's {output.numel()} elements, but it has {sizes} elements"
         )
 
     def start(self, async_op: bool) -> Work | None:
-        link = self._link
-        if async_op and self._output.is_cpu and link.is_gloo(self._wire):
-            return Work(self._name, link.in_background(self._run), self._given)
+        peers = self._peers
+        if async_op and self._output.is_cpu and peers.is_gloo(self._wire):
+            return Work(self._name, peers.in_background(self._run), self._written)
         # On an accelerator, running it here only enqueues it, in the same order on every rank.
-        link.drain()
+        peers.drain()
         self._run()
-        return Work(self._name, None, self._given) if async_op else None
+        return Work(self._name, None, self._written) if async_op else None
 
     @torch.inference_mode()
     def _run(self) -> None:
-        link, output, wire = self._link, self._output, self._wire
+        peers, output, wire = self._peers, self._output, self._wire
         flats = [_flat(x, wire) for x in self._inputs or [output]]
         result = flat = flats[0] if len(flats) == 1 else torch.cat(flats)
-        rows = link.compare_and_gather(self._name, self._text, flat)
+        rows = peers.compare_and_gather(self._name, self._text, flat)
         if self._sizes is not None:
             direct = output.device == wire and output.is_contiguous()
             direct = direct and not _out.overlaps(output, [flat], False)
             result = output.view(-1) if direct else flat.new_empty(output.numel())
         if rows is not None:
-            self._reduce(rows.split(self._sizes, 1)[link.rank] if self._sizes else rows, result)
+            self._reduce(rows.split(self._sizes, 1)[peers.rank] if self._sizes else rows, result)
         elif self._sizes:
-            _reduce_scatter(link, flat, self._sizes, result, self._reduce)
+            _reduce_scatter(peers, flat, self._sizes, result, self._reduce)
         else:
-            result = _all_reduce(link, flat, self._reduce)
+            result = _all_reduce(peers, flat, self._reduce)
         if result.data_ptr() != output.data_ptr():
             output.copy_(result.view(output.shape))
 
@@ -173,57 +174,57 @@ class Collective:
             self._function(rows, 0, backend=self._backend, out=into)
 
 
-def _all_reduce(link: Link, flat: Tensor, reduce: Reduce) -> Tensor:
+def _all_reduce(peers: Peers, flat: Tensor, reduce: ReduceRows) -> Tensor:
     """Each rank reduces a part, and sends it back to all. The result may overwrite `flat`."""
-    width = ceil_div(len(flat), link.size)
-    parts = [min(width, max(0, len(flat) - rank * width)) for rank in range(link.size)]
-    if link.is_gloo(flat.device):
+    width = ceil_div(len(flat), peers.size)
+    parts = [min(width, max(0, len(flat) - rank * width)) for rank in range(peers.size)]
+    if peers.is_gloo(flat.device):
         waits = []
-        for rows, pieces in _segments(link, flat.split(parts)):
-            reduce(rows, pieces[link.rank])
-            waits.append(link.post([pieces[link.rank]] * link.size, pieces))
+        for rows, pieces in _segments(peers, flat.split(parts)):
+            reduce(rows, pieces[peers.rank])
+            waits.append(peers.post([pieces[peers.rank]] * peers.size, pieces))
         for wait in waits:
             wait()
         return flat
     mine = flat.new_empty(width)
-    _reduce_scatter(link, flat, parts, mine[: parts[link.rank]], reduce)
-    even = flat.view(link.size, width) if parts[-1] == width else None
-    return link.all_gather(mine, even).view(-1)[: len(flat)]
+    _reduce_scatter(peers, flat, parts, mine[: parts[peers.rank]], reduce)
+    even = flat.view(peers.size, width) if parts[-1] == width else None
+    return peers.all_gather(mine, even).view(-1)[: len(flat)]
 
 
 def _reduce_scatter(
-    link: Link, flat: Tensor, parts: list[int], into: Tensor, reduce: Reduce
+    peers: Peers, flat: Tensor, parts: list[int], into: Tensor, reduce: ReduceRows
 ) -> None:
-    if link.is_gloo(flat.device):
+    if peers.is_gloo(flat.device):
         done = 0
-        for rows, _ in _segments(link, flat.split(parts)):
+        for rows, _ in _segments(peers, flat.split(parts)):
             reduce(rows, into[done : done + rows.shape[1]])
             done += rows.shape[1]
     else:
-        rows = link.all_to_all(flat, parts, [len(into)] * link.size)
-        reduce(rows.view(link.size, len(into)), into)
+        rows = peers.all_to_all(flat, parts, [len(into)] * peers.size)
+        reduce(rows.view(peers.size, len(into)), into)
 
 
-def _segments(link: Link, parts: Sequence[Tensor]) -> Iterator[tuple[Tensor, list[Tensor]]]:
+def _segments(peers: Peers, parts: Sequence[Tensor]) -> Iterator[tuple[Tensor, list[Tensor]]]:
     """Send each rank its part, a piece at a time. Yields the rows that arrive, and the pieces sent.
 
     The next segment travels while the caller reduces this one.
     """
-    longest, mine = max(map(len, parts)), parts[link.rank]
-    width = min(max(BUFFER_BYTES // link.size, PART_BYTES) // mine.itemsize, longest)
-    buffers = mine.new_empty((1 + (width < longest), link.size, width))
+    longest, mine = max(map(len, parts)), parts[peers.rank]
+    width = min(max(BUFFER_BYTES // peers.size, PART_BYTES) // mine.itemsize, longest)
+    buffers = mine.new_empty((1 + (width < longest), peers.size, width))
 
     def post(at: int) -> tuple[Callable[[], None], Tensor, list[Tensor]]:
         pieces = [part[at : at + width] for part in parts]
-        rows = buffers[at // width % 2, :, : len(pieces[link.rank])]
-        return link.post(pieces, rows.unbind()), rows, pieces
+        rows = buffers[at // width % 2, :, : len(pieces[peers.rank])]
+        return peers.post(pieces, rows.unbind()), rows, pieces
 
     following = post(0)
     for at in range(width, longest + width, width):
         wait, rows, pieces = following
         if at < longest:
             following = post(at)
-        rows[link.rank] = pieces[link.rank]
+        rows[peers.rank] = pieces[peers.rank]
         wait()
         yield rows, pieces
 
@@ -236,15 +237,15 @@ def op_name(op: Any) -> str:
     return str(getattr(getattr(op, "op", op), "name", None))
 
 
-@functools.lru_cache(maxsize=256)
+@memoized
 def _function(name: str, op: str, dtype: torch.dtype) -> Callable[..., Any]:
     """What reduces the ranks' rows to their own dtype, or the error that it would raise."""
     if op not in _OPS:
         raise ValueError(f"{name}(): op {op} is not supported; use {', '.join(_OPS)}")
-    function, inexact = _OPS[op], dtype.is_floating_point or dtype.is_complex
-    if inexact and op in ("BAND", "BOR", "BXOR"):
+    function, floating = _OPS[op], dtype.is_floating_point or dtype.is_complex
+    if floating and op in ("BAND", "BOR", "BXOR"):
         raise RuntimeError(f"{name}(): op {op} needs a bool or integer tensor, got {dtype}")
-    if op in ("SUM", "PRODUCT") and not inexact:
+    if op in ("SUM", "PRODUCT") and not floating:
         function = functools.partial(function, dtype=dtype)
     function(torch.empty((1, 0), dtype=dtype, device="cpu"), 0, backend="reference")
     return function

@@ -21,8 +21,8 @@ from reduce_runtime._runtime.launch import Tensors
 from reduce_runtime._runtime.memory import has_memory
 from reduce_runtime._runtime.planner import ceil_div
 from reduce_runtime._torch.autograd import record
-from reduce_runtime.distributed._link import Link, on_the_wire
-from reduce_runtime.distributed._steps import ShardedCall, Sharding, narrowed
+from reduce_runtime.distributed._peers import Peers, raising_dist_errors
+from reduce_runtime.distributed._sharded_call import ShardedCall, Sharding, narrowed
 
 
 @torch.compiler.disable
@@ -41,7 +41,7 @@ def run(call: Call, inputs: Tensors, out: Tensors | None) -> tuple[Tensor, ...]:
         raise RuntimeError(f"{name}(): out= does not support automatic differentiation")
     sharded: list[Any] = [x if isinstance(x, DTensor) else _replicated(x, mesh) for x in inputs]
     if not ShardedCall.can_run(call):
-        with on_the_wire():
+        with raising_dist_errors():
             wholes = [x.full_tensor() for x in sharded]
         results: tuple[Tensor, ...] = tuple(
             _replicated(y, mesh) for y in dispatch.run(call, wholes)
@@ -80,10 +80,13 @@ class _Runner:
     def run(self, inputs: Sequence[DTensor]) -> tuple[Tensor, ...]:
         shardings = {}
         for axis, dim in self._cut.items():
-            link, size = Link(self._mesh.get_group(axis), inputs[0].device), self.sharded.shape[dim]
-            each = ceil_div(size, link.size)  # as torch.chunk cuts
-            shardings[dim] = Sharding(link, [min(k * each, size) for k in range(link.size + 1)])
-        with torch.no_grad(), on_the_wire():
+            peers, size = (
+                Peers(self._mesh.get_group(axis), inputs[0].device),
+                self.sharded.shape[dim],
+            )
+            each = ceil_div(size, peers.size)  # as torch.chunk cuts
+            shardings[dim] = Sharding(peers, [min(k * each, size) for k in range(peers.size + 1)])
+        with torch.no_grad(), raising_dist_errors():
             shards = self.sharded.run([self._shard(x, shardings) for x in inputs], shardings)
         return tuple(map(self._wrap, shards, self.sharded.results))
 
@@ -152,7 +155,7 @@ def _check_out(name: str, out: Sequence[Any], results: Tensors) -> None:
 
 
 def _fill(out: Sequence[Any], results: Sequence[Any]) -> tuple[Tensor, ...]:
-    with on_the_wire():
+    with raising_dist_errors():
         for target, result in zip(out, results, strict=True):
             target.copy_(result.redistribute(placements=target.placements))
     return tuple(out)

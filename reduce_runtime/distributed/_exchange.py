@@ -13,35 +13,34 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from reduce_runtime._accumulator.blocks import Block, Tree
-from reduce_runtime._runtime.execute import prepare
+from reduce_runtime._runtime.defaults.blocks import Block, Tree
 from reduce_runtime._runtime.launch import Launch, Tensors
 from reduce_runtime._runtime.planner import aligned_blocks, ceil_div
-from reduce_runtime.distributed._link import Link
+from reduce_runtime.distributed._peers import Peers
 
 
 def exchange(
-    link: Link,
-    tree: Tree,
-    blocks: list[Block],
+    peers: Peers,
     bounds: Sequence[int],
     wire: torch.device,
+    tree: Tree,
+    blocks: list[Block],
     results: Tensors,
 ) -> None:
     """Write the real results, given the blocks of elements `bounds[rank]` to `bounds[rank + 1]`."""
     spans = [aligned_blocks(start, stop) for start, stop in itertools.pairwise(bounds)]
     outputs, place = results[0].numel(), results[0].device
-    width = ceil_div(outputs, link.size)
-    sent, received = [len(blocks) * width] * link.size, [len(held) * width for held in spans]
+    width = ceil_div(outputs, peers.size)
+    sent, received = [len(blocks) * width] * peers.size, [len(theirs) * width for theirs in spans]
     fields = []
     for k, field in enumerate(tree.program.state):
         states = [block.state[k] for block in blocks]
-        message = _by_rank(states, link.size, width, field.dtype, wire)
-        fields.append(link.all_to_all(message, sent, received).view(-1, width).to(place))
+        message = _by_rank(states, peers.size, width, field.dtype, wire)
+        fields.append(peers.all_to_all(message, sent, received).view(-1, width).to(place))
     slices = [result.new_empty(width) for result in results]
     _finish(tree, list(itertools.chain(*spans)), fields, slices)
     for result, mine in zip(results, slices, strict=True):
-        result.copy_(link.all_gather(mine.to(wire)).view(-1)[:outputs].view(result.shape))
+        result.copy_(peers.all_gather(mine.to(wire)).view(-1)[:outputs].view(result.shape))
 
 
 def _by_rank(
@@ -63,7 +62,7 @@ def _finish(tree: Tree, spans: list[tuple[int, int]], fields: Tensors, results: 
     if len({size for _, size in spans}) == 1:
         program, unit = tree.program.consuming, spans[0][1]
         launch = Launch.over(program, fields, results, [0], unit=unit, params=tree.params)
-        prepare(launch, tree.backend)(fields, results)
+        tree.prepare(launch)(fields, results)
         return
     # By size and start, the row that holds each block. One launch joins all siblings of a size.
     levels: defaultdict[int, dict[int, int]] = defaultdict(dict)

@@ -8,9 +8,9 @@ import torch
 from torch.distributed import ProcessGroup, ReduceOp
 
 from reduce_runtime._accumulator import Accumulator
-from reduce_runtime._accumulator.reader import plain
+from reduce_runtime._accumulator.chunks import check_data
 from reduce_runtime.distributed._collectives import all_reduce
-from reduce_runtime.distributed._link import Link, Summary, device_of
+from reduce_runtime.distributed._peers import Peers, Summary, device_of
 from reduce_runtime.distributed._shards import merge, shard_range
 
 #: Small parameters share a stream up to this size, which saves messages and changes no bit.
@@ -33,7 +33,7 @@ def accumulate_gradients(
     """
     if isinstance(parameters, Iterator):
         parameters = list(parameters)
-    link = Link(group, device_of(parameters)).drain()
+    peers = Peers(group, device_of(parameters)).drain()
     buckets: list[_Bucket] = []
 
     def prepare() -> Summary:
@@ -44,7 +44,7 @@ def accumulate_gradients(
         text = f"{micro_batches} micro-batches for {len(sizes)} parameters of {sum(sizes)} elements"
         return Summary((int(micro_batches), layout), text)
 
-    link.agree("accumulate_gradients", prepare)
+    peers.agree("accumulate_gradients", prepare)
     trained = [parameter for bucket in buckets for parameter in bucket.members]
     for parameter in trained:
         parameter.grad = None
@@ -55,7 +55,7 @@ def accumulate_gradients(
         for bucket in buckets:
             bucket.take()
 
-    flags = torch.tensor(seen, dtype=torch.int32, device=link.wire())
+    flags = torch.tensor(seen, dtype=torch.int32, device=peers.wire())
     all_reduce(flags, ReduceOp.MAX, group)
     while buckets:  # so that each bucket's states are freed as its gradients are made
         buckets.pop().give(group)
@@ -75,7 +75,7 @@ def _sort_into_buckets(parameters: Iterable[torch.Tensor]) -> list[list[torch.Te
         raise TypeError("parameters must be an iterable of tensors, such as model.parameters()")
     for parameter in {id(parameter): parameter for parameter in parameters}.values():
         with torch.no_grad():
-            plain("accumulate_gradients", parameter)
+            check_data("accumulate_gradients", parameter)
         if not parameter.requires_grad:
             continue
         kind = _grad_dtype(parameter), parameter.device

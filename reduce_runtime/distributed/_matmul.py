@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from reduce_runtime._accumulator.reader import plain
+from reduce_runtime._accumulator.chunks import check_data
 from reduce_runtime._ops.core.arguments import check_tensors
 from reduce_runtime._ops.core.arrays import call_on_arrays, has_arrays
 from reduce_runtime._ops.nn.matmul import PRODUCT, matmul, product_views
@@ -19,8 +19,8 @@ from reduce_runtime._runtime.call import Call
 from reduce_runtime._runtime.launch import Tensors
 from reduce_runtime._runtime.registry import chosen, find
 from reduce_runtime._torch.autograd import record
-from reduce_runtime.distributed._link import Link, Summary, device_of
-from reduce_runtime.distributed._steps import ShardedCall, Sharding
+from reduce_runtime.distributed._peers import Peers, Summary, device_of
+from reduce_runtime.distributed._sharded_call import ShardedCall, Sharding
 
 _NAME = "matmul_shards"
 
@@ -44,23 +44,23 @@ def matmul_shards(
     """
     if has_arrays(input, other):
         return call_on_arrays(matmul_shards, input, other, group, backend=backend)
-    link, backend = Link(group, device_of(input)).drain(), backend or chosen.get()
+    peers, backend = Peers(group, device_of(input)).drain(), backend or chosen.get()
 
     def describe() -> Summary:
         with torch.no_grad():
-            _, _, dim = _checked(plain(_NAME, input), plain(_NAME, other), backend)
+            _, _, dim = _checked(check_data(_NAME, input), check_data(_NAME, other), backend)
         shapes = _resized(input, -1, "*"), _resized(other, dim, "*")
         text = f"{input.dtype} operands of {shapes[0]} and {shapes[1]}"
         return Summary(text, text, (input.shape[-1], 0, 0))
 
-    bounds = [0, *accumulate(length for length, _, _ in link.agree(_NAME, describe))]
-    if link.size == 1 or not bounds[-1]:
+    bounds = [0, *accumulate(length for length, _, _ in peers.agree(_NAME, describe))]
+    if peers.size == 1 or not bounds[-1]:
         return matmul(input, other, backend=backend)
     call, views, dim = _checked(input, other, backend)
     # A size of 1 would pass for a dim that is broadcast. Only `bounds` counts the elements.
     shapes = [_resized(x, dim, max(bounds[-1], 2)) for x in views]
     wholes = [torch.empty(shape, dtype=input.dtype, device="meta") for shape in shapes]
-    sharded, by = ShardedCall(call, wholes, input.device), {dim: Sharding(link, bounds)}
+    sharded, by = ShardedCall(call, wholes, input.device), {dim: Sharding(peers, bounds)}
     return record(_Runner(call, lambda shards: tuple(sharded.run(shards, by))), *views)[0]
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from reduce_runtime import _private
 from reduce_runtime._ops.core.reduce import REDUCTIONS
 from reduce_runtime.distributed._collectives import Collective, op_name
-from reduce_runtime.distributed._link import on_the_wire
+from reduce_runtime.distributed._peers import raising_dist_errors
 from reduce_runtime.distributed._work import Work
 
 
@@ -31,7 +31,7 @@ def _serve(outputs: list[Tensor], inputs: Any, group: Any, op: Any) -> Any:
         for output, parts in zip(outputs, inputs or [None] * len(outputs), strict=True)
     ]
     # Not in the background: torch's Work for a future would lose the future's error in wait().
-    with on_the_wire():
+    with raising_dist_errors():
         for call in calls:
             call.start(async_op=False)
     return _private.work_from_future(Work("", None, outputs).get_future()).boxed()
@@ -85,6 +85,6 @@ def serve_dtensor(
     if not ours:
         return NotImplemented
     # The all-reduce of a Partial is torch's, for the `collectives` group or the audit to see.
-    with on_the_wire():
+    with raising_dist_errors():
         args = as_the_program(without_partials, args)
     return serve(*args, **kwargs)

@@ -13,7 +13,9 @@ from hypothesis import strategies as st
 import reduce_runtime as rr
 from helpers import assert_same_bits, values
 from reduce_conformance import reference
-from reduce_runtime._accumulator import reader, stack
+from reduce_runtime import _cache
+from reduce_runtime._accumulator import chunks as chunks_module
+from reduce_runtime._accumulator.progress import rows_at_risk
 from reduce_runtime._runtime.planner import aligned_blocks
 from streams import CASES, TANGLE, case_id, one_shot
 
@@ -22,10 +24,10 @@ from streams import CASES, TANGLE, case_id, one_shot
 def storage(request, monkeypatch):
     """Both ways of holding states, without the large outputs that the second is for."""
     if request.param == "separate":
-        monkeypatch.setattr(reader, "STACKED_BYTES", -1)
-    reader._readers.cache_clear()
+        monkeypatch.setattr(chunks_module, "STACKED_BYTES", -1)
+    _cache.clear()
     yield
-    reader._readers.cache_clear()
+    _cache.clear()
 
 
 pytestmark = pytest.mark.usefixtures("on_the_reference")
@@ -146,25 +148,27 @@ def test_it_holds_one_state_per_aligned_block_and_no_chunk():
     accumulator, alive = fed("sum", [chunk] * 11), weakref.ref(chunk)
     del chunk
     assert alive() is None
-    held = accumulator._held
+    held = accumulator._progress
     assert not held.stack
     sizes = [field.untyped_storage().nbytes() for block in held.separate for field in block.state]
     assert sizes == [4 * 300_000] * 3  # 11 is 8 + 2 + 1
     small = fed("sum", [torch.ones(37)] * 30)
-    assert small._held.stack.fields[0].numel() <= 2 * (37 * 30).bit_length()
+    assert small._progress.stack.fields[0].numel() <= 2 * (37 * 30).bit_length()
 
 
 def test_chunks_of_ever_new_lengths_share_their_preparation():
     whole, lengths = values((sum(range(100, 250)), 3)), list(range(100, 250))
-    reader._readers.cache_clear()
-    assert_same_bits(fed("var", whole.split(lengths)).result(), rr.var(whole, 0))
-    assert reader._readers.cache_info().misses == 2
+    accumulator, updates = rr.Accumulator("var"), set()
+    for chunk in whole.split(lengths):
+        updates.add(accumulator.update(chunk)._progress.last_update)
+    assert_same_bits(accumulator.result(), rr.var(whole, 0))
+    assert len(updates) == 2
 
 
 def test_rows_that_are_not_at_risk_survive_a_push():
     for origin, position, stop in itertools.combinations_with_replacement(range(26), 3):
         before = aligned_blocks(origin, position)
-        rows = stack.rows_at_risk(origin, position, stop) or slice(len(before), len(before))
+        rows = rows_at_risk(origin, position, stop) or slice(len(before), len(before))
         assert rows.stop == len(before)
         assert before[: rows.start] == aligned_blocks(origin, stop)[: rows.start]
 

@@ -13,7 +13,7 @@ import reduce_runtime as rr
 from helpers import assert_same_bits, values
 from reduce_runtime.distributed import (
     _collectives,
-    _link,
+    _peers,
     all_reduce,
     ddp_hook,
     reduce_scatter,
@@ -32,7 +32,7 @@ def stack_and_mine(group, shape, dtype=torch.float32):
 
 @rr.use_backend("reference")
 @mock.patch.multiple(_collectives, BUFFER_BYTES=1000, PART_BYTES=200)
-@mock.patch.object(_link, "GATHERED_BYTES", 100)
+@mock.patch.object(_peers, "GATHERED_BYTES", 100)
 def reduce_in_messages(group):
     stack, mine = stack_and_mine(group, [1004])
     for message in mine.split([0, 1, 2, 5, 29, 251, 716]):

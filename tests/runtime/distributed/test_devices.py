@@ -15,8 +15,8 @@ import torch.distributed as dist
 
 import reduce_runtime as rr
 from helpers import assert_same_bits, values
-from reduce_runtime.distributed import _collectives, _link
-from reduce_runtime.distributed._link import Link
+from reduce_runtime.distributed import _collectives, _peers
+from reduce_runtime.distributed._peers import Peers
 from reduce_runtime.distributed._work import Work
 
 
@@ -66,14 +66,14 @@ def as_a_device_group():
     spies = {name: spy(name) for name in names if hasattr(dist, name)}
     with (
         mock.patch.multiple(dist, get_backend_config=lambda _: "cpu:nccl", **spies),
-        mock.patch.object(Link, "post", side_effect=AssertionError("point to point")),
-        mock.patch.object(Link, "in_background", side_effect=AssertionError("another thread")),
+        mock.patch.object(Peers, "post", side_effect=AssertionError("point to point")),
+        mock.patch.object(Peers, "in_background", side_effect=AssertionError("another thread")),
     ):
         yield calls
 
 
 @rr.use_backend("reference")
-@mock.patch.object(_link, "GATHERED_BYTES", 100)
+@mock.patch.object(_peers, "GATHERED_BYTES", 100)
 def call_a_device_group(group):
     size, rank, counts = dist.get_world_size(group), dist.get_rank(group), []
     with as_a_device_group() as calls:
@@ -143,8 +143,8 @@ def member_of(config):
 def test_all_is_sent_from_a_device_that_the_group_serves(config, bound, device, data, summaries):
     group, device = mock.Mock(bound_device_id=bound and torch.device(bound)), torch.device(device)
     with member_of(config):
-        link = Link(group, device)
-        assert (str(link.wire(device)), str(link.wire())) == (data, summaries)
+        peers = Peers(group, device)
+        assert (str(peers.wire(device)), str(peers.wire())) == (data, summaries)
 
 
 def test_an_async_call_takes_the_device_of_the_calling_thread():

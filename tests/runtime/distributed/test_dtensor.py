@@ -92,6 +92,7 @@ def place_every_way(group):
             lambda x: rr.max(x, 2),
             lambda x: rr.std(x, 1, where=mask),
             lambda x: rr.softmax(x, 1),
+            lambda x: rr.map(lambda x: x * rr.scalar.index(), x),
         ]:
             check(function, [whole], [spread(whole, mesh, *placements)], placements)
     assert rr.sum(spread(whole, mesh, Shard(2), Shard(0)), 0).placements == (Shard(1), Replicate())

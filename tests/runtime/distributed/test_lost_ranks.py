@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import reduce_runtime as rr
 from ranks import Ranks
-from reduce_runtime.distributed._link import Link
+from reduce_runtime.distributed._peers import Peers
 
 LOST = r"(?i)timed out|closed|reset|broken pipe"
 CALLS = [
@@ -28,7 +28,7 @@ def lose_rank_1(world, fate):
     x = torch.ones(2, 8)
     if dist.get_rank() == 1:
         if fate == "dies":  # at its first send, after the ranks have agreed
-            with mock.patch.object(Link, "all_to_all", lambda *_: os._exit(1)):
+            with mock.patch.object(Peers, "all_to_all", lambda *_: os._exit(1)):
                 CALLS[0](x, groups[0])
         return "absent"
     with ThreadPoolExecutor(len(CALLS)) as threads:  # so that the timeouts run together

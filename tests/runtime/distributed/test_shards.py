@@ -8,7 +8,8 @@ import reduce_runtime as rr
 from helpers import assert_same_bits, values
 from reduce_runtime._runtime.planner import aligned_blocks
 from reduce_runtime.distributed import matmul_shards, merge, reduce_shards, shard_range
-from reduce_runtime.distributed._link import Link, deal
+from reduce_runtime.distributed._peers import Peers
+from reduce_runtime.distributed._shards import even_share
 from streams import CASES, TANGLE, case_id, one_shot
 
 LENGTHS = {1: [9], 2: [0, 7], 3: [5, 1, 11], 4: [3, 0, 10, 6], 5: [1, 6, 2, 9, 0]}
@@ -70,13 +71,13 @@ def test_merge_of_streams_dealt_by_shard_range(ranks):
 
 def states_sent(group, call):
     """How many elements of states a call sends, to this rank's own slice too."""
-    with mock.patch.object(Link, "all_to_all", autospec=True, side_effect=Link.all_to_all) as spy:
+    with mock.patch.object(Peers, "all_to_all", autospec=True, side_effect=Peers.all_to_all) as spy:
         call()
     return sum(len(each.args[1]) for each in spy.call_args_list)
 
 
 def block_counts(length, size):
-    shares = [deal(range(length), size, rank) for rank in range(size)]
+    shares = [even_share(range(length), size, rank) for rank in range(size)]
     return [len(aligned_blocks(share.start, share.stop)) for share in shares]
 
 

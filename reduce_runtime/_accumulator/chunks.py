@@ -1,4 +1,4 @@
-"""Checking a chunk, and the launch that chunks like it share."""
+"""Checking a chunk, and preparing the update that chunks like it share."""
 
 from __future__ import annotations
 
@@ -10,23 +10,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reduce_runtime._accumulator.blocks import CPU
-from reduce_runtime._accumulator.request import Form, Request, bind
+from reduce_runtime._accumulator.request import Request, Spec, bind
+from reduce_runtime._cache import memoized
 from reduce_runtime._compiler.program import Program
 from reduce_runtime._ops.core.arguments import check_tensor, check_tensors
 from reduce_runtime._ops.core.arrays import as_tensor
 from reduce_runtime._runtime import execute, memory
-from reduce_runtime._runtime.backend import Push
+from reduce_runtime._runtime.defaults.blocks import Push
 from reduce_runtime._runtime.launch import Launch
 from reduce_runtime._runtime.planner import ceil_pow2
 from reduce_runtime._runtime.ranges import range_errors
+
+CPU = torch.device("cpu")
 
 #: States up to this size share a stack with spare rows, onto which a backend pushes a chunk in
 #: one call. Larger ones are allocated one by one: launches cost little beside them, and rows a lot.
 STACKED_BYTES = 1 << 20
 
 
-def plain(name: str, tensor: Any) -> Tensor:
+def check_data(name: str, tensor: Any) -> Tensor:
     """A tensor or an array as data that a kernel can read, with nothing for autograd to follow."""
     if isinstance(tensor, np.ndarray):
         return as_tensor(tensor)
@@ -50,7 +52,7 @@ def plain(name: str, tensor: Any) -> Tensor:
 class Chunk(NamedTuple):
     """Checked inputs of one shape, and their mask."""
 
-    form: Form
+    spec: Spec
     inputs: Sequence[Tensor]
     mask: Tensor | None
     #: Where the caller had them, and whether as NumPy arrays.
@@ -58,81 +60,82 @@ class Chunk(NamedTuple):
     arrays: bool
 
     @classmethod
-    def of(cls, name: str, request: Request, given: Sequence[Any], where: Any = None) -> Chunk:
-        """`given` holds the inputs, or one sequence of them."""
-        if len(given) == 1 and isinstance(given[0], (tuple, list)) and given[0]:
-            given = given[0]
-        given = [*given] if where is None else [*given, where]
-        tensors = [plain(name, x) for x in given]
+    def check(cls, name: str, request: Request, values: Sequence[Any], where: Any = None) -> Chunk:
+        """`values` holds the inputs, or one sequence of them."""
+        if len(values) == 1 and isinstance(values[0], (tuple, list)) and values[0]:
+            values = values[0]
+        values = [*values] if where is None else [*values, where]
+        tensors = [check_data(name, x) for x in values]
         if len(tensors) > 1:
             check_tensors(name, tensors, None, where is not None)
             tensors = list(torch.broadcast_tensors(*tensors))
         mask, first = None if where is None else tensors.pop(), tensors[0]
-        form = bind(request, tuple(first.shape), tuple(x.dtype for x in tensors))
-        return cls(form, tensors, mask, first.device, not any(map(torch.is_tensor, given)))
+        spec = bind(request, tuple(first.shape), tuple(x.dtype for x in tensors))
+        return cls(spec, tensors, mask, first.device, not any(map(torch.is_tensor, values)))
 
     @property
     def length(self) -> int:
-        return self.inputs[0].shape[self.form.axis]
+        return self.inputs[0].shape[self.spec.axis]
 
     def to(self, device: torch.device) -> Chunk:
         mask = None if self.mask is None else self.mask.to(device)
         return self._replace(inputs=[x.to(device) for x in self.inputs], mask=mask)
 
-    def reader(self, backend: str | None) -> Reader:
-        form, shortest, longest = self.form, self.length, self.length
-        (first, *others), inner = self.inputs, form.call.dims[1:]
-        # Otherwise the planner may walk another reduced dim outside the one whose length varies.
+    def prepare_update(self, backend: str | None) -> PreparedUpdate:
+        spec, shortest, longest = self.spec, self.length, self.length
+        (first, *others), inner = self.inputs, spec.call.dims[1:]
+        # Lengths up to the same power of two share an update, if the planner is sure to make the
+        # dim whose length varies the outermost reduced axis.
         if longest and all(
-            not others and 0 < first.stride(d) <= first.stride(form.axis) for d in inner
+            not others and 0 < first.stride(d) <= first.stride(spec.axis) for d in inner
         ):
             longest = ceil_pow2(longest)
             shortest = longest // 2 + 1
         layouts = tuple(_layout(x, backend) for x in self.inputs)
-        plain = form.plain and form.plain.reading(self.inputs)
-        return _readers(form, form.reading(self.inputs), plain, layouts, shortest, longest)
+        program = spec.program_for(self.inputs)
+        plain = spec.plain and spec.plain.program_for(self.inputs)
+        return _prepare_update(spec, program, plain, layouts, range(shortest, longest + 1))
 
 
 def _layout(x: Tensor, backend: str | None) -> tuple[Any, ...]:
-    """All that decides how an input is read, but its shape. True is the CPU, and quick to get."""
+    """All that decides how an input is read, but its shape. `is_cpu` is quicker than `device`."""
     return x.stride(), x.dtype, x.is_cpu or x.device, x.is_conj(), x.is_neg(), backend
 
 
-class Reader:
+class PreparedUpdate:
     """The work of an update that chunks of one layout and of similar lengths share."""
 
     def __init__(
         self,
-        form: Form,
+        spec: Spec,
         program: Program,
         plain: Program | None,
         layouts: tuple[tuple[Any, ...], ...],
-        shortest: int,
-        longest: int,
+        lengths: range,
     ) -> None:
         strides, dtype, device, _, _, backend = layouts[0]
-        self.form, self.device = form, CPU if device is True else device
-        self.stacked = form.outputs * program.state_bytes <= STACKED_BYTES
+        self.spec, self.device = spec, CPU if device is True else device
+        self.stacked = spec.outputs * program.state_bytes <= STACKED_BYTES
         real_strides = []
-        for own, own_dtype, *_ in layouts:
-            real_strides += [tuple(2 * s for s in own)] * 2 if own_dtype.is_complex else [own]
-        shape, self._backend = form.chunk(longest), backend
+        for steps, input_dtype, *_ in layouts:
+            real_strides += [tuple(2 * s for s in steps)] * 2 if input_dtype.is_complex else [steps]
+        shape, self._backend = spec.chunk_shape(lengths[-1]), backend
         self.launch, self._plain_launch = (
-            execute.launch_of(form.call, one.emitting, self.device, shape, tuple(real_strides))
+            execute.launch_of(spec.call, one.emitting, self.device, shape, tuple(real_strides))
             for one in (program, plain or program)
         )
         #: `Backend.range_errors`, if chunks may be pushed in the plain form.
         self.range_errors = None
-        if plain and form.call.operation.reduction.widens_exactly:
+        if plain and spec.call.operation.reduction.widens_exactly:
             self.range_errors = range_errors(backend, self.device)
 
-        self._lengths = range(shortest, longest + 1)
+        self._lengths = lengths
         # Only a lone input whose memory holds its values goes to a kernel as it is.
         self._layout = layouts[0] if len(real_strides) == 1 and not layouts[0][4] else None
-        self._axis, self._others = form.axis, list(form.shape)
-        del self._others[form.axis]
-        self._width, self._stride = dtype.itemsize, strides[form.axis]
-        self._reach = memory.span(form.chunk(1), strides) - self._stride
+        self._axis, self._others = spec.axis, list(spec.shape)
+        del self._others[spec.axis]
+        self._width, self._stride = dtype.itemsize, strides[spec.axis]
+        self._reach = memory.span(spec.chunk_shape(1), strides) - self._stride
 
     @functools.cached_property
     def push(self) -> Push:
@@ -146,7 +149,7 @@ class Reader:
         return execute.backend_for(self._backend, self.device, launch.program).prepare_push(launch)
 
     def length_of(self, chunk: Any, backend: str | None) -> int:
-        """The length of a plain tensor that this can read with no other check, or else 0."""
+        """The length of a chunk that can be pushed with no further check, or else 0."""
         if type(chunk) is not Tensor or chunk.requires_grad:
             return 0
         try:
@@ -160,4 +163,4 @@ class Reader:
         return length if stored and others == self._others and length in self._lengths else 0
 
 
-_readers = functools.lru_cache(maxsize=1024)(Reader)
+_prepare_update = memoized(PreparedUpdate)

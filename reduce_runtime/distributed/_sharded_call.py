@@ -10,13 +10,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from reduce_runtime._accumulator.blocks import CPU, Tree
 from reduce_runtime._compiler.formula import Count, Dims, Param
 from reduce_runtime._compiler.schedule import Schedule, Step
 from reduce_runtime._ops.core.reduce import Reduce
 from reduce_runtime._ops.core.traced import Traced, with_dims
 from reduce_runtime._runtime import execute, prepared
 from reduce_runtime._runtime.call import Call
+from reduce_runtime._runtime.defaults.blocks import Tree
 from reduce_runtime._runtime.defaults.groups import Groups
 from reduce_runtime._runtime.launch import Launch, Tensors
 from reduce_runtime._runtime.memory import operands
@@ -25,18 +25,18 @@ from reduce_runtime._runtime.registry import chosen
 from reduce_runtime._runtime.sequences import prepare_groups
 from reduce_runtime._runtime.steps import step_params
 from reduce_runtime.distributed._exchange import exchange
-from reduce_runtime.distributed._link import Link
+from reduce_runtime.distributed._peers import Peers
 
 
 class Sharding(NamedTuple):
     """How a dim is cut: rank k of the group holds positions `bounds[k]` to `bounds[k + 1]`."""
 
-    link: Link
+    peers: Peers
     bounds: Sequence[int]
 
     @property
     def mine(self) -> range:
-        return range(*self.bounds[self.link.rank : self.link.rank + 2])
+        return range(*self.bounds[self.peers.rank : self.peers.rank + 2])
 
 
 #: By dim, counted from the end.
@@ -57,7 +57,7 @@ class ShardedCall:
             self._schedule = call.operation._compiled(call, wholes).schedule
         slots, steps = self._schedule
         on_cpu = any(execute.select(self.call.backend, device, step.program)[1] for step in steps)
-        self._place = CPU if on_cpu else device
+        self._place = torch.device("cpu") if on_cpu else device
         #: The dims along which it reduces, counts or numbers the elements.
         self._needs_whole = frozenset[int]().union(
             *(step.dims for step in steps),
@@ -86,8 +86,8 @@ class ShardedCall:
         place, rank = self._place, len(self.shape)
 
         def sizes(constant: Dims) -> list[int]:
-            own = {dim: len(sharding.mine) for dim, sharding in shardings.items()}
-            return [1 if d in constant else own.get(d, self.shape[d]) for d in range(-rank, 0)]
+            local = {dim: len(sharding.mine) for dim, sharding in shardings.items()}
+            return [1 if d in constant else local.get(d, self.shape[d]) for d in range(-rank, 0)]
 
         results = []
         for whole in self.results:
@@ -97,17 +97,25 @@ class ShardedCall:
         for dtype, constant, positions in slots[len(tensors) :]:
             tensors.append(torch.empty(sizes(constant), dtype=dtype, device=place))
             if positions is not None:
-                whole = [self.shape[d] if d in positions else 1 for d in range(-rank, 0)]
-                places = torch.arange(math.prod(whole), device=place).view(whole)
-                tensors[-1].copy_(narrowed(places, shardings))
+                self._number(tensors[-1], positions, shardings)
         for step in steps:
             expanded = [x.expand(sizes(step.constant)) for x in (tensors[k] for k in step.reads)]
             mask = None if step.mask is None else tensors[step.mask].expand(expanded[0].shape)
             self._launch(step, expanded, mask, [tensors[k] for k in step.writes], shardings)
         return [(y if call.keepdim else y.squeeze(call.dims)).to(device) for y in results]
 
+    def _number(self, shard: Tensor, dims: Dims, shardings: Shardings) -> None:
+        """Fill this rank's part of a tensor with each element's row-major position over `dims`."""
+        shard.zero_()
+        stride = 1
+        for dim in sorted(dims.intersection(range(-len(self.shape), 0)), reverse=True):
+            mine = shardings[dim].mine if dim in shardings else range(self.shape[dim])
+            along = torch.arange(mine.start, mine.stop, device=shard.device)
+            shard += along.view(-1, *[1] * (-dim - 1)) * stride
+            stride *= self.shape[dim]
+
     def _launch(
-        self, step: Step, inputs: Tensors, mask: Tensor | None, outputs: Tensors, by: Shardings
+        self, step: Step, inputs: Tensors, mask: Tensor | None, outputs: Tensors, cuts: Shardings
     ) -> None:
         call, shape, program = self.call, self.shape, step.program
         params = step_params(step, call, shape)
@@ -116,21 +124,22 @@ class ShardedCall:
         dims = [dim for dim in dims if shape[dim] != 1]
         if mask is not None:
             prepare_groups(Groups(launch, mask.stride()), call.backend)([*inputs, mask], outputs)
-        elif not dims or dims[0] - len(shape) not in by:
+        elif not dims or dims[0] - len(shape) not in cuts:
             execute.prepare(launch, call.backend)(inputs, outputs)
         elif outputs[0].numel():
-            link, bounds = by[dims[0] - len(shape)]
-            tree, wire = Tree(program, params, call.backend), link.wire(launch.device)
+            peers, bounds = cuts[dims[0] - len(shape)]
+            tree = Tree(program, params, lambda launch: execute.prepare(launch, call.backend))
+            wire = peers.wire(launch.device)
             code = f"{program.digest[:8]}{list(params)}"
             text = f"{program.name} ({code}) of {tuple(shape)} over dims {tuple(dims)}"
-            link.drain().compare_and_gather(program.name, text, torch.empty(0, device=wire))
+            peers.drain().compare_and_gather(program.name, text, torch.empty(0, device=wire))
             states = (contiguous_strides(launch.shape, launch.dims),) * len(program.state)
             emitting = replace(
                 launch, program=program.emitting, dims=(*dims,), output_strides=states
             )
             bounds = [bound * math.prod(shape[dim] for dim in dims[1:]) for bound in bounds]
-            blocks = list(tree.blocks_of(emitting, inputs, bounds[link.rank]))
-            exchange(link, tree, blocks, bounds, wire, outputs)
+            blocks = list(tree.blocks_of(emitting, inputs, bounds[peers.rank]))
+            exchange(peers, bounds, wire, tree, blocks, outputs)
 
 
 def narrowed(tensor: Tensor, shardings: Shardings) -> Tensor:

@@ -39,20 +39,19 @@ class Summary(NamedTuple):
     key: Any
     #: What error messages call it.
     text: str
-    #: For every rank to see.
+    #: Such as the rank's length or positions. `Peers.agree` returns those of every rank.
     numbers: tuple[int, int, int] = (0, 0, 0)
 
 
-class Link:
-    """This rank's end of a process group, for a call whose data lies on `device`."""
+class Peers:
+    """A process group as this rank sees it, for a call whose data lies on `device`."""
 
     def __init__(self, group: dist.ProcessGroup | None, device: torch.device | None = None) -> None:
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         if self.rank < 0:
             raise ValueError(f"rank {dist.get_rank()} is not a member of the group")
         self.group: Any = group or dist.group.WORLD
-        pairs = (pair.split(":") for pair in dist.get_backend_config(group).split(","))
-        self._backends = {device_type: backend for device_type, backend in pairs}  # noqa: C416
+        self._backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
         self._device = device
 
     def wire(self, device: torch.device | None = None) -> torch.device:
@@ -80,11 +79,11 @@ class Link:
 
     def post(self, sends: Sequence[Tensor], receives: Sequence[Tensor]) -> Callable[[], None]:
         """On gloo, start one contiguous message each way for each other rank. Call it to wait."""
-        peers = [(self.rank + step) % self.size for step in range(1, self.size)]
+        others = [(self.rank + step) % self.size for step in range(1, self.size)]
         works = [
             start([_bytes(messages[peer])], peer, TAG)
             for start, messages in ((self.group.recv, receives), (self.group.send, sends))
-            for peer in peers
+            for peer in others
             if messages[peer].numel()
         ]
 
@@ -101,7 +100,7 @@ class Link:
             rows[self.rank] = mine
             self.post([mine] * self.size, rows.unbind())()
         elif mine.numel():
-            # The second name is the first's before torch 2.13, which warns of it.
+            # torch 2.13 renamed it, and warns if the older name is used.
             gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
             gather(_bytes(rows), _bytes(mine), self.group)
         return rows
@@ -144,7 +143,7 @@ class Link:
     def compare_and_gather(self, name: str, text: str, flat: Tensor) -> Tensor | None:
         """Fail on every rank unless all give this text. If `flat` is small, return every rank's.
 
-        The host never waits for a device. It is the device that asserts, ahead of the data.
+        On an accelerator the failure is a device-side assertion, so that the host never waits.
         """
         digest, small = _digest(name, text), flat.nbytes * self.size <= GATHERED_BYTES
         if self.is_gloo(flat.device):
@@ -201,7 +200,7 @@ class Link:
         _last_jobs[self.group] = weakref.ref(job)
         return job
 
-    def drain(self) -> Link:
+    def drain(self) -> Peers:
         """Wait for the background calls, whose messages come before those of the next call."""
         if (last := _last_jobs.get(self.group)) and (job := last()):
             concurrent.futures.wait([job])
@@ -229,8 +228,8 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def on_the_wire() -> Iterator[None]:
-    """Raises a failure as a `DistError`, after which the override does not try torch's kernel."""
+def raising_dist_errors() -> Iterator[None]:
+    """Turns a RuntimeError into a `DistError`, which the override does not retry with torch."""
     try:
         yield
     except dist.DistError:
@@ -240,12 +239,6 @@ def on_the_wire() -> Iterator[None]:
 
 
 def device_of(value: Any) -> torch.device | None:
-    """Of a tensor, or of the first in a sequence. The value has not been checked yet."""
+    """The device of a tensor, or of the first in a sequence. The value may be anything."""
     first = value[0] if isinstance(value, (list, tuple)) and value else value
     return first.device if isinstance(first, Tensor) and not first.is_meta else None
-
-
-def deal(items: range, parts: int, part: int) -> range:
-    """One of `parts` consecutive slices, whose lengths differ by at most one, the longer first."""
-    each, extra = divmod(len(items), parts)
-    return items[part * each + min(part, extra) : (part + 1) * each + min(part + 1, extra)]
