@@ -29,7 +29,8 @@ Value: TypeAlias = Any  # a Scalar or a Complex
 EVERY_DIM: Dims = frozenset(range(-64, 0))
 
 
-def exact(dtype: torch.dtype) -> bool:
+def is_integral(dtype: torch.dtype) -> bool:
+    """Whether it is bool or an integer."""
     return not (dtype.is_floating_point or dtype.is_complex)
 
 
@@ -41,7 +42,7 @@ def plus_zero(total: Value) -> Value:
 
 
 SUM = Reduction(
-    name="sum", identity=0, combine=lambda a, b: a + b, finish=plus_zero, order_free=exact
+    name="sum", identity=0, combine=lambda a, b: a + b, finish=plus_zero, order_free=is_integral
 )
 
 

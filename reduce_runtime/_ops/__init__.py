@@ -1,5 +1,7 @@
 """The operations: for each its definition, its derivative, and torch's forms of calling it."""
 
+# ruff: noqa: F401
+
 from reduce_runtime._ops import flops
 from reduce_runtime._ops.maps import map
 from reduce_runtime._ops.reductions.custom import reduce
@@ -11,30 +13,3 @@ from reduce_runtime._ops.reductions.moments import std, std_mean, var, var_mean
 from reduce_runtime._ops.reductions.sums import mean, nanmean, nansum, prod, sum
 
 flops.register()
-
-__all__ = [
-    "all",
-    "amax",
-    "amin",
-    "aminmax",
-    "any",
-    "argmax",
-    "argmin",
-    "count_nonzero",
-    "logsumexp",
-    "map",
-    "max",
-    "mean",
-    "min",
-    "nanmean",
-    "nansum",
-    "prod",
-    "reduce",
-    "std",
-    "std_mean",
-    "sum",
-    "var",
-    "var_mean",
-    "vecdot",
-    "vector_norm",
-]

@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 
 from reduce_runtime import _private, _torch
 from reduce_runtime._cache import memoized
-from reduce_runtime._compiler.formula import Value, current, float_type, position
+from reduce_runtime._compiler.formula import Value, current, float_type, is_integral, position
 from reduce_runtime._compiler.specialize import (
     as_list,
     check_dtypes,
@@ -89,13 +89,13 @@ class MapTrace:
     def __init__(self, dtypes: Sequence[torch.dtype], params: int) -> None:
         self.floats = float_type(dtypes)
         #: Beside integers alone, a parameter is an integer too.
-        self._whole = not any(dtype.is_floating_point or dtype.is_complex for dtype in dtypes)
+        self._integral = all(is_integral(dtype) for dtype in dtypes)
         self._arguments: list[Scalar] = []
         self._parts: list[Scalar] = []
         self._index: list[Scalar] = []
         self._called: dict[str, int] = {}
         self.inputs = self.add_inputs(dtypes)
-        self.params = self._add([Type.I64 if self._whole else self.floats] * params)
+        self.params = self._add([Type.I64 if self._integral else self.floats] * params)
 
     def _add(self, types: Sequence[Type]) -> list[Scalar]:
         added = [argument(k, type) for k, type in enumerate(types, len(self._arguments))]
@@ -130,7 +130,7 @@ class MapTrace:
             listed.append((name, node.type.value, value, *node.args))
         fields = {
             "params": len(self.params),
-            "whole": self._whole,
+            "whole": self._integral,
             "nodes": listed,
             "results": places,
             "complex": [isinstance(y, Complex) for y in results],

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from reduce_runtime._compiler.formula import Value, current, exact
+from reduce_runtime._compiler.formula import Value, current, is_integral
 from reduce_runtime._compiler.specialize import as_list, promote, traced
 from reduce_runtime._ops.core.arguments import check_dims, check_dtype, check_number
 from reduce_runtime._ops.core.traced import Result, Traced, Typing
@@ -93,8 +93,8 @@ class Formula(Traced):
 
 
 def _natural_dtype(value: Value, dtypes: Sequence[torch.dtype]) -> torch.dtype:
-    if inexact := [dtype for dtype in dtypes if not exact(dtype)]:
-        common = functools.reduce(promote, inexact)
+    if floating := [dtype for dtype in dtypes if not is_integral(dtype)]:
+        common = functools.reduce(promote, floating)
         if value.dtype == accumulator(common):
             return common
     return value.dtype

@@ -59,7 +59,18 @@ def unless_underflowed(plain: Scalar, up: Scalar, degree: int, count: Scalar) ->
     return where(lost, scaled(up, -degree), plain)
 
 
-def ranged(plain: Reduction, least_trusted: float, **stages: Any) -> Ranged:
+def is_huge(mean: Scalar) -> Scalar:
+    """Whether a deviation from this mean may overflow."""
+    return abs(mean) > 2.0**64
+
+
+def deviation_in_range(x: Scalar, mean: Scalar) -> tuple[Scalar, Scalar]:
+    """`(x - mean) * share` and that share: 1, or a half if the mean is huge."""
+    share = where(is_huge(mean), 0.5, mean.like(1))
+    return x * share - mean * share, share
+
+
+def ranged(plain: Reduction, least_trusted: float, **functions: Any) -> Ranged:
     """A definition whose state is that of `plain`, and then scaled copies of its sums."""
     return Ranged(
         name=plain.name,
@@ -67,7 +78,7 @@ def ranged(plain: Reduction, least_trusted: float, **stages: Any) -> Ranged:
         plain=plain,
         needed=lambda dtype: dtype != torch.float16,
         least_trusted=lambda *params: least_trusted,
-        **stages,
+        **functions,
     )
 
 
@@ -82,5 +93,5 @@ def is_plain() -> bool:
 
 
 def alarming(x: Scalar, doubt: Scalar) -> Scalar:
-    """x, by way of an underflow where `doubt` holds. So a plain formula gives up on a row."""
+    """x, computed so that it underflows where `doubt` holds, which makes the whole formula run."""
     return x - underflowing(abs(x) + 1, doubt)

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import gc
 import hashlib
+from collections import namedtuple
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,7 +17,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from reduce_runtime import _private
 from reduce_runtime._compiler import formula
-from reduce_runtime._compiler.formula import Dims, Value, current, exact, selected, total
+from reduce_runtime._compiler.formula import Dims, Value, current, is_integral, selected, total
 from reduce_runtime._compiler.specialize import Source, Specialized, Tracer, parts_of, specialize
 from reduce_runtime._ops.core.arguments import check_dims, check_dtype, check_keepdim, check_number
 from reduce_runtime._ops.core.ranges import is_plain
@@ -35,6 +36,10 @@ from reduce_runtime.scalar import Complex, Scalar
 from reduce_runtime.scalar._dtypes import cast
 from reduce_runtime.scalar._ir import Op, Type
 from reduce_runtime.scalar._value import convert, default_float
+
+# Before 2.7, dynamo builds torch's own named results with the wrong first field.
+_OLD_DYNAMO = torch.__version__ < "2.7"
+_Found, _Bounds = namedtuple("_Found", "values indices"), namedtuple("_Bounds", "min max")
 
 
 class Row:
@@ -147,7 +152,11 @@ class Reduce(Traced):
         """The results as the public function returns them."""
         if len(results) == 1:
             return results[0]
-        return getattr(torch.return_types, self.named)(results) if self.named else results
+        if self.named is None:
+            return results
+        if _OLD_DYNAMO and is_dynamo_compiling():
+            return (_Bounds if self.named == "aminmax" else _Found)(*results)
+        return getattr(torch.return_types, self.named)(results)
 
     def check(self, call: Call, inputs: Tensors, out: Tensors | None) -> Call:
         shape = broadcast_shape(inputs[:-1] if call.masked else inputs)
@@ -195,14 +204,14 @@ class Reduce(Traced):
 
     def _check_dtype(self, input: torch.dtype, dtype: torch.dtype | None) -> torch.dtype | None:
         name, taken = self.name, dtype or input
-        if self.promotes and exact(taken):
+        if self.promotes and is_integral(taken):
             if dtype is None:
                 return torch.float32
-        elif self.inexact_input and exact(input):
+        elif self.inexact_input and is_integral(input):
             raise RuntimeError(
                 f"{name}(): input must be floating or complex, got {input}; use .float()"
             )
-        if self.inexact and exact(taken):
+        if self.inexact and is_integral(taken):
             raise RuntimeError(
                 f"{name}(): needs a floating or complex dtype, got {taken}; pass one as dtype="
             )

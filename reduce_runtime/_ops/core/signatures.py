@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +10,8 @@ from torch import Tensor
 from reduce_runtime._ops.core.arguments import Dims, resolve_aliases
 from reduce_runtime._ops.core.dispatch import apply
 from reduce_runtime._ops.core.reduce import Reduce
+
+Returned = TypeVar("Returned", covariant=True)
 
 
 class Reducer(Protocol):
@@ -62,9 +64,13 @@ def function_of(record: Reduce, doc: str) -> Reducer:
             dims, keepdim = resolve_aliases(name, dims, keepdim, aliases, dim)
         return apply(record, (input,), dims, keepdim, None, (), out, backend, where)[0]
 
-    function: Any = with_dtype if record.takes_dtype else without_dtype
+    return published(with_dtype if record.takes_dtype else without_dtype, name, doc)
+
+
+def published(function: Any, name: str, doc: str) -> Any:
+    """A closure, as a public function of this name."""
     # Code of its own gives it its name in tracebacks, and its own cache in torch.compile.
     function.__code__ = function.__code__.replace(co_name=name)
     function.__name__ = function.__qualname__ = name
-    function.__doc__, function.__module__ = doc, "reduce_runtime"
+    function.__doc__ = doc
     return function

@@ -87,7 +87,7 @@ class Traced(Operation):
             stored, results = [y.value for y in results], self.evaluate(inputs, params, typing)
             for value, other in trace.recovered(stored):
                 trace.replace(value, other)
-        results = [y for y in results if not formula.exact(y.dtype)]
+        results = [y for y in results if not formula.is_integral(y.dtype)]
         seeds = [
             _joined(
                 [trace.leaf(formula.Operand(-1, y.constant), x.type) for x in parts_of([y.value])]
@@ -145,7 +145,7 @@ class Traced(Operation):
         return choose(call.backend, inputs[0].device, step.program)[0].maps_in_place
 
     def saves(self, call: Call, inputs: Tensors, results: Tensors) -> Collection[int]:
-        given = [k for k, y in enumerate(results) if not formula.exact(y.dtype)]
+        given = [k for k, y in enumerate(results) if not formula.is_integral(y.dtype)]
         needed = [k for k, x in enumerate(inputs) if x.requires_grad]
         kept = [with_dims(call, y.detach()) for y in results]
         tensors = [*inputs, *kept, *(kept[k] for k in given)]
@@ -180,7 +180,9 @@ class Traced(Operation):
         tangent = _derived(Tangent, call, inputs, given, ())
         derived = Call(tangent, call.dims, True, None, call.params, call.backend)
         pushed = iter(dispatch.run(derived, [*inputs, *given.values()]))
-        return [None if formula.exact(y.dtype) else next(pushed).reshape(y.shape) for y in results]
+        return [
+            None if formula.is_integral(y.dtype) else next(pushed).reshape(y.shape) for y in results
+        ]
 
 
 def broadcast_shape(inputs: Tensors) -> torch.Size:

@@ -68,8 +68,8 @@ def _weight_gradient(call: Call, x: Tensor, g: Tensor, sweeps: list[Sweep], weig
         some = x.narrow(-4, group, min(step, groups - group))[..., first : first + channels, :, :]
         seen = windows(some, sweeps, g.shape[-2:]).movedim((-7, -4, -3), (-3, -2, -1))
         part = weight[..., group : group + step, :, first : first + channels, :, :]
-        own = g.narrow(-8, group, part.shape[-5])
-        _contract(call, (own, seen.unsqueeze(-7)), part)
+        grads = g.narrow(-8, group, part.shape[-5])
+        _contract(call, (grads, seen.unsqueeze(-7)), part)
 
 
 def _is_channels_last(x: Tensor) -> bool:
@@ -152,21 +152,21 @@ class _Convolution(Operation):
         call, (inputs, _), (g,) = saved.call, saved.tensors(), grads
         assert g is not None
         three = [g if k == self.wanted else inputs[k] for k in range(3)]
-        found: list[Tensor | None] = [None] * len(inputs)
+        gradients: list[Tensor | None] = [None] * len(inputs)
         for k in self._factors():
             if needed[k]:
                 derived = call.but(operation=_OPERATIONS[k], dtype=None)
                 (whole,) = run(derived, three[:2] if k == OUTPUT else three)
-                found[k] = sum_to(whole, inputs[k], call.backend)
+                gradients[k] = sum_to(whole, inputs[k], call.backend)
         if self.wanted == OUTPUT and inputs[2:] and needed[2]:
-            found[2] = sum_to(g, inputs[2], call.backend)
-        return found
+            gradients[2] = sum_to(g, inputs[2], call.backend)
+        return gradients
 
     def tangents(self, saved: Saved, tangents: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
         inputs, (y,) = saved.tensors()
-        own = inputs[:2] if self.wanted == OUTPUT else inputs
+        factors = inputs[:2] if self.wanted == OUTPUT else inputs
         terms = [
-            run(saved.call, [*own[:k], tangent, *own[k + 1 :]])[0]
+            run(saved.call, [*factors[:k], tangent, *factors[k + 1 :]])[0]
             for k in self._factors()
             if (tangent := tangents[k]) is not None
         ]

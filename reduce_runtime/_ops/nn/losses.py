@@ -35,7 +35,7 @@ def times(a: Scalar, b: Scalar) -> Scalar:
     return with_derivative(product, [a, b], lambda g, y: [times(g, b), times(g, a)])
 
 
-def _of_class(x: Scalar, target: Scalar, score: Scalar, weight: Scalar) -> list[Scalar]:
+def _class_loss(x: Scalar, target: Scalar, score: Scalar, weight: Scalar) -> list[Scalar]:
     """A row's loss, then what the backward pass reads. An ignored target is -1."""
     top = peak(x)
     mass = total(exp(x - top))
@@ -48,18 +48,18 @@ def _of_class(x: Scalar, target: Scalar, score: Scalar, weight: Scalar) -> list[
     return [with_derivative(loss, [x], pullback), top, mass]
 
 
-def _of_shares(x: Scalar, share: Scalar, weight: Scalar, smoothing: Scalar) -> list[Scalar]:
+def _probability_loss(x: Scalar, share: Scalar, weight: Scalar, smoothing: Scalar) -> list[Scalar]:
     top = peak(x)
     mass = total(exp(x - top))
     share = times(share, 1 - smoothing) + smoothing / count()
     return [total(times(-log_probability(x, top, mass), times(share, weight))), top, mass]
 
 
-def _of_smoothed_class(
+def _smoothed_class_loss(
     x: Scalar, target: Scalar, weight: Scalar, smoothing: Scalar
 ) -> list[Scalar]:
     share = (position(Type.I32) == target).to(x.dtype)
-    loss, *statistics = _of_shares(where(target < 0, 0, x), share, weight, smoothing)
+    loss, *statistics = _probability_loss(where(target < 0, 0, x), share, weight, smoothing)
     return [where(target < 0, 0, loss), *statistics]
 
 
@@ -72,11 +72,11 @@ def _rows(key: str, function: Callable[..., Any], *params: str) -> Formula:
     return Formula(_NAME, function, f"{_NAME}:{key}", params, result_dtype=_unrounded)
 
 
-_CLASS = _rows("class", _of_class)
-_SMOOTHED_CLASS = _rows("smoothed", _of_smoothed_class, "smoothing")
-_SHARES = _rows("shares", _of_shares, "smoothing")
+_CLASS = _rows("class", _class_loss)
+_SMOOTHED_CLASS = _rows("smoothed", _smoothed_class_loss, "smoothing")
+_SHARES = _rows("shares", _probability_loss, "smoothing")
 
-#: From the rows' losses, a number of the result's dtype, the rows' weights and which rows count.
+#: Their inputs: the rows' losses, a dummy of the result's dtype, the weights, the rows to count.
 _FINAL = {
     name: Formula(_NAME, function, f"{_NAME}:{name}", result_dtype=lambda _, model, *rest: model)
     for name, function in {

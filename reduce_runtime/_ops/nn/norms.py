@@ -16,7 +16,7 @@ from reduce_runtime._ops.core.arguments import check_floating, check_tensor
 from reduce_runtime._ops.core.arrays import takes_arrays
 from reduce_runtime._ops.core.dispatch import apply, ending_in, reshaped
 from reduce_runtime._ops.core.formulas import Formula
-from reduce_runtime._ops.core.ranges import alarming, is_plain
+from reduce_runtime._ops.core.ranges import alarming, deviation_in_range, is_huge, is_plain
 from reduce_runtime._ops.reductions.extremes import AMAX
 from reduce_runtime._reduction import accumulator
 from reduce_runtime._runtime.call import Call
@@ -44,7 +44,7 @@ def _mean(x: Scalar) -> Scalar:
     return total(x) / count()
 
 
-def _most(x: Scalar) -> float:
+def _largest_safe(x: Scalar) -> float:
     """Up to this size, a row's squares add up in range."""
     return 2.0 ** (FORMATS[x.type].bias // 3)
 
@@ -74,21 +74,18 @@ def _in_range(
     if is_plain():
         return normalise(affine, x, eps, plain=True)
     size = maximum(over(AMAX, abs(x))[0], sqrt(abs(eps)) * 2.0**-24)
-    extreme = (size > _most(x)) | ((size < 2.0**-24) & (size > 0))
+    extreme = (size > _largest_safe(x)) | ((size < 2.0**-24) & (size > 0))
     unit = _near_one(size, extreme & is_finite(size), FORMATS[x.type].bias // 4)
     small = eps * unit * unit  # it must not vanish, since the row may be constant
     small = where((small == 0) & (eps > 0), smallest_normal(x), small)
     y, *means, scale, variance = normalise(affine, x * unit, small, plain=False)
 
     def recover(stored: Sequence[Scalar]) -> list[tuple[Scalar, Scalar]]:
-        own_means, own_scale = stored[1 : 1 + len(means)], stored[1 + len(means)]
-        own_unit = _near_one(*_spread(own_scale, own_means[0] if means else x.like(0)))
-        pairs = zip(means, own_means, strict=True)
-        return [
-            (unit, own_unit),
-            (scale, own_scale / own_unit),
-            *((m, s * own_unit) for m, s in pairs),
-        ]
+        """The backward pass picks its own unit from the statistics, and searches no row again."""
+        *stored_means, stored_scale = stored[1 : 2 + len(means)]
+        new_unit = _near_one(*_spread(stored_scale, stored_means[0] if means else x.like(0)))
+        rescaled = [(m, s * new_unit) for m, s in zip(means, stored_means, strict=True)]
+        return [(unit, new_unit), (scale, stored_scale / new_unit), *rescaled]
 
     current.get().recover = recover
     true_scale = where(variance == 0, 1 / sqrt(eps), scale * unit)
@@ -98,15 +95,15 @@ def _in_range(
 
 def _inverse_root(variance: Scalar, squares: Scalar, eps: Scalar, plain: bool) -> Scalar:
     scale = 1 / sqrt(variance + eps)
-    return alarming(scale, squares * count() > _most(eps) ** 2 / 8) if plain else kept(scale)
+    return (
+        alarming(scale, squares * count() > _largest_safe(eps) ** 2 / 8) if plain else kept(scale)
+    )
 
 
 def _standardised(affine: Affine, x: Scalar, eps: Scalar, plain: bool) -> list[Scalar]:
-    """The first mean is rounded, by far more than a deviation's last bit if it is large. So the
-    deviations from it are centred once more.
-    """
+    """Centres twice, since the rounding error of a large mean dwarfs a deviation's last bit."""
     mean = _mean(x)
-    mean = alarming(mean, abs(mean) > _most(x) / 2) if plain else mean
+    mean = alarming(mean, abs(mean) > _largest_safe(x) / 2) if plain else mean
     mean = with_derivative(mean, [], lambda g, y: [])  # `rest` makes up for any change in it
     deviation = x - mean
     rest = with_derivative(_mean(deviation), [x], lambda g, y: [kept(g / count())])
@@ -150,11 +147,11 @@ def _by_root_mean_square(affine: Affine, x: Scalar, eps: Scalar, plain: bool) ->
 def _by_statistics(
     affine: Affine, x: Scalar, mean: Scalar, variance: Scalar, eps: Scalar
 ) -> list[Scalar]:
-    scale, huge = 1 / sqrt(variance + eps), abs(mean) > 2.0**64
+    scale = 1 / sqrt(variance + eps)
     if is_plain():
-        return [affine((x - mean) * kept(alarming(scale, huge)))]
-    half = where(huge, 0.5, x.like(1))  # a deviation from a huge mean may overflow
-    return [affine((x * half - mean * half) * kept(scale / half))]
+        return [affine((x - mean) * kept(alarming(scale, is_huge(mean))))]
+    deviation, share = deviation_in_range(x, mean)
+    return [affine(deviation * kept(scale / share))]
 
 
 class _Norm(Formula):
@@ -171,12 +168,12 @@ class _Norm(Formula):
         return super().check(call, inputs, out)
 
 
-def _forms(
+def _formulas(
     name: str, normalise: Callable[..., list[Scalar]], results: int, key: str = "", **rules: Any
 ) -> dict[tuple[bool, bool], Formula]:
-    """By whether it has a weight and a bias. Those are the last inputs."""
+    """One for each choice of whether there is a weight and a bias. Those are the last inputs."""
 
-    def form(weighted: bool, biased: bool) -> Formula:
+    def formula(weighted: bool, biased: bool) -> Formula:
         def function(x: Scalar, *others: Scalar, eps: Scalar) -> list[Scalar]:
             rest = [other.to(x.dtype) for other in others]
             bias, weight = (rest.pop() if there else None for there in (biased, weighted))
@@ -185,18 +182,18 @@ def _forms(
         def dtypes(input: torch.dtype, *_: torch.dtype) -> list[torch.dtype]:
             return [input, *[accumulator(input)] * (results - 1)]
 
-        own = (key or name) + ":weight" * weighted + ":bias" * biased
-        return _Norm(name, function, own, ("eps",), result_dtype=dtypes, **rules)
+        full_key = (key or name) + ":weight" * weighted + ":bias" * biased
+        return _Norm(name, function, full_key, ("eps",), result_dtype=dtypes, **rules)
 
-    return {(w, b): form(w, b) for w, b in itertools.product((False, True), repeat=2)}
+    return {(w, b): formula(w, b) for w, b in itertools.product((False, True), repeat=2)}
 
 
 _STANDARDISED = partial(_in_range, _standardised)
-_LAYER = _forms("layer_norm", _STANDARDISED, 4, contiguous=True)
-_RMS = _forms("rms_norm", partial(_in_range, _by_root_mean_square), 2)
-_GROUP = _forms("group_norm", _STANDARDISED, 4)
-_BATCH = _forms("batch_norm", _STANDARDISED, 5)
-_FROZEN = _forms("batch_norm", _by_statistics, 1, "batch_norm_frozen")
+_LAYER = _formulas("layer_norm", _STANDARDISED, 4, contiguous=True)
+_RMS = _formulas("rms_norm", partial(_in_range, _by_root_mean_square), 2)
+_GROUP = _formulas("group_norm", _STANDARDISED, 4)
+_BATCH = _formulas("batch_norm", _STANDARDISED, 5)
+_FROZEN = _formulas("batch_norm", _by_statistics, 1, "batch_norm_frozen")
 
 
 def _moved(old: Scalar, new: Scalar, momentum: Scalar) -> Scalar:
@@ -215,9 +212,9 @@ _RUNNING = Formula(
 )
 
 
-def _given(name: str, shape: tuple[int, ...], **tensors: Tensor | None) -> list[Tensor]:
+def _present(name: str, shape: tuple[int, ...], **tensors: Tensor | None) -> list[Tensor]:
     """Those that are not None, each of which must have this shape."""
-    found = []
+    present = []
     for argument, tensor in tensors.items():
         if tensor is not None:
             check_tensor(name, argument, tensor)
@@ -225,12 +222,12 @@ def _given(name: str, shape: tuple[int, ...], **tensors: Tensor | None) -> list[
                 raise RuntimeError(
                     f"{name}(): {argument} has shape {tuple(tensor.shape)}, but must have {shape}"
                 )
-            found.append(tensor)
-    return found
+            present.append(tensor)
+    return present
 
 
 def _over_last_dims(
-    forms: dict[tuple[bool, bool], Formula],
+    formulas: dict[tuple[bool, bool], Formula],
     input: Tensor,
     normalized_shape: Sequence[int],
     weight: Tensor | None,
@@ -238,7 +235,7 @@ def _over_last_dims(
     eps: float | None,
     backend: str | None,
 ) -> Tensors:
-    formula = forms[weight is not None, bias is not None]
+    formula = formulas[weight is not None, bias is not None]
     name, is_rms = formula.name, formula.name == "rms_norm"
     check_tensor(name, "input", input)
     if not isinstance(normalized_shape, (tuple, list)):
@@ -251,7 +248,7 @@ def _over_last_dims(
         )
     if eps is None and is_rms:
         eps = 2.0**-52 if input.dtype == torch.float64 else 2.0**-23
-    inputs = (input, *_given(name, shape, weight=weight, bias=bias))
+    inputs = (input, *_present(name, shape, weight=weight, bias=bias))
     if torch.jit.is_tracing():
         inputs = tuple([ending_in(x, shape) for x in inputs])
     dims = tuple(range(-len(shape), 0))
@@ -317,7 +314,7 @@ def group_norm_and_statistics(
     if num_groups <= 0 or channels % num_groups:
         raise RuntimeError(f"group_norm(): {channels} channels do not make {num_groups} groups")
     groups = (num_groups, channels // num_groups)
-    affine = _given("group_norm", (channels,), weight=weight, bias=bias)
+    affine = _present("group_norm", (channels,), weight=weight, bias=bias)
     inputs = [
         input.unflatten(1, groups),
         *[x.view(*groups, *[1] * (input.ndim - 2)) for x in affine],
@@ -363,14 +360,14 @@ def batch_norm_and_statistics(
     shape = (_channels(name, input),)
     if eps < 0:
         raise ValueError(f"{name}(): eps must not be negative, got {eps}")
-    running = _given(name, shape, running_mean=running_mean, running_var=running_var)
+    running = _present(name, shape, running_mean=running_mean, running_var=running_var)
     if len(running) == 1 or not (running or training):
         error = ValueError if running else RuntimeError
         raise error(f"{name}(): needs running_mean and running_var, or in training neither")
     if any(x.requires_grad for x in running) and torch.is_grad_enabled():
         raise RuntimeError(f"{name}(): the running statistics cannot have a gradient; detach them")
     column = (*shape, *[1] * (input.ndim - 2))
-    affine = [x.view(column) for x in _given(name, shape, weight=weight, bias=bias)]
+    affine = [x.view(column) for x in _present(name, shape, weight=weight, bias=bias)]
     if not training:
         # A later training pass may change them before this one's backward pass has read them.
         held = [(x.clone() if torch.is_grad_enabled() else x).view(column) for x in running]

@@ -30,24 +30,24 @@ def peak(x: Scalar, mask: Scalar | None = None) -> Scalar:
     return over(AMAX, _or_lowest(mask, x))[0]
 
 
-def _of_probability(g: Scalar, y: Scalar, mask: Scalar | None = None) -> list[Scalar]:
+def _probability_rule(g: Scalar, y: Scalar, mask: Scalar | None = None) -> list[Scalar]:
     return [selected(mask, y * (g - total(g * y, mask)))]
 
 
-def _of_log_probability(g: Scalar, y: Scalar, mask: Scalar | None = None) -> list[Scalar]:
+def _log_probability_rule(g: Scalar, y: Scalar, mask: Scalar | None = None) -> list[Scalar]:
     return [selected(mask, g - exp(y) * total(g, mask))]
 
 
 def probability(x: Scalar, mask: Scalar | None = None) -> Scalar:
     term = kept(exp(x - peak(x, mask)))
     y = selected(mask, term * (1 / total(term, mask)))
-    return with_derivative(y, [x], partial(_of_probability, mask=mask))
+    return with_derivative(y, [x], partial(_probability_rule, mask=mask))
 
 
 def log_probability(x: Scalar, top: Scalar, mass: Scalar, mask: Scalar | None = None) -> Scalar:
     """Given the row's `peak`, and the sum of `exp(x - top)`."""
     y = _or_lowest(mask, (x - top) - log(mass))
-    return with_derivative(y, [x], partial(_of_log_probability, mask=mask))
+    return with_derivative(y, [x], partial(_log_probability_rule, mask=mask))
 
 
 def _log_softmax(x: Scalar, mask: Scalar | None = None) -> Scalar:
@@ -74,8 +74,8 @@ _SOFTMAX, _LOG_SOFTMAX = _formula("softmax", probability), _formula("log_softmax
 _GRADIENTS = [
     Formula(name, rule, result_dtype=lambda g, y, like: like, whole=True, contiguous=True)
     for name, rule in [
-        ("softmax_gradient", lambda g, y, like: _of_probability(g, y)),
-        ("log_softmax_gradient", lambda g, y, like: _of_log_probability(g, y)),
+        ("softmax_gradient", lambda g, y, like: _probability_rule(g, y)),
+        ("log_softmax_gradient", lambda g, y, like: _log_probability_rule(g, y)),
     ]
 ]
 

@@ -6,27 +6,21 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, overload
+from typing import Any, Protocol, overload
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from reduce_runtime._compiler.formula import Value, exact
+from reduce_runtime._compiler.formula import Value, is_integral
 from reduce_runtime._compiler.specialize import as_list
 from reduce_runtime._ops.core.arguments import Dims, check_tensor, resolve_aliases
 from reduce_runtime._ops.core.arrays import takes_arrays
 from reduce_runtime._ops.core.dispatch import apply
-from reduce_runtime._ops.core.reduce import REDUCTIONS, Reduce, Row, built_in, wider
-from reduce_runtime._ops.core.signatures import function_of
+from reduce_runtime._ops.core.reduce import Reduce, Row, built_in, wider
+from reduce_runtime._ops.core.signatures import Returned, function_of, published
 from reduce_runtime._reduction import Reduction, same
-from reduce_runtime.scalar import (
-    Scalar,
-    isnan,
-    maximum,
-    minimum,
-    where,
-)
+from reduce_runtime.scalar import Scalar, isnan, maximum, minimum, where
 from reduce_runtime.scalar._ir import LOAD_TYPES
 
 
@@ -97,7 +91,7 @@ def _within_dtype(extreme: Reduction) -> Reduction:
     """With nothing selected, a narrow integer gives its own limit, not that of its load type."""
 
     def identity(dtype: torch.dtype) -> Any:
-        if not exact(dtype) or dtype in (torch.bool, torch.uint64):
+        if not is_integral(dtype) or dtype in (torch.bool, torch.uint64):
             return extreme.identity
         limits = {-math.inf: torch.iinfo(dtype).min, math.inf: torch.iinfo(dtype).max}
         return [limits.get(number, number) for number in as_list(extreme.identity)]
@@ -125,7 +119,7 @@ def _index_rule(row: Row, g: Scalar) -> Value:
 
 def _out_keeping_order(input: torch.dtype, out: torch.dtype) -> torch.dtype | None:
     """Converting first gives the converted extreme, unless the conversion wraps."""
-    holds = exact(input) and out.is_signed and wider(out, input)
+    holds = is_integral(input) and out.is_signed and wider(out, input)
     keeps = out.is_floating_point or input == torch.bool or holds
     return out if keeps and not input.is_complex else None
 
@@ -154,34 +148,6 @@ _WHOLES = {
     )
     for r in (MAX_ALL, MIN_ALL)
 }
-for _search_of in (MAX, MIN):
-    _extreme(
-        _search_of,
-        derivative=[[_index_rule]],
-        named=_search_of.name,
-        choose=lambda dims, _, name=_search_of.name: _WHOLES[name] if dims is None else None,
-    )
-
-
-class _Found(NamedTuple):
-    values: Tensor
-    indices: Tensor
-
-
-class _Bounds(NamedTuple):
-    min: Tensor
-    max: Tensor
-
-
-# Before 2.7, dynamo builds torch's own named results with the wrong first field.
-_OLD_DYNAMO = torch.__version__ < "2.7"
-
-
-def named(name: str, first: Tensor, second: Tensor) -> Any:
-    if _OLD_DYNAMO and torch.compiler.is_dynamo_compiling():
-        return _Bounds(first, second) if name == "aminmax" else _Found(first, second)
-    return getattr(torch.return_types, name)((first, second))
-
 
 amax = function_of(AMAXES, "The largest element that `where` selects; NaN wins.")
 amin = function_of(AMINS, "The smallest element that `where` selects; NaN wins.")
@@ -200,8 +166,8 @@ def aminmax(
     """amin and amax in one pass."""
     if aliases:
         dims, keepdim = resolve_aliases("aminmax", dims, keepdim, aliases)
-    low, high = apply(_AMINMAXES, (input,), dims, keepdim, None, (), out, backend, where)
-    return named("aminmax", low, high)
+    results = apply(_AMINMAXES, (input,), dims, keepdim, None, (), out, backend, where)
+    return _AMINMAXES.wrap(results)
 
 
 argmax = function_of(
@@ -212,123 +178,85 @@ argmin = function_of(
 )
 
 
-@overload
-def max(
-    input: Tensor,
-    dims: int | Sequence[int],
-    keepdim: bool = ...,
-    *,
-    where: Tensor | None = ...,
-    out: Sequence[Tensor] | None = ...,
-    backend: str | None = ...,
-) -> torch.return_types.max: ...
-@overload
-def max(
-    input: Tensor,
-    dims: Tensor | None = ...,
-    keepdim: bool = ...,
-    *,
-    other: Tensor | None = ...,
-    where: Tensor | None = ...,
-    out: Tensor | None = ...,
-    backend: str | None = ...,
-) -> Tensor: ...
-@overload
-def max(
-    input: Tensor,
-    *,
-    dim: int | Sequence[int],
-    keepdim: bool = ...,
-    where: Tensor | None = ...,
-    out: Sequence[Tensor] | None = ...,
-    backend: str | None = ...,
-) -> torch.return_types.max: ...
-def max(
-    input: Tensor,
-    dims: Any = None,
-    keepdim: Any = ...,
-    *,
-    other: Tensor | None = None,
-    where: Tensor | None = None,
-    out: Any = None,
-    backend: str | None = None,
-    **aliases: Any,
-) -> Any:
-    """The largest element; with `dims`, values and indices; with a tensor, elementwise."""
-    results = _max_or_min("max", input, dims, keepdim, other, where, out, backend, aliases)
-    return results[0] if len(results) == 1 else named("max", *results)
+class _MaxOrMin(Protocol[Returned]):
+    @overload
+    def __call__(
+        self,
+        input: Tensor,
+        dims: int | Sequence[int],
+        keepdim: bool = ...,
+        *,
+        where: Tensor | None = ...,
+        out: Sequence[Tensor] | None = ...,
+        backend: str | None = ...,
+    ) -> Returned: ...
+    @overload
+    def __call__(
+        self,
+        input: Tensor,
+        dims: Tensor | None = ...,
+        keepdim: bool = ...,
+        *,
+        other: Tensor | None = ...,
+        where: Tensor | None = ...,
+        out: Tensor | None = ...,
+        backend: str | None = ...,
+    ) -> Tensor: ...
+    @overload
+    def __call__(
+        self,
+        input: Tensor,
+        *,
+        dim: int | Sequence[int],
+        keepdim: bool = ...,
+        where: Tensor | None = ...,
+        out: Sequence[Tensor] | None = ...,
+        backend: str | None = ...,
+    ) -> Returned: ...
 
 
-@overload
-def min(
-    input: Tensor,
-    dims: int | Sequence[int],
-    keepdim: bool = ...,
-    *,
-    where: Tensor | None = ...,
-    out: Sequence[Tensor] | None = ...,
-    backend: str | None = ...,
-) -> torch.return_types.min: ...
-@overload
-def min(
-    input: Tensor,
-    dims: Tensor | None = ...,
-    keepdim: bool = ...,
-    *,
-    other: Tensor | None = ...,
-    where: Tensor | None = ...,
-    out: Tensor | None = ...,
-    backend: str | None = ...,
-) -> Tensor: ...
-@overload
-def min(
-    input: Tensor,
-    *,
-    dim: int | Sequence[int],
-    keepdim: bool = ...,
-    where: Tensor | None = ...,
-    out: Sequence[Tensor] | None = ...,
-    backend: str | None = ...,
-) -> torch.return_types.min: ...
-def min(
-    input: Tensor,
-    dims: Any = None,
-    keepdim: Any = ...,
-    *,
-    other: Tensor | None = None,
-    where: Tensor | None = None,
-    out: Any = None,
-    backend: str | None = None,
-    **aliases: Any,
-) -> Any:
-    """The smallest element; with `dims`, values and indices; with a tensor, elementwise."""
-    results = _max_or_min("min", input, dims, keepdim, other, where, out, backend, aliases)
-    return results[0] if len(results) == 1 else named("min", *results)
+def _max_or_min(search: Reduction, doc: str) -> Any:
+    """List its record, and return its public function."""
+    name = search.name
+    record = _extreme(
+        search,
+        derivative=[[_index_rule]],
+        named=name,
+        choose=lambda dims, _: _WHOLES[name] if dims is None else None,
+    )
+
+    def function(
+        input: Tensor,
+        dims: Any = None,
+        keepdim: Any = ...,
+        *,
+        other: Tensor | None = None,
+        where: Tensor | None = None,
+        out: Any = None,
+        backend: str | None = None,
+        **aliases: Any,
+    ) -> Any:
+        # As in torch, a tensor in second place is a dim only if keepdim follows it.
+        if keepdim is ... and other is None and dims is not None and _is_other(input, dims):
+            dims, other = None, dims
+        if other is not None:
+            if dims is not None or keepdim is not ... or aliases or where is not None:
+                raise TypeError(
+                    f"{name}(): takes either another tensor or dims and keepdim, not both"
+                )
+            return _of_two(name, input, other, out=out, backend=backend)[0]
+        if keepdim is ...:
+            keepdim = False
+        if aliases:
+            dims, keepdim = resolve_aliases(name, dims, keepdim, aliases)
+        return record.wrap(apply(record, (input,), dims, keepdim, None, (), out, backend, where))
+
+    return published(function, name, doc)
 
 
-def _max_or_min(
-    name: str,
-    input: Tensor,
-    dims: Any,
-    keepdim: Any,
-    other: Tensor | None,
-    where: Tensor | None,
-    out: Any,
-    backend: str | None,
-    aliases: dict[str, Any],
-) -> tuple[Tensor, ...]:
-    # As in torch, a tensor in second place is a dim only if keepdim follows it.
-    if keepdim is ... and other is None and dims is not None and _is_other(input, dims):
-        dims, other = None, dims
-    if other is not None:
-        if dims is not None or keepdim is not ... or aliases or where is not None:
-            raise TypeError(f"{name}(): takes either another tensor or dims and keepdim, not both")
-        return _of_two(name, input, other, out=out, backend=backend)
-    if keepdim is ...:
-        keepdim = False
-    if aliases:
-        dims, keepdim = resolve_aliases(name, dims, keepdim, aliases)
-    return apply(REDUCTIONS[name], (input,), dims, keepdim, None, (), out, backend, where)
+_FORMS = "with `dims`, values and indices; with a tensor, elementwise."
+max: _MaxOrMin[torch.return_types.max] = _max_or_min(MAX, f"The largest element; {_FORMS}")
+min: _MaxOrMin[torch.return_types.min] = _max_or_min(MIN, f"The smallest element; {_FORMS}")
 
 
 def _is_other(input: Any, second: Any) -> bool:

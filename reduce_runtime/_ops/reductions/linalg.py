@@ -14,31 +14,15 @@ import torch
 from torch import Tensor
 
 from reduce_runtime._compiler.formula import SUM, Value
+from reduce_runtime._ops.core import ranges
 from reduce_runtime._ops.core.arguments import Dims, check_number, check_tensor, resolve_aliases
 from reduce_runtime._ops.core.arrays import takes_arrays
 from reduce_runtime._ops.core.dispatch import apply
-from reduce_runtime._ops.core.ranges import (
-    SAFELY_LARGE,
-    alarming,
-    ranged,
-    scaled,
-    scaled_down,
-    unless_overflowed,
-    unless_underflowed,
-)
+from reduce_runtime._ops.core.ranges import SAFELY_LARGE, alarming, ranged, scaled, scaled_down
 from reduce_runtime._ops.core.reduce import Reduce, Row, Rule, built_in, conjugate
 from reduce_runtime._ops.reductions.extremes import shared
 from reduce_runtime._reduction import Ranged, Reduction, same
-from reduce_runtime.scalar import (
-    Complex,
-    Scalar,
-    isnan,
-    maximum,
-    minimum,
-    pow,
-    sqrt,
-    where,
-)
+from reduce_runtime.scalar import Complex, Scalar, isnan, maximum, minimum, pow, sqrt, where
 from reduce_runtime.scalar._complex import magnitude_squared, ratio, unit
 from reduce_runtime.scalar._scaling import smallest_normal, underflowing
 
@@ -66,7 +50,7 @@ def _add_squares(a: Any, b: Any) -> Any:
 
 def _finish_squares(state: Any, count: Scalar) -> Scalar:
     plain, down, up = map(sqrt, state)
-    return unless_underflowed(unless_overflowed(plain, down), up, 1, count)
+    return ranges.unless_underflowed(ranges.unless_overflowed(plain, down), up, 1, count)
 
 
 NORM_2 = ranged(
@@ -89,7 +73,7 @@ NORM_MIN = replace(NORM_MAX, identity=math.inf, combine=minimum)
 
 
 def _term(x: Value, ord: Scalar) -> Scalar:
-    """`pow` reaches 0 by a comparison, so here the term underflows in earnest."""
+    """`pow` selects 0 for a tiny result and raises no underflow, so raise one here."""
     term = pow(abs(x), ord)
     return term + underflowing(abs(x), term == 0)
 

@@ -16,15 +16,7 @@ from reduce_runtime._ops.core.signatures import function_of
 from reduce_runtime._ops.reductions.extremes import AMAX
 from reduce_runtime._ops.reductions.sums import SUMS
 from reduce_runtime._reduction import Reduction
-from reduce_runtime.scalar import (
-    Complex,
-    cos,
-    exp,
-    isnan,
-    log,
-    sin,
-    where,
-)
+from reduce_runtime.scalar import Complex, cos, exp, isnan, log, sin, where
 from reduce_runtime.scalar._complex import quotient
 from reduce_runtime.scalar._math import exp_of_gap
 from reduce_runtime.scalar._trig import angle, cos_sin

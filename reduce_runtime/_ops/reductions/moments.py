@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -16,29 +16,16 @@ from torch.compiler import is_compiling
 
 from reduce_runtime._compiler.formula import Value
 from reduce_runtime._compiler.specialize import parts_of
+from reduce_runtime._ops.core import ranges
 from reduce_runtime._ops.core.arguments import Dims, check_number, resolve_aliases
 from reduce_runtime._ops.core.dispatch import apply
-from reduce_runtime._ops.core.ranges import (
-    SAFELY_LARGE,
-    alarming,
-    by_part,
-    ranged,
-    scaled,
-    scaled_down,
-    unless_overflowed,
-    unless_underflowed,
-)
-from reduce_runtime._ops.core.reduce import REDUCTIONS, Row, built_in
+from reduce_runtime._ops.core.ranges import SAFELY_LARGE, alarming, by_part, ranged, scaled
+from reduce_runtime._ops.core.reduce import Row, Rule, built_in
+from reduce_runtime._ops.core.signatures import Returned, published
 from reduce_runtime._ops.reductions.sums import MEAN, MEANS, finish_mean, mean_rule
 from reduce_runtime._reduction import Ranged, Reduction
 from reduce_runtime._warn import warn
-from reduce_runtime.scalar import (
-    Complex,
-    Scalar,
-    maximum,
-    sqrt,
-    where,
-)
+from reduce_runtime.scalar import Complex, Scalar, maximum, sqrt, where
 from reduce_runtime.scalar._complex import magnitude_squared, ratio
 from reduce_runtime.scalar._scaling import exponent_of, is_finite, power_of_two
 
@@ -59,9 +46,8 @@ def _combine_moments(a: Any, b: Any, na: Scalar, nb: Scalar) -> Any:
 
 def _variance(state: Any, count: Scalar, correction: Scalar) -> Scalar:
     squares = state[2]
-    for part in parts_of(
-        [state[0]]
-    ):  # a lone infinity or NaN has met no combine to spoil its squares
+    # A lone infinity or NaN has met no combine to spoil its squares.
+    for part in parts_of([state[0]]):
         squares = where(abs(part) < math.inf, squares, math.nan)
     return squares / maximum(count - correction, 0)
 
@@ -99,11 +85,12 @@ def _combine_in_range(a: Any, b: Any, na: Scalar, nb: Scalar) -> Any:
 def _in_range(plain: Reduction, degree: int) -> Ranged:
     def finish(state: Any, count: Scalar, correction: Scalar) -> Scalar:
         hi, lo, squares, other = state
-        own, down, up = (
+        unscaled, down, up = (
             plain.finish((hi, lo, x), count, correction)
-            for x in (squares, scaled_down(squares, 2, other), other)
+            for x in (squares, ranges.scaled_down(squares, 2, other), other)
         )
-        return unless_underflowed(unless_overflowed(own, down, degree), up, degree, count)
+        bounded = ranges.unless_overflowed(unscaled, down, degree)
+        return ranges.unless_underflowed(bounded, up, degree, count)
 
     return ranged(
         plain,
@@ -163,15 +150,13 @@ def _per_freedom(row: Row, g: Scalar) -> Scalar:
 
 
 def _var_rule(row: Row, g: Scalar) -> Value:
-    """A deviation from a huge mean may overflow, but half of it cannot."""
     factor, mean = _per_freedom(row, 2 * g), row.reduce(MEANS, row.x)
     if isinstance(mean, Complex):
         return factor * (row.x - mean)
-    huge = abs(mean) > 2.0**64
     if row.is_plain():
-        return factor * (row.x - alarming(mean, huge))
-    half = where(huge, 0.5, mean.like(1))
-    return (factor / half) * (row.x * half - mean * half)
+        return factor * (row.x - alarming(mean, ranges.is_huge(mean)))
+    deviation, share = ranges.deviation_in_range(row.x, mean)
+    return (factor / share) * deviation
 
 
 def _std_rule(row: Row, g: Scalar) -> Value:
@@ -190,140 +175,91 @@ def _precision_of_out(input: torch.dtype, out: torch.dtype) -> torch.dtype | Non
     return {torch.float32: torch.complex64, torch.float64: torch.complex128}.get(out)
 
 
-for _definition, _rules in {
-    VAR: [[_var_rule]],
-    STD: [[_std_rule]],
-    VAR_MEAN: [[_var_rule], [mean_rule]],
-    STD_MEAN: [[_std_rule], [mean_rule]],
-}.items():
-    built_in(
-        _definition,
-        derivative=_rules,
+class _Function(Protocol[Returned]):
+    def __call__(
+        self,
+        input: Tensor,
+        dims: Dims = None,
+        unbiased: bool | None = None,
+        keepdim: bool = False,
+        *,
+        correction: float | None = None,
+        dtype: torch.dtype | None = None,
+        where: Tensor | None = None,
+        out: Tensor | Sequence[Tensor] | None = None,
+        backend: str | None = None,
+        **aliases: Any,
+    ) -> Returned: ...
+
+
+def _function_of(definition: Reduction, rules: Sequence[Rule], doc: str) -> Any:
+    """List its record, given a rule for each result, and return its public function."""
+    name = definition.name
+    record = built_in(
+        definition,
+        derivative=[[rule] for rule in rules],
         takes_dtype=True,
         defaults={"correction": 1},
         inexact=True,
         out_dtype=_precision_of_out,
     )
 
+    def function(
+        input: Tensor,
+        dims: Dims = None,
+        unbiased: bool | None = None,
+        keepdim: bool = False,
+        *,
+        correction: float | None = None,
+        dtype: torch.dtype | None = None,
+        where: Tensor | None = None,
+        out: Tensor | Sequence[Tensor] | None = None,
+        backend: str | None = None,
+        **aliases: Any,
+    ) -> Any:
+        if unbiased is None and isinstance(dims, bool) and not aliases:  # var(input, unbiased)
+            dims, unbiased = None, dims
+        if "ddof" in aliases:  # NumPy's name
+            if correction is not None:
+                raise TypeError(f"{name}(): give only one of correction and ddof")
+            correction = aliases.pop("ddof")
+        if aliases:
+            dims, keepdim = resolve_aliases(name, dims, keepdim, aliases)
+        if unbiased is not None:
+            if not isinstance(unbiased, bool):
+                raise TypeError(f"{name}(): unbiased must be True or False, got {unbiased!r}")
+            if correction is not None:
+                raise TypeError(f"{name}(): give only one of unbiased and correction")
+            correction = int(unbiased)
+        elif correction is None:
+            correction = 1
+        elif type(correction) is not int:
+            correction = check_number(name, "correction", correction)
+        results = apply(record, (input,), dims, keepdim, dtype, (correction,), out, backend, where)
+        if not is_compiling():
+            count, outputs = math.prod(input.shape), math.prod(results[0].shape)
+            # A symbolic size is not compared, which would tie a trace to it.
+            if type(count) is int and correction >= 0 and count <= correction * outputs:
+                warn(
+                    f"{name}(): degrees of freedom is <= 0; correction, here {correction}, should "
+                    "be less than the number of elements reduced"
+                )
+        return results if results[1:] else results[0]
 
-def var(
-    input: Tensor,
-    dims: Dims = None,
-    unbiased: bool | None = None,
-    keepdim: bool = False,
-    *,
-    correction: float | None = None,
-    dtype: torch.dtype | None = None,
-    where: Tensor | None = None,
-    out: Tensor | None = None,
-    backend: str | None = None,
-    **aliases: Any,
-) -> Tensor:
-    """The squared deviations from the mean, over the count less `correction` (by default 1)."""
-    return _moments(
-        "var", input, dims, unbiased, keepdim, correction, dtype, where, out, backend, aliases
-    )[0]
-
-
-def std(
-    input: Tensor,
-    dims: Dims = None,
-    unbiased: bool | None = None,
-    keepdim: bool = False,
-    *,
-    correction: float | None = None,
-    dtype: torch.dtype | None = None,
-    where: Tensor | None = None,
-    out: Tensor | None = None,
-    backend: str | None = None,
-    **aliases: Any,
-) -> Tensor:
-    """The square root of `var`, taken before any narrowing."""
-    return _moments(
-        "std", input, dims, unbiased, keepdim, correction, dtype, where, out, backend, aliases
-    )[0]
-
-
-def var_mean(
-    input: Tensor,
-    dims: Dims = None,
-    unbiased: bool | None = None,
-    keepdim: bool = False,
-    *,
-    correction: float | None = None,
-    dtype: torch.dtype | None = None,
-    where: Tensor | None = None,
-    out: Sequence[Tensor] | None = None,
-    backend: str | None = None,
-    **aliases: Any,
-) -> tuple[Tensor, Tensor]:
-    """The bits of `var` and of `mean`, in one pass."""
-    spread, mean = _moments(
-        "var_mean", input, dims, unbiased, keepdim, correction, dtype, where, out, backend, aliases
-    )
-    return spread, mean
+    return published(function, name, doc)
 
 
-def std_mean(
-    input: Tensor,
-    dims: Dims = None,
-    unbiased: bool | None = None,
-    keepdim: bool = False,
-    *,
-    correction: float | None = None,
-    dtype: torch.dtype | None = None,
-    where: Tensor | None = None,
-    out: Sequence[Tensor] | None = None,
-    backend: str | None = None,
-    **aliases: Any,
-) -> tuple[Tensor, Tensor]:
-    """The bits of `std` and of `mean`, in one pass."""
-    spread, mean = _moments(
-        "std_mean", input, dims, unbiased, keepdim, correction, dtype, where, out, backend, aliases
-    )
-    return spread, mean
-
-
-def _moments(
-    name: str,
-    input: Tensor,
-    dims: Any,
-    unbiased: bool | None,
-    keepdim: bool,
-    correction: float | None,
-    dtype: torch.dtype | None,
-    where: Tensor | None,
-    out: Any,
-    backend: str | None,
-    aliases: dict[str, Any],
-) -> tuple[Tensor, ...]:
-    if unbiased is None and isinstance(dims, bool) and not aliases:  # var(input, unbiased)
-        dims, unbiased = None, dims
-    if "ddof" in aliases:  # NumPy's name
-        if correction is not None:
-            raise TypeError(f"{name}(): give only one of correction and ddof")
-        correction = aliases.pop("ddof")
-    if aliases:
-        dims, keepdim = resolve_aliases(name, dims, keepdim, aliases)
-    if unbiased is not None:
-        if not isinstance(unbiased, bool):
-            raise TypeError(f"{name}(): unbiased must be True or False, got {unbiased!r}")
-        if correction is not None:
-            raise TypeError(f"{name}(): give only one of unbiased and correction")
-        correction = int(unbiased)
-    elif correction is None:
-        correction = 1
-    elif type(correction) is not int:
-        correction = check_number(name, "correction", correction)
-    results = apply(
-        REDUCTIONS[name], (input,), dims, keepdim, dtype, (correction,), out, backend, where
-    )
-    if not is_compiling():
-        count, outputs = math.prod(input.shape), math.prod(results[0].shape)
-        # A symbolic size is not compared, which would tie a trace to it.
-        if type(count) is int and correction >= 0 and count <= correction * outputs:
-            warn(
-                f"{name}(): degrees of freedom is <= 0; correction, here {correction}, should be "
-                "less than the number of elements reduced"
-            )
-    return results
+var: _Function[Tensor] = _function_of(
+    VAR,
+    [_var_rule],
+    "The squared deviations from the mean, over the count less `correction` (by default 1).",
+)
+std: _Function[Tensor] = _function_of(
+    STD, [_std_rule], "The square root of `var`, taken before any narrowing."
+)
+var_mean: _Function[tuple[Tensor, Tensor]] = _function_of(
+    VAR_MEAN, [_var_rule, mean_rule], "The bits of `var` and of `mean`, in one pass."
+)
+std_mean: _Function[tuple[Tensor, Tensor]] = _function_of(
+    STD_MEAN, [_std_rule, mean_rule], "The bits of `std` and of `mean`, in one pass."
+)

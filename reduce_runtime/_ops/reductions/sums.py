@@ -12,20 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reduce_runtime._compiler.formula import SUM, Value, exact, plus_zero
+from reduce_runtime._compiler.formula import SUM, Value, is_integral, plus_zero
 from reduce_runtime._ops.core.ranges import ranged, scaled, scaled_down, unless_overflowed
 from reduce_runtime._ops.core.reduce import Reduce, Row, Rule, built_in, conjugate
 from reduce_runtime._ops.core.signatures import function_of
 from reduce_runtime._ops.core.traced import with_dims
 from reduce_runtime._reduction import Ranged, Reduction, same
 from reduce_runtime._runtime.call import Saved
-from reduce_runtime.scalar import (
-    Complex,
-    Scalar,
-    isnan,
-    maximum,
-    where,
-)
+from reduce_runtime.scalar import Complex, Scalar, isnan, maximum, where
 from reduce_runtime.scalar._complex import quotient
 from reduce_runtime.scalar._scaling import exponent_of, ldexp, split
 
@@ -75,7 +69,7 @@ PROD = Ranged(
     lift=_lift_factor,
     combine=_multiply,
     finish=lambda state: ldexp(*state),
-    plain=Reduction(name="prod", identity=1, combine=lambda a, b: a * b, order_free=exact),
+    plain=Reduction(name="prod", identity=1, combine=lambda a, b: a * b, order_free=is_integral),
     widen=lambda state: _lift_factor(*state),
     needed=lambda dtype: dtype.is_floating_point,
 )
@@ -115,7 +109,7 @@ def _nansum_rule(row: Row, g: Value) -> Value:
 def _prod_rule(row: Row, g: Value) -> Value:
     """The product of the other elements is that of the nonzero ones, times that of the zeros.
 
-    One zero is its own sum, which keeps its derivative. Two have a zero derivative.
+    One zero is its exponent sum, which keeps its derivative. Two have a zero derivative.
     """
     zero = row.x == 0
     nonzero, zeros = where(zero, 1, row.x), where(zero, row.x, 0)
@@ -123,10 +117,10 @@ def _prod_rule(row: Row, g: Value) -> Value:
     of_zeros = where(others == 0, 1, where(others == 1, lone, 0))
     if isinstance(row.x, Complex) or row.is_plain():
         return g * conjugate(quotient(row.reduce(PRODS, nonzero), nonzero) * of_zeros)
-    own = exponent_of(nonzero)
-    fraction = ldexp(nonzero, -own)
+    exponent = exponent_of(nonzero)
+    fraction = ldexp(nonzero, -exponent)
     rest = row.reduce(_FRACTIONS, nonzero) / fraction * of_zeros
-    return g * ldexp(rest, row.reduce(_EXPONENTS, nonzero) - own)
+    return g * ldexp(rest, row.reduce(_EXPONENTS, nonzero) - exponent)
 
 
 def _fraction_rule(row: Row, g: Value) -> Value:
@@ -134,8 +128,8 @@ def _fraction_rule(row: Row, g: Value) -> Value:
 
 
 def _part_of_product(name: str, part: int, **rules: Any) -> Reduce:
-    stages: dict[str, Any] = {"identity": PROD.identity, "lift": PROD.lift, "combine": PROD.combine}
-    return built_in(Reduction(name=name, finish=lambda state: state[part], **stages), name, **rules)
+    shared: dict[str, Any] = {"identity": PROD.identity, "lift": PROD.lift, "combine": PROD.combine}
+    return built_in(Reduction(name=name, finish=lambda state: state[part], **shared), name, **rules)
 
 
 _FRACTIONS = _part_of_product("prod_fraction", 0, derivative=[[_fraction_rule]])
@@ -171,7 +165,7 @@ def _average(reduction: Reduction, rule: Rule, **rules: Any) -> Reduce:
         derivative=[[rule]],
         takes_dtype=True,
         inexact=True,
-        out_dtype=lambda input, out: None if exact(input) or exact(out) else out,
+        out_dtype=lambda input, out: None if is_integral(input) or is_integral(out) else out,
         **rules,
     )
 

@@ -86,9 +86,9 @@ def batch_of(inputs: Tensors) -> list[Tensor]:
 
 
 class _Grouped(Along):
-    """After the reduction's inputs come keys that broadcast to them, and a blank of the groups.
+    """After the reduction's inputs come keys that broadcast to them, and then a dummy tensor.
 
-    The number of groups is that blank's last size, so that it may be symbolic in a graph.
+    The dummy's last size is the number of groups, which may thus be symbolic in a graph.
     """
 
     word, extra = "@reduce_by", 2
@@ -103,9 +103,9 @@ class _Grouped(Along):
         return tuple([inputs[0].new_empty(shape, dtype=dtype) for dtype in dtypes])
 
     def prepare(self, call: Call, inputs: Tensors, results: Tensors) -> Kernel:
-        *values, keys, blank = inputs
+        *values, keys, dummy = inputs
         launch = launch_along(call, self._specialized(call, inputs).program, values, results)
-        size = blank.shape[-1]
+        size = dummy.shape[-1]
         reduce = execute.on_operands(groups_kernel(call, launch, keys, size), inputs, results)
         check = range_check(self.name, keys, size, call.backend)
 
@@ -185,7 +185,7 @@ OPERATIONS[_Spread.key] = _SPREAD = _Spread()
 READERS[_Grouped.word] = _Grouped.read
 
 
-def _blank(keys: Tensor, size: int) -> Tensor:
+def _dummy(keys: Tensor, size: int) -> Tensor:
     return keys.new_empty(()).expand(size)
 
 
@@ -201,7 +201,7 @@ def collect(
     grouped = Call(
         _Grouped.of_record(record, "reduce_by"), call.dims, True, None, params, call.backend
     )
-    return run(grouped, (*values, keys, _blank(keys, size)))
+    return run(grouped, (*values, keys, _dummy(keys, size)))
 
 
 class _Group(Row):
@@ -292,6 +292,6 @@ def reduce_by(
             f"dim {dim}, but has shape {tuple(index.shape)}"
         )
     keys = along_dim(ending_in(index, (shape[dim],)).resolve_neg(), dim, len(shape))
-    tensors = (*inputs, keys, _blank(index, size))
+    tensors = (*inputs, keys, _dummy(index, size))
     operation = _Grouped.of_record(record, name)
     return record.wrap(apply(operation, tensors, dim, True, dtype, numbers, out, backend))

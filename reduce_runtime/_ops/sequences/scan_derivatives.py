@@ -67,8 +67,10 @@ def _join_linear(p: Any, q: Any) -> Any:
     return product, lost, p[2] * (q[0] + q[1]) + q[2]
 
 
-def _recurrence(name: str, **stages: Any) -> Reduce:
-    return built_in(Reduction(name=name, finish=lambda state: state[-1], **stages), name, inputs=2)
+def _recurrence(name: str, **functions: Any) -> Reduce:
+    return built_in(
+        Reduction(name=name, finish=lambda state: state[-1], **functions), name, inputs=2
+    )
 
 
 #: h[i] = a[i] * h[i - 1] + b[i], of the inputs a and b.
@@ -186,23 +188,23 @@ def _strays(p: Prefixes) -> Tensor | None:
 
 
 def _unless_none(rows: Tensor) -> Tensor | None:
-    """A device is never waited for, so there some rows are always taken to be chosen."""
+    """None if no row is flagged. Only a plain CPU tensor is asked, since a device would wait."""
     return None if rows.is_cpu and is_unwatched(rows) and not rows.any() else rows
 
 
 def _scaled_linear(
     p: Prefixes, strays: Tensor, a: Tensor, b: Tensor, shift: Any = None, back: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """`_LINEAR` of a and b * 2^shift, as values and exponents. The digits are the plain ones.
+    """`_LINEAR` of a and b * 2^shift, as values and exponents, rounded as the unscaled scan is.
 
-    In the rows that stray, each step is scaled so that its largest term is near 1.
+    In the rows that `strays` flags, each step is scaled so that its largest term is near 1.
     """
 
     def logarithms(a: Scalar, b: Scalar, shift: Scalar) -> list[Scalar]:
         return [where(is_finite(x), log2(abs(x)), 0) + n for x, n in ((a, 0), (b, shift))]
 
-    def scaled(a: Any, b: Any, shift: Any, own: Any, before: Any, strays: Any) -> list[Scalar]:
-        now, then = (where(strays & is_finite(x), x, 0).to(torch.int64) for x in (own, before))
+    def scaled(a: Any, b: Any, shift: Any, size: Any, before: Any, strays: Any) -> list[Scalar]:
+        now, then = (where(strays & is_finite(x), x, 0).to(torch.int64) for x in (size, before))
         factor = ldexp(a, then - now)
         # Factors that only multiply a zero must not overflow together.
         idle = strays & (before == -math.inf) & (abs(factor) > 1)
@@ -321,12 +323,12 @@ def _half_variance(p: Prefixes, weights: Tensor, exponents: Tensor | None = None
     """
 
     def terms(x: Value, mean: Value, weight: Value, n: Value) -> tuple[Value, Value]:
-        own = (x - mean) * weight
-        return own + ratio(own, n - 1), ratio(own, n - 1)
+        term = (x - mean) * weight
+        return term + ratio(term, n - 1), ratio(term, n - 1)
 
     x, means = (_shifted(p, t, exponents) for t in (p.x, *p.scan(MEANS, p.x)))
-    own, drift = p.map(terms, x, means, weights, p.counts())
-    return p.map(lambda a, b: a - b, own, p.later(drift))
+    direct, drift = p.map(terms, x, means, weights, p.counts())
+    return p.map(lambda a, b: a - b, direct, p.later(drift))
 
 
 def _var(p: Prefixes, g: Tensor) -> Tensor:
@@ -374,8 +376,7 @@ RULES: dict[str, list[Callable[[Prefixes, Tensor], Any]]] = {
     "vecdot": [_vecdot],
     "prod": [_prod],
     "logsumexp": [_logsumexp],
-    "amax": [_tied],
-    "amin": [_tied],
+    **{key: [_tied] for key in ("amax", "amin")},
     "aminmax": [_tied, partial(_tied, result=1)],
     **{key: [_indexed] for key in _SEARCHES},
     "var": [_var],

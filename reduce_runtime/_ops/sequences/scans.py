@@ -14,7 +14,7 @@ from reduce_runtime._ops.core.arguments import as_inputs
 from reduce_runtime._ops.core.dispatch import apply, run
 from reduce_runtime._ops.core.reduce import REDUCTIONS, Reduce, built_in, record_of
 from reduce_runtime._ops.core.traced import broadcast_shape
-from reduce_runtime._ops.reductions.extremes import MAX, MIN, named, unsigned
+from reduce_runtime._ops.reductions.extremes import MAX, MIN, unsigned
 from reduce_runtime._ops.reductions.log_sum_exp import LOGSUMEXPS
 from reduce_runtime._ops.reductions.sums import PRODS, SUMS
 from reduce_runtime._ops.sequences.along import (
@@ -182,7 +182,7 @@ def cummax(
 ) -> torch.return_types.cummax:
     """The largest element of each prefix along `dim`, and its index. The last tie or NaN wins."""
     dim = _dim("cummax", dim, aliases) if aliases else dim
-    return named("cummax", *apply(_CUMMAX, (input,), dim, True, None, (), out, backend))
+    return _CUMMAX.of.wrap(apply(_CUMMAX, (input,), dim, True, None, (), out, backend))
 
 
 def cummin(
@@ -195,4 +195,4 @@ def cummin(
 ) -> torch.return_types.cummin:
     """The smallest element of each prefix along `dim`, and its index. The last tie or NaN wins."""
     dim = _dim("cummin", dim, aliases) if aliases else dim
-    return named("cummin", *apply(_CUMMIN, (input,), dim, True, None, (), out, backend))
+    return _CUMMIN.of.wrap(apply(_CUMMIN, (input,), dim, True, None, (), out, backend))

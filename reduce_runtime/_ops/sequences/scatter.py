@@ -7,7 +7,6 @@ autograd, and each waits for the device to check its index. `out` may be the inp
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor
 
 from reduce_runtime._cache import memoized
-from reduce_runtime._compiler.formula import exact
+from reduce_runtime._compiler.formula import is_integral
 from reduce_runtime._compiler.program import Program, stored_types
 from reduce_runtime._compiler.specialize import Source, specialize
 from reduce_runtime._ops import maps
@@ -94,7 +93,7 @@ class _Scatter(Operation):
         return kernel
 
 
-_scatter = functools.cache(_Scatter)
+_scatter = memoized(_Scatter)
 
 
 @memoized
@@ -137,7 +136,7 @@ def _combined(
     if x.ndim == 0:
         lone = _combined(x.view(1), 0, keys.view(-1), source.view(-1), kind, include_self, None)
         return _into(out, lone.view(()))
-    if kind == "mean" and exact(x.dtype):  # as torch does: the sum in that dtype, floored
+    if kind == "mean" and is_integral(x.dtype):  # as torch does: the sum in that dtype, floored
         ones = x.new_ones((), dtype=torch.int64)
         counts = _combined(
             ones.expand(x.shape), dim, keys, ones.expand(source.shape), "sum", include_self, None
@@ -187,13 +186,13 @@ def scatter_reduce(
     dim = _check(name, x, dim, index, src, reduce)
     if not index.numel():
         return x if out is x else _into(out, x.clone())
-    sizes, own, offered = index.shape or (1,), x.shape or (1,), src.shape or (1,)
-    if not len(sizes) == len(own) == len(offered) or any(
-        n > offered[d] or (d != dim and n > own[d]) for d, n in enumerate(sizes)
+    sizes, target, offered = index.shape or (1,), x.shape or (1,), src.shape or (1,)
+    if not len(sizes) == len(target) == len(offered) or any(
+        n > offered[d] or (d != dim and n > target[d]) for d, n in enumerate(sizes)
     ):
         raise RuntimeError(
             f"{name}(): index has shape {tuple(sizes)}, which must fit in the source's "
-            f"{tuple(offered)}, and but for dim {dim} in the input's {tuple(own)}"
+            f"{tuple(offered)}, and but for dim {dim} in the input's {tuple(target)}"
         )
     if src.shape != sizes:
         src = src.view(offered)[tuple(map(slice, sizes))]
@@ -236,7 +235,7 @@ def _scaled(source: Tensor, alpha: Any) -> Tensor:
     if isinstance(alpha, complex):
         parts: dict[str, Any] = {"a": alpha.real, "b": alpha.imag}
         return maps.map(lambda x, a, b: x * Complex(a, b), source, result_dtype=wide, **parts)
-    if exact(wide):
+    if is_integral(wide):
         return source.long() * int(alpha)
     return maps.map(lambda x, alpha: x * alpha, source, result_dtype=wide, alpha=alpha)
 
