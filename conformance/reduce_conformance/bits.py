@@ -9,9 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+from reduce_runtime._catalogue import dtype_name
 
 
 def raw(tensor: Tensor) -> np.ndarray:
@@ -30,14 +28,14 @@ def from_raw(array: np.ndarray, dtype: torch.dtype) -> Tensor:
     return tensor.view(array.shape)
 
 
-def parts(tensor: Tensor) -> Tensor:
+def as_real(tensor: Tensor) -> Tensor:
     """A real tensor: a complex one gains a last dim of two."""
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 def words(tensor: Tensor) -> np.ndarray:
     """The bits of each real part, as unsigned integers."""
-    real = parts(tensor)
+    real = as_real(tensor)
     return raw(real).view(f"u{real.element_size()}")
 
 
@@ -74,7 +72,7 @@ def difference(
             continue
         at, width = tuple(wrong[0].tolist()), 8 * wanted.itemsize
         a, b = int(wanted[at]), int(gotten[at])
-        x, y = parts(want)[at].item(), parts(got)[at].item()
+        x, y = as_real(want)[at].item(), as_real(got)[at].item()
         if x != x or y != y:
             distance = "NaN has no distance in ulp"
         elif isinstance(x, float):

@@ -11,10 +11,11 @@ from typing import Any
 import pytest
 import torch
 
-from reduce_conformance import corpus, runner, terminal
-from reduce_conformance.case import Case
-from reduce_conformance.trial import Target
-from reduce_conformance.workers import Worker
+from reduce_conformance.cases import corpus
+from reduce_conformance.cases.case import Case
+from reduce_conformance.report import render
+from reduce_conformance.run import runner
+from reduce_conformance.run.workers import Worker
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -38,13 +39,10 @@ class _Backend(pytest.Collector):
         option = self.config.option
         try:
             self.required = runner.Required.parse(option.conform_require)
-            found = runner.find_backend(backend)
-            if not found.available:
-                raise ValueError(f"backend {backend!r} is not available: {found.reason}")
-            self.target: Target = runner.target_for(found, option.conform_device)
+            installed, self.target = runner.available_target(backend, option.conform_device)
         except ValueError as error:
             raise pytest.UsageError(str(error)) from None
-        limits = found.limits(torch.device(self.target.device))
+        limits = installed.limits(torch.device(self.target.device))
         self.cases = corpus.cases(option.conform_quick, option.conform_large, limits)
         self.worker = Worker(self.target.device, runner.TIMEOUT)
         #: The reductions that have had a failure shrunk.
@@ -73,7 +71,7 @@ class _Case(pytest.Item):
             result = runner.with_example(
                 case, result, owner.target, owner.worker, owner.shown, earlier
             )
-            pytest.fail(terminal.describe(result), pytrace=False)
+            pytest.fail(render.describe(result), pytrace=False)
 
     def reportinfo(self) -> tuple[Any, int, str]:
         return self.path, 0, f"{self.owner.target.backend}: {self.name}"

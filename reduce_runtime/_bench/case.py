@@ -6,17 +6,21 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from reduce_runtime._catalogue import OURS, TORCH, dtype_name, tensors
+
 if TYPE_CHECKING:
     from reduce_runtime._bench.measure import Bench
 
-
-def tensors(result: Any) -> list[Tensor]:
-    return [result] if isinstance(result, Tensor) else list(result)
+_SHORT_NAMES = {
+    "scaled_dot_product_attention": "attention",
+    "embedding_dense_backward": "embedding gradient",
+}
 
 
 def close_to_peer(case: Case, arguments: Sequence[Any]) -> bool:
@@ -74,7 +78,7 @@ class Case:
 
     @property
     def dtype_name(self) -> str:
-        return str(self.dtype).removeprefix("torch.")
+        return dtype_name(self.dtype)
 
     @property
     def input_bytes(self) -> int:
@@ -84,11 +88,28 @@ class Case:
     def bytes(self) -> int:
         return self.traffic or self.input_bytes
 
-    def results(self, arguments: Sequence[Any]) -> tuple[list[Tensor], list[Tensor]]:
+    def results(self, arguments: Sequence[Any]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         """Ours, and the first peer's."""
         with self.context():
             ours = tensors(self.ours(*arguments))
         return ours, tensors(next(iter(self.peers.values()))(*arguments))
+
+
+def from_catalogue(
+    name: str,
+    dtype: torch.dtype,
+    layout: str,
+    *shapes: tuple[int, ...],
+    options: Mapping[str, Any] | None = None,
+    **fields: Any,
+) -> Case:
+    """An operation of the catalogue beside torch's. Both get `options` as keywords."""
+    ours, stock = getattr(OURS, name), getattr(TORCH, name)
+    if options:
+        ours, stock = partial(ours, **options), partial(stock, **options)
+    return Case(
+        _SHORT_NAMES.get(name, name), dtype, layout, ours, {"torch": stock}, shapes, **fields
+    )
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,8 @@ import torch
 from torch import Tensor
 
 import reduce_runtime as rr
-from reduce_runtime._bench.case import Case, Result, tensors
+from reduce_runtime._bench.case import Case, Result
+from reduce_runtime._catalogue import tensors
 
 ELEMENTS = 16_000_000
 #: Inputs of FROM_MEMORY bytes or more rotate through POOL_BYTES, so that no run finds its input

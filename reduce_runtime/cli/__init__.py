@@ -1,15 +1,19 @@
 """The `reduce-runtime` command.
 
-Each subcommand is the module of its name, with `configure(parser)` and `run(arguments) -> status`.
+Each subcommand is the module of its name, with `run(arguments) -> status`, and with
+`configure(parser)` if it takes arguments.
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
 import reduce_runtime
 
@@ -29,16 +33,53 @@ class UsageError(Exception):
     """A mistake of the user's, shown as one line with exit status 2."""
 
 
+class Parser(argparse.ArgumentParser):
+    def option(self, flag: str, metavar: str | None, help: str, **more: Any) -> None:
+        suffix = " (default: %(default)s)" if more.get("default") else ""
+        self.add_argument(flag, metavar=metavar, help=help + suffix, **more)
+
+    def repeated(self, flag: str, metavar: str | None, help: str, choices: Any = None) -> None:
+        help += "; may be repeated"
+        self.option(flag, metavar, help, action="append", default=[], choices=choices)
+
+    def flag(self, flag: str, help: str) -> None:
+        self.add_argument(flag, action="store_true", help=help)
+
+
+@contextlib.contextmanager
+def usage_errors(*classes: type[Exception], prefix: str = "") -> Iterator[None]:
+    """Blame the command line for these errors."""
+    try:
+        yield
+    except classes as error:
+        raise UsageError(prefix + str(error).partition("\n")[0]) from None
+
+
+def check_writable(*paths: Path | None) -> None:
+    """Before a long run, refuse a file that could not be written after it."""
+    for path in filter(None, paths):
+        if path.is_dir() or not path.parent.is_dir():
+            raise UsageError(f"cannot write {path}: name a file in a folder that exists")
+
+
+def write(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    parser = argparse.ArgumentParser(prog="reduce-runtime", description=reduce_runtime.__doc__)
+    parser = Parser(prog="reduce-runtime", description=reduce_runtime.__doc__)
     parser.add_argument("--version", action="version", version=reduce_runtime.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
         if name in argv[:1]:  # only the chosen one is imported
             module = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
-            module.configure(command)
+            if hasattr(module, "configure"):
+                module.configure(command)
     arguments = parser.parse_args(argv)
     try:
         return module.run(arguments)

@@ -16,8 +16,8 @@ import reduce_runtime as rr
 from reduce_runtime._bench import suites
 from reduce_runtime._bench.case import Case, Result
 from reduce_runtime._bench.measure import ELEMENTS, Bench, WrongResult
-from reduce_runtime._bench.targets import Verdict
-from reduce_runtime.cli import UsageError
+from reduce_runtime._bench.suite import Verdict
+from reduce_runtime.cli import Parser, UsageError, check_writable, usage_errors, write
 
 FORMAT_VERSION = 1
 DEFAULT_SUITES = ["sum", "family", "rest", "transposed", "sizes", "latency"]
@@ -29,61 +29,35 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add(
-        "--suite",
-        action="append",
-        choices=list(suites.find()),
-        help=f"may be repeated (default: {', '.join(DEFAULT_SUITES)})",
-    )
-    add("--reduction", action="append", metavar="NAME", help="only this one; may be repeated")
-    add("--layout", action="append", metavar="NAME", help="only this one; may be repeated")
-    add(
-        "--match",
-        action="append",
-        default=[],
-        metavar="TEXT",
-        help="only cases whose name holds this text; if repeated, every text",
-    )
-    add("--list", action="store_true", help="name the suites, or the cases of those chosen")
-    add("--device", default="cpu", help="where the tensors lie (default: cpu)")
-    add("--backend", help="the backend to time (default: the device's)")
-    add(
-        "--peer",
-        action="append",
-        choices=["torch", "numpy", "compile"],
-        help="beside torch; may be repeated (default: numpy)",
-    )
-    add("--threads", type=_positive, help="for both torch and us (default: torch's)")
-    add(
-        "--elements",
-        type=_positive,
-        default=ELEMENTS,
-        help="the size of a usual input (default: %(default)s)",
-    )
-    add("--rounds", type=_positive, default=15, help="timed runs of each (default: %(default)s)")
-    add("--json", type=Path, metavar="FILE", help="write every figure here")
-    add("--chart", type=Path, metavar="FILE", help="draw a .png, .svg or .pdf; needs matplotlib")
+def configure(parser: Parser) -> None:
+    option, repeated = parser.option, parser.repeated
+    repeated("--suite", None, f"(default: {', '.join(DEFAULT_SUITES)})", list(suites.find()))
+    repeated("--reduction", "NAME", "only this one")
+    repeated("--layout", "NAME", "only this one")
+    repeated("--match", "TEXT", "only cases whose name holds each such text")
+    parser.flag("--list", "name the suites, or the cases of those chosen")
+    option("--device", None, "where the tensors lie", default="cpu")
+    option("--backend", None, "the backend to time (default: the device's)")
+    repeated("--peer", None, "beside torch (default: numpy)", ["torch", "numpy", "compile"])
+    option("--threads", None, "for both torch and us (default: torch's)", type=_positive)
+    option("--elements", None, "the size of a usual input", type=_positive, default=ELEMENTS)
+    option("--rounds", None, "timed runs of each", type=_positive, default=15)
+    option("--json", "FILE", "write every figure here", type=Path)
+    option("--chart", "FILE", "draw a .png, .svg or .pdf; needs matplotlib", type=Path)
 
 
 def _check(arguments: argparse.Namespace) -> tuple[torch.device, Any]:
-    for path in filter(None, (arguments.json, arguments.chart)):
-        if path.is_dir() or not path.parent.is_dir():
-            raise UsageError(f"cannot write {path}: name a file in a folder that exists")
+    check_writable(arguments.json, arguments.chart)
     if arguments.chart and arguments.chart.suffix not in (".png", ".svg", ".pdf"):
         raise UsageError(f"--chart must end in .png, .svg or .pdf, got {arguments.chart}")
     if arguments.chart and not importlib.util.find_spec("matplotlib"):
         raise UsageError("--chart needs matplotlib; install the `chart` extra")
     if arguments.elements < 100:
         raise UsageError(f"--elements must be at least 100, got {arguments.elements}")
-    try:
+    errors = AssertionError, ImportError, RuntimeError, ValueError
+    with usage_errors(*errors, prefix=f"cannot run on {arguments.device}: "):
         probe = torch.ones(1, device=arguments.device)
         name = rr.plan(probe, backend=arguments.backend).backend
-    except (AssertionError, ImportError, RuntimeError, ValueError) as error:
-        raise UsageError(
-            f"cannot run on {arguments.device}: {str(error).splitlines()[0]}"
-        ) from None
     return probe.device, next(backend for backend in rr.backends() if backend.name == name)
 
 
@@ -168,20 +142,12 @@ def run(arguments: argparse.Namespace) -> int:
             return 1
         except ModuleNotFoundError as error:
             raise UsageError(f"--suite {suite.name} needs the package {error.name}") from None
-        if judge := suite.targets.get(backend.name):
-            verdicts += judge(results.get(suite.name, []))
         latencies |= figures
-        verdicts += [
-            Verdict(name, figures[name], most, figures[name] <= most)
-            for name, most in suite.ceilings.items()
-            if name in figures
-        ]
+        verdicts += suite.judge(backend.name, results.get(suite.name, []), figures)
 
     print("".join(f"\n{name}: {value:.3g}" for name, value in latencies.items()))
     for verdict in verdicts:
-        outcome = "met" if verdict.met else "MISSED"
-        measured = f"{verdict.measured:.3g} (target {verdict.target:g})"
-        print(f"{outcome:<7}{verdict.name}: {measured}  {verdict.case}".rstrip())
+        print(f"{'met' if verdict.met else 'MISSED':<7}{verdict.name}: {verdict.detail}")
 
     if arguments.json:
         read, copy = bench.bandwidth()
@@ -194,7 +160,7 @@ def run(arguments: argparse.Namespace) -> int:
             "latency": latencies,
             "targets": list(map(dataclasses.asdict, verdicts)),
         }
-        arguments.json.write_text(json.dumps(report, indent=1))
+        write(arguments.json, json.dumps(report, indent=1))
     if arguments.chart:
         from reduce_runtime._bench.chart import draw
 

@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from reduce_conformance import comparison, report
-from reduce_runtime.cli import UsageError
+from reduce_conformance.report import results
+from reduce_runtime.cli import Parser, UsageError, usage_errors
 
 _LISTED = 20
+_NO_RESULT = "no result"
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "reports", nargs="+", type=Path, metavar="REPORT", help="a file from `conform --json`"
-    )
-    parser.add_argument(
-        "--all", action="store_true", help=f"name every case, not the first {_LISTED} of each list"
-    )
+def configure(parser: Parser) -> None:
+    parser.option("reports", "REPORT", "a file from `conform --json`", nargs="+", type=Path)
+    parser.flag("--all", f"name every case, not the first {_LISTED} of each list")
+
+
+def _digests(runs: Sequence[results.Run]) -> dict[str, dict[str, list[int]]]:
+    """For each case, the numbers of the runs that gave each digest. Some may have declined."""
+    by_case: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for number, run in enumerate(runs, 1):
+        for result in run.results:
+            if result.outcome != "unsupported" and "required" not in result.failed:
+                by_case[result.id][result.digest or _NO_RESULT].append(number)
+    return by_case
 
 
 def _say(line: str) -> None:
@@ -39,10 +47,8 @@ def _section(title: str, lines: list[str], everything: bool) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    try:
-        reports = [(path, report.load(path)) for path in arguments.reports]
-    except report.ReportError as error:
-        raise UsageError(error) from None
+    with usage_errors(results.ReportError):
+        reports = [(path, results.load(path)) for path in arguments.reports]
     runs = [(path, loaded, each) for path, loaded in reports for each in loaded.runs]
     if len(runs) < 2:
         raise UsageError("there is nothing to compare; give two reports, or one of two backends")
@@ -52,20 +58,28 @@ def run(arguments: argparse.Namespace) -> int:
         facts = each.details | loaded.environment
         _say("    " + ", ".join(f"{name} {value}" for name, value in facts.items()))
 
-    found = comparison.compare([each for _, _, each in runs])
-    for holders, ids in found.partial.items():
+    shared, differing, partial = 0, [], defaultdict(list)
+    isolated = set(range(1, len(runs) + 1))
+    for id, digests in _digests([each for _, _, each in runs]).items():
+        holders = tuple(sorted(number for numbers in digests.values() for number in numbers))
+        if len(holders) < len(runs):
+            partial[holders].append(id)
+        if len(holders) > 1:
+            shared += 1
+            isolated -= set(holders)
+            if len(digests) > 1 or _NO_RESULT in digests:  # a crash equals nothing
+                sides = (f"{_numbers(who)} {digest}" for digest, who in digests.items())
+                differing.append(f"{id}  {', '.join(sides)}")
+
+    for holders, ids in partial.items():
         _section(f"{len(ids):,} only in {_numbers(holders)}", ids, arguments.all)
-    if found.differing:
-        lines = [
-            f"{id}  " + ", ".join(f"{_numbers(who)} {digest}" for digest, who in digests.items())
-            for id, digests in found.differing.items()
-        ]
-        _section(f"{len(lines):,} differ", lines, arguments.all)
+    if differing:
+        _section(f"{len(differing):,} differ", differing, arguments.all)
     print()
-    for number in found.isolated:
+    for number in sorted(isolated):
         print(f"[{number}] has no case in common with the others, so nothing of it was compared.")
-    if found.differing:
-        print(f"{len(found.differing):,} of {found.shared:,} shared cases differ.")
-    elif found.shared:
-        print(f"All {found.shared:,} shared cases have the same bits.")
-    return int(bool(found.differing or found.isolated))
+    if differing:
+        print(f"{len(differing):,} of {shared:,} shared cases differ.")
+    elif shared:
+        print(f"All {shared:,} shared cases have the same bits.")
+    return int(bool(differing or isolated))

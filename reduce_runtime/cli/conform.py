@@ -7,7 +7,6 @@ import os
 import shlex
 import signal
 import time
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,32 +15,30 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 import reduce_runtime as rr
-from reduce_conformance import corpus, drawn, page, report, runner, terminal
-from reduce_conformance.case import OPERATIONS, Case
-from reduce_conformance.report import Run
-from reduce_conformance.trial import Target
-from reduce_runtime.cli import UsageError
+from reduce_conformance.cases import corpus, random_cases
+from reduce_conformance.cases.case import Case
+from reduce_conformance.cases.operations import OPERATIONS
+from reduce_conformance.report import render, results
+from reduce_conformance.report.results import Report, Run
+from reduce_conformance.run import runner
+from reduce_conformance.run.guarded_call import Target
+from reduce_runtime.cli import Parser, UsageError, check_writable, usage_errors, write
 from reduce_runtime.plugin import Backend, Limits
 
 _DRAWN = 100
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    def repeated(flag: str, metavar: str, help: str, choices: Sequence[str] | None = None) -> None:
-        parser.add_argument(
-            flag, action="append", default=[], metavar=metavar, help=help, choices=choices
-        )
-
-    add = parser.add_argument
+def configure(parser: Parser) -> None:
+    option, repeated, flag = parser.option, parser.repeated, parser.flag
     repeated("--backend", "NAME", "a backend to check (default: all available hardware)")
-    add("--device", help="where the tensors lie, such as cuda:1 (default: the backend's own)")
-    add("--native", metavar="DEVICE", help="run torch's own operators on this device instead")
-    add("--quick", action="store_true", help="run the short corpus")
-    add("--large", action="store_true", help="add cases past 32-bit offsets; needs 9 GiB")
-    add("--seed", type=int, metavar="N", help="draw new cases, instead of the full corpus")
-    add("--cases", type=int, metavar="K", help=f"how many to draw (default: {_DRAWN})")
-    repeated("--reduction", "NAME", "only this reduction", corpus.REDUCTIONS)
-    repeated("--dtype", "NAME", "only this input dtype", runner.DTYPE_NAMES)
+    option("--device", None, "where the tensors lie, such as cuda:1 (default: the backend's own)")
+    option("--native", "DEVICE", "run torch's own operators on this device instead")
+    flag("--quick", "run the short corpus")
+    flag("--large", "add cases past 32-bit offsets; needs 9 GiB")
+    option("--seed", "N", "draw new cases, instead of the full corpus", type=int)
+    option("--cases", "K", f"how many to draw (default: {_DRAWN})", type=int)
+    repeated("--reduction", "NAME", "only this reduction", corpus.ROWS)
+    repeated("--dtype", "NAME", "only this input dtype", results.DTYPE_NAMES)
     repeated("--case", "ID", "only this case, or the corpus's that match this glob")
     repeated(
         "--require",
@@ -49,24 +46,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "what may not be unsupported: DTYPE, REDUCTION, REDUCTION:DTYPE, everything or nothing "
         "(default: float32)",
     )
-    add("--list", action="store_true", help="print the case ids and run nothing")
-    add("--json", type=Path, metavar="FILE", help="write a report for `compare`")
-    add("--html", type=Path, metavar="FILE", help="write a report for a browser")
-    jobs = min(os.cpu_count() or 1, 4)
-    add(
-        "--jobs",
-        type=int,
-        default=jobs,
-        metavar="N",
-        help="worker processes (default: %(default)s)",
-    )
-    add(
-        "--timeout",
-        type=float,
-        default=runner.TIMEOUT,
-        metavar="SECONDS",
-        help="when a case counts as hung, compiling included (default: %(default)s)",
-    )
+    flag("--list", "print the case ids and run nothing")
+    option("--json", "FILE", "write a report for `compare`", type=Path)
+    option("--html", "FILE", "write a report for a browser", type=Path)
+    option("--jobs", "N", "worker processes", type=int, default=min(os.cpu_count() or 1, 4))
+    hung = "when a case counts as hung, compiling included"
+    option("--timeout", "SECONDS", hung, type=float, default=runner.TIMEOUT)
 
 
 def _check(arguments: argparse.Namespace) -> None:
@@ -76,9 +61,7 @@ def _check(arguments: argparse.Namespace) -> None:
         raise UsageError("--jobs must be at least 1, and --timeout between 0 and 86400 seconds")
     if arguments.cases is not None and (arguments.seed is None or arguments.cases < 1):
         raise UsageError("--cases must be at least 1, and needs --seed")
-    for path in filter(None, (arguments.json, arguments.html)):
-        if path.is_dir() or not path.parent.is_dir():
-            raise UsageError(f"cannot write {path}: give a file name in a folder that exists")
+    check_writable(arguments.json, arguments.html)
     if arguments.json and arguments.json == arguments.html:
         raise UsageError(f"--json and --html both name {arguments.json}")
 
@@ -100,9 +83,11 @@ def _cases(arguments: argparse.Namespace, limits: Limits | None) -> list[Case]:
     among = corpus.cases(arguments.quick, arguments.large, limits)
     if arguments.seed is not None:
         fixed = among if arguments.quick or arguments.large else []
-        kinds = drawn.kinds(arguments.reduction, arguments.dtype, native=bool(arguments.native))
-        among = fixed + drawn.draw(arguments.seed, arguments.cases or _DRAWN, kinds)
-    among = list(dict.fromkeys(among + drawn.named(arguments.case)))
+        kinds = random_cases.kinds(
+            arguments.reduction, arguments.dtype, native=bool(arguments.native)
+        )
+        among = fixed + random_cases.draw(arguments.seed, arguments.cases or _DRAWN, kinds)
+    among = list(dict.fromkeys(among + random_cases.named(arguments.case)))
     if arguments.native:
         among = [case for case in among if OPERATIONS[case.operation].native]
     cases = corpus.select(among, arguments.reduction, arguments.dtype, arguments.case)
@@ -159,31 +144,25 @@ def _execute(blank: Run, target: Target, cases: list[Case], arguments: argparse.
         disable=not console.is_terminal,
     ) as progress:
         task = progress.add_task(blank.backend, total=len(cases))
-        results = runner.run_cases(
-            cases,
-            target,
-            required,
-            arguments.jobs,
-            arguments.timeout,
-            lambda result: progress.advance(task),
+        jobs, timeout = arguments.jobs, arguments.timeout
+        done = runner.run_cases(
+            cases, target, required, jobs, timeout, lambda result: progress.advance(task)
         )
-    return replace(blank, results=results, seconds=round(time.monotonic() - started, 1))
+    return replace(blank, results=done, seconds=round(time.monotonic() - started, 1))
 
 
 def run(arguments: argparse.Namespace) -> int:
     _check(arguments)
-    try:
+    with usage_errors(ValueError):
         runner.Required.parse(arguments.require)
         planned = _plan(arguments)
-    except ValueError as error:
-        raise UsageError(error) from None
     if arguments.list:
         for blank, _, _ in planned:
             if blank.absent:
                 raise UsageError(f"backend {blank.backend!r} is {blank.problem}")
         print(*dict.fromkeys(case.id for _, _, cases in planned for case in cases), sep="\n")
         return 0
-    console, runs = terminal.plain_console(), []
+    console, runs = render.plain_console(), []
     if not (arguments.backend or arguments.device or arguments.native):
         for backend in rr.backends():
             if backend.kind == "hardware" and not backend.available:
@@ -193,12 +172,9 @@ def run(arguments: argparse.Namespace) -> int:
             runs.append(_execute(blank, target, cases, arguments))
         except KeyboardInterrupt:
             return 128 + signal.SIGINT
-        terminal.show(runs[-1], console)
-    finished = runner.make_report(_selection(arguments), runs)
-    for path, render in ((arguments.json, report.to_json), (arguments.html, page.to_html)):
-        try:
-            if path:
-                path.write_text(render(finished), encoding="utf-8")
-        except OSError as error:
-            raise UsageError(f"cannot write {path}: {error.strerror}") from None
+        render.show(runs[-1], console)
+    report = Report(corpus=_selection(arguments), runs=runs)
+    for path, to_text in ((arguments.json, results.to_json), (arguments.html, render.to_html)):
+        if path:
+            write(path, to_text(report))
     return int(any(run.problem for run in runs))

@@ -9,12 +9,8 @@ import torch
 
 import reduce_runtime as rr
 from reduce_runtime._bench.measure import ELEMENTS, Bench
-from reduce_runtime._bench.reductions import layouts, reduction
+from reduce_runtime._bench.suites.reductions import layouts, reduction
 from reduce_runtime.cli._demo_model import VOCABULARY, Transformer, log_probs
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    """It takes no arguments."""
 
 
 def _with_threads(
@@ -71,7 +67,7 @@ def _compare(columns: dict[str, dict[str, torch.Tensor]]) -> bool:
             for got, top in zip(row, bits[0], strict=True)
         ]
         print(f"{name:<26}{cells[0]:<26}{cells[1]}")
-    return all(torch.equal(found, bits[0][1]) for _, found in bits)
+    return all(torch.equal(row[1], bits[0][1]) for row in bits)
 
 
 def _show_speed() -> None:

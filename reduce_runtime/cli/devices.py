@@ -11,10 +11,6 @@ import reduce_runtime as rr
 _ROW = "{:<13}{:<9}{:<11}{}"
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    """It takes no arguments."""
-
-
 def run(arguments: argparse.Namespace) -> int:
     print(_ROW.format("backend", "tensors", "kind", "status"))
     for backend in rr.backends():

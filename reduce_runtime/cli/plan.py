@@ -5,13 +5,14 @@ from __future__ import annotations
 import argparse
 import re
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
 import reduce_runtime as rr
 from reduce_runtime._ops.explain import CallPlan
 from reduce_runtime._runtime.planner import Axis
-from reduce_runtime.cli import UsageError
+from reduce_runtime.cli import Parser, usage_errors
 
 
 def _integers(text: str) -> tuple[int, ...]:
@@ -28,23 +29,19 @@ def _dtype(text: str) -> torch.dtype:
     return dtype
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("shape", type=_integers, help="sizes, as in 32,64,7,7")
-    add(
-        "--dims",
-        type=_integers,
-        help="the dims to reduce, as in 0,2,3 or --dims=-2,-1 (default: all)",
-    )
-    add("--dtype", type=_dtype, default=torch.float32, help="(default: float32)")
-    add("--strides", type=_integers, help="in elements (default: contiguous)")
-    add("--other", type=_integers, help="the sizes of a second input, which is broadcast")
-    add("--reduction", help="(default: sum, or vecdot with --other)")
-    add("--backend", help="one that takes CPU tensors (default: cpu)")
+def configure(parser: Parser) -> None:
+    parser.add_argument("shape", type=_integers, help="sizes, as in 32,64,7,7")
+    integers = partial(parser.add_argument, type=_integers)
+    integers("--dims", help="the dims to reduce, as in 0,2,3 or --dims=-2,-1 (default: all)")
+    parser.option("--dtype", None, "of the input", type=_dtype, default="float32")
+    integers("--strides", help="in elements (default: contiguous)")
+    integers("--other", help="the sizes of a second input, which is broadcast")
+    parser.option("--reduction", None, "(default: sum, or vecdot with --other)")
+    parser.option("--backend", None, "one that takes CPU tensors (default: cpu)")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    try:
+    with usage_errors(IndexError, RuntimeError, TypeError, ValueError):
         tensor = torch.empty(arguments.shape, dtype=arguments.dtype, device="meta")
         if arguments.strides is not None:
             tensor = torch.empty_strided(
@@ -58,8 +55,6 @@ def run(arguments: argparse.Namespace) -> int:
             reduction=arguments.reduction,
             backend=arguments.backend,
         )
-    except (IndexError, RuntimeError, TypeError, ValueError) as error:
-        raise UsageError(str(error).splitlines()[0]) from None
     rows = _rows(plan, 1 if other is None else 2)
     width = max(len(str(value)) for _, value, _ in rows) + 2
     for name, value, meaning in rows:

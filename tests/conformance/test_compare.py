@@ -2,15 +2,16 @@ import json
 
 import pytest
 
-from reduce_conformance.report import Result, Run, to_json
-from reduce_conformance.runner import make_report
+from reduce_conformance.report.results import Report, Result, Run, to_json
 from reduce_runtime.cli import main
 
 A, B = "a" * 16, "b" * 16
 
 
 def text(*results, backend="chip"):
-    return to_json(make_report("quick", [Run(backend, "hardware", "cpu", {}, list(results))]))
+    return to_json(
+        Report(corpus="quick", runs=[Run(backend, "hardware", "cpu", {}, list(results))])
+    )
 
 
 def passed(id, digest=A):

@@ -6,25 +6,28 @@ import pytest
 import torch
 
 from helpers import HAS_OVERRIDE
-from reduce_conformance import checks, corpus
-from reduce_conformance.case import Case
-from reduce_conformance.composed import COMPOSED
-from reduce_conformance.operations import FAMILY
+from reduce_conformance.cases import corpus
+from reduce_conformance.cases.case import Case
+from reduce_conformance.cases.operations import COMPOSED
 from reduce_conformance.reference import ReferenceBackend
-from reduce_conformance.trial import Target, Trial
+from reduce_conformance.run import checks
+from reduce_conformance.run.guarded_call import Target, Trial
+from reduce_runtime._catalogue import REDUCTIONS
 from reduce_runtime._runtime import registry
 from reduce_runtime.plugin import Backend
 
 
 def usual(operation):
-    return Case(operation.name, operation.dtypes[0], operation.samples[0], operation.values[0])
+    return Case(
+        operation.name, operation.dtypes[0], operation.samples.split()[0], operation.values[0]
+    )
 
 
 def test_the_digests_pin_what_torch_computes():
     for operation in (operation for operation in COMPOSED if operation.native):
         if operation.overrides and not HAS_OVERRIDE:
             continue
-        trial = Trial.of(usual(operation))
+        trial = Trial.from_case(usual(operation))
         expected = trial.expected()
         for ours, theirs in zip(expected, trial.run(Target(None, "cpu"), expected), strict=True):
             share = 8 * torch.finfo(ours.dtype).eps + 1e-4 if ours.is_floating_point() else 0
@@ -47,5 +50,5 @@ def test_quick_holds_each_optional_method_to_its_default(method, monkeypatch):
     faulty = type("Faulty", (ReferenceBackend,), {"name": method, method: prepare})()
     installed = (*registry.backends(), faulty)
     monkeypatch.setattr(registry, "_installed", functools.cache(lambda: installed))
-    cases = [c for c in corpus.cases(quick=True) if c.reduction not in FAMILY]
+    cases = [c for c in corpus.cases(quick=True) if c.reduction not in REDUCTIONS]
     assert any("bits" in checks.check(case, Target(method, "cpu")).failed for case in cases)

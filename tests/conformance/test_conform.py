@@ -6,8 +6,9 @@ from collections import Counter
 import pytest
 import torch
 
-from reduce_conformance import corpus, runner
-from reduce_conformance.composed import COMPOSED
+from reduce_conformance.cases import corpus
+from reduce_conformance.cases.operations import COMPOSED
+from reduce_conformance.run import runner
 
 
 def outcomes(run):
@@ -16,7 +17,7 @@ def outcomes(run):
 
 def test_cpu_passes_the_reductions_in_full_and_the_rest_quickly(conform):
     composed = {operation.name.partition(".")[0] for operation in COMPOSED}
-    rows = [row for row in corpus.REDUCTIONS if row not in composed]
+    rows = [row for row in corpus.ROWS if row not in composed]
     run = conform(
         "--backend cpu --require everything --jobs 2", *(f"--reduction={r}" for r in rows)
     )

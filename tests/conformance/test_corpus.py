@@ -7,12 +7,14 @@ import torch
 
 import reduce_runtime as rr
 from helpers import assert_same_bits
-from reduce_conformance import corpus, layouts, reference
-from reduce_conformance.case import OPERATIONS, Case
-from reduce_conformance.operations import DTYPES, FAMILY, FLOATS
-from reduce_conformance.trial import Trial
-from reduce_conformance.values import RECIPES, SPECIAL_ROWS, generate
-from reduce_runtime._ops.core.reduce import REDUCTIONS
+from reduce_conformance import reference
+from reduce_conformance.cases import corpus, layouts
+from reduce_conformance.cases.case import Case
+from reduce_conformance.cases.operations import OPERATIONS
+from reduce_conformance.cases.values import RECIPES, SPECIAL_ROWS, generate
+from reduce_conformance.run.guarded_call import Trial
+from reduce_runtime._catalogue import DTYPES, FLOATS, REDUCTIONS
+from reduce_runtime._ops.core.reduce import REDUCTIONS as BUILT_IN
 from reduce_runtime.plugin import CONVERSIONS, Limits, Op, Type
 
 FULL, QUICK = corpus.cases(), corpus.cases(quick=True)
@@ -24,14 +26,14 @@ def test_an_id_describes_its_case_and_quick_is_part_of_full():
 
 
 def test_every_reduction_meets_every_dtype_that_it_takes():
-    assert FAMILY.keys() == REDUCTIONS.keys()
+    assert REDUCTIONS.keys() == BUILT_IN.keys()
     covered = {(case.operation, case.dtype) for case in FULL}
-    for name in FAMILY:
+    for name in REDUCTIONS:
         for dtype in DTYPES:
             if (name, dtype) not in covered:
                 with pytest.raises(RuntimeError):
-                    Trial.of(Case(name, dtype, "r2")).expected()
-    assert {case.operation for case in QUICK if case.dtype == torch.float32} >= FAMILY.keys()
+                    Trial.from_case(Case(name, dtype, "r2")).expected()
+    assert {case.operation for case in QUICK if case.dtype == torch.float32} >= REDUCTIONS.keys()
 
 
 def test_quick_has_every_pattern_and_view():
@@ -48,8 +50,8 @@ def test_every_scalar_operation_and_conversion_has_a_case(monkeypatch):
     functions, evaluate = set(), reference.evaluate
     monkeypatch.setattr(reference, "evaluate", lambda f, *x: functions.add(f) or evaluate(f, *x))
     for case in corpus.select(FULL, ["scalar", "convert"]):
-        Trial.of(case).expected()
-    Trial.of(Case("custom.tree", torch.float32, "r2")).expected()
+        Trial.from_case(case).expected()
+    Trial.from_case(Case("custom.tree", torch.float32, "r2")).expected()
     found = {
         (node.op, f.nodes[node.args[-1]].type, node.type)
         for f in functions
@@ -101,7 +103,7 @@ def test_a_layout_holds_the_values_between_guards(layout, dtype):
 @pytest.mark.parametrize("name", ["argmax", "sum", "nanmean"])
 def test_the_shortcut_for_repeated_inputs_is_the_references_result(name):
     operation = OPERATIONS[f"{name}.repeated"]
-    trial = Trial.of(Case(operation.name, operation.dtypes[0], "r7"))
+    trial = Trial.from_case(Case(operation.name, operation.dtypes[0], "r7"))
     repeated = trial.inputs[0].repeat_interleave(2**16)
     assert_same_bits(trial.expected()[0], getattr(rr, name)(repeated, backend="reference"))
 

@@ -2,9 +2,12 @@ import pytest
 import torch
 
 from helpers import HAS_OVERRIDE
-from reduce_conformance import checks, corpus, digests
-from reduce_conformance.case import OPERATIONS, Case
-from reduce_conformance.trial import Target
+from reduce_conformance import digests
+from reduce_conformance.cases import corpus
+from reduce_conformance.cases.case import Case
+from reduce_conformance.cases.operations import OPERATIONS
+from reduce_conformance.run import checks
+from reduce_conformance.run.guarded_call import Target
 
 FIRST, SECOND = Case("sum", torch.float32, "3xr7"), Case("var", torch.float16, "r5x2")
 

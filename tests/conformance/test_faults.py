@@ -8,10 +8,11 @@ from dataclasses import replace
 
 import pytest
 
-from reduce_conformance import corpus, runner, shrink
-from reduce_conformance.case import Case
-from reduce_conformance.trial import Fault, Target
-from reduce_conformance.workers import Worker
+from reduce_conformance.cases import corpus
+from reduce_conformance.cases.case import Case
+from reduce_conformance.run import runner, shrink
+from reduce_conformance.run.guarded_call import Fault, Target
+from reduce_conformance.run.workers import Worker
 
 pytestmark = pytest.mark.usefixtures("faulty")
 

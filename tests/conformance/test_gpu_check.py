@@ -10,12 +10,13 @@ import pytest
 import torch
 
 from reduce_backends.cuda.sim import process as interpreter
-from reduce_conformance import corpus, runner
-from reduce_conformance.gpu import behaviour, races, ranks, targets
-from reduce_conformance.gpu.findings import Finding, passed
+from reduce_conformance.cases import corpus
+from reduce_conformance.gpu import behaviour, races, ranks, speed
 from reduce_conformance.gpu.suite import PARTS, Suite
-from reduce_conformance.trial import Fault
-from reduce_conformance.workers import Worker
+from reduce_conformance.report.results import Finding, passed
+from reduce_conformance.run import runner
+from reduce_conformance.run.guarded_call import Fault
+from reduce_conformance.run.workers import Worker
 from reduce_runtime import _private
 from reduce_runtime.cli import main
 
@@ -164,13 +165,13 @@ def test_the_backend_must_be_the_default_for_its_device():
 
 
 def test_each_target_of_a_suite_is_a_finding():
-    report = targets.bench("sum", "cpu", "cpu", 120, "--elements=3000", "--layout=columns")
-    found = targets.findings("sum", report)
+    report = speed.bench("sum", "cpu", "cpu", 120, "--elements=3000", "--layout=columns")
+    found = speed.findings("sum", report)
     assert [(f.outcome == "pass", f.measured) for f in found] == [
         (target["met"], target["measured"]) for target in report["targets"]
     ]
     assert found[0].data is report
-    assert not passed(targets.findings("sum", report | {"targets": []}))
+    assert not passed(speed.findings("sum", report | {"targets": []}))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from reduce_conformance import corpus
+from reduce_conformance.cases import corpus
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "plugin"
 PLUGIN = "-p reduce_conformance.pytest_plugin"

@@ -8,9 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from reduce_conformance import checks, corpus, digests
-from reduce_conformance.gpu.findings import Finding, to_json
-from reduce_conformance.trial import Target
+from reduce_conformance import digests
+from reduce_conformance.cases import corpus
+from reduce_conformance.report.results import Finding, findings_to_json
+from reduce_conformance.run import checks
+from reduce_conformance.run.guarded_call import Target
 from reduce_runtime._runtime import registry
 from reduce_runtime.cli import main
 from reduce_runtime.plugin import Backend
@@ -54,7 +56,7 @@ def test_a_released_gpu_check_result_is_still_what_its_findings_write(path):
     written = ("format", "version", "complete", "passed", "checks")
     header = {key: value for key, value in result.items() if key not in written}
     findings = [Finding(**check) for check in result["checks"]]
-    assert json.loads(to_json(header, findings, result["complete"])) == result
+    assert json.loads(findings_to_json(header, findings, result["complete"])) == result
 
 
 def test_a_plugin_of_version_1_is_handed_nothing_that_version_1_lacked():

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 import reduce_runtime as rr
-from reduce_conformance import bits, values
-from reduce_conformance.gpu.findings import Skipped
-from reduce_conformance.trial import Fault
+from reduce_conformance import bits
+from reduce_conformance.cases import values
+from reduce_conformance.cases.operations.operation import Unsupported, overriding
+from reduce_conformance.run.guarded_call import Fault
 from reduce_runtime import _private
 
 # Large enough on a GPU that two of the three reductions take scratch and a second launch.
@@ -75,9 +76,9 @@ def concurrent_streams(device: torch.device) -> str:
             _private.cuda_sleep(_BUSY_CYCLES)  # so that both queues fill, then run side by side
     rounds = _ROUNDS[device.type]
     for _ in range(rounds):
-        for x, stream, found in zip(inputs, streams, results, strict=True):
+        for x, stream, queued in zip(inputs, streams, results, strict=True):
             with torch.cuda.stream(stream):
-                found += _reduce(x)
+                queued += _reduce(x)
     torch.cuda.synchronize(device)
     _expect([*results[0], *results[1]], lambda: [r for s in sources for r in _reduce(s) * rounds])
     return f"two streams took {rounds} turns each without sharing scratch"
@@ -97,7 +98,7 @@ def graph(device: torch.device) -> str:
 
 def other_device(device: torch.device) -> str:
     if torch.cuda.device_count() < 2:
-        raise Skipped("there is only one GPU")
+        raise Unsupported("there is only one GPU")
     source = _input(device)
     x = source.to(device)
     with torch.cuda.device(0 if x.device.index else 1):
@@ -137,11 +138,9 @@ def gradients(device: torch.device) -> str:
 
 
 def override(device: torch.device) -> str:
-    if not hasattr(torch.library, "get_kernel"):
-        raise Skipped(f"override() needs torch 2.9, and this is {torch.__version__}")
     source = _input(device)
     x = source.to(device)
-    with rr.override(ops="reductions", strict=True) as handle:
+    with overriding("reductions") as handle:
         results = [x.sum(), torch.mean(x, 0), x.argmax(1)]
     _require(sum(handle.served.values()) >= len(results), f"it served only {handle.served}")
     _expect(results, lambda: [rr.sum(source), rr.mean(source, 0), rr.argmax(source, 1)])
@@ -167,7 +166,7 @@ ON_CUDA = (default_choice, current_stream, concurrent_streams, graph, other_devi
 ANYWHERE = (new_thread, gradients, override, accumulator)
 
 
-def run(check: Callable[[torch.device], str], backend: str, device: str) -> str | Skipped:
+def run(check: Callable[[torch.device], str], backend: str, device: str) -> str | Unsupported:
     """For a worker process. A call that falls back to the CPU is an error."""
     if torch.device(device).index is not None:
         torch.cuda.set_device(device)
@@ -175,5 +174,5 @@ def run(check: Callable[[torch.device], str], backend: str, device: str) -> str 
         warnings.simplefilter("error", rr.FallbackWarning)
         try:
             return check(torch.device(device))
-        except Skipped as why:
+        except Unsupported as why:
             return why

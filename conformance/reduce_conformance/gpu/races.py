@@ -12,8 +12,10 @@ from pathlib import Path
 import torch
 
 import reduce_runtime as rr
-from reduce_conformance import bits, values
-from reduce_conformance.gpu.findings import Finding, Skipped, verdict
+from reduce_conformance import bits
+from reduce_conformance.cases import values
+from reduce_conformance.cases.operations.operation import Unsupported
+from reduce_conformance.report.results import Finding
 
 # Short rows, long rows, a split row, columns, and a gather.
 _WALKS = (((300, 9), 1), ((3, 3000), 1), ((1, 40001), 1), ((700, 36), 0), ((12, 5, 70), (0, 2)))
@@ -23,9 +25,9 @@ _FINISHED = "every result has the reference's bits"
 def _sanitizer() -> str:
     homes = (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda")
     folders = [*os.get_exec_path(), *(str(Path(home, "bin")) for home in homes if home)]
-    if found := shutil.which("compute-sanitizer", path=os.pathsep.join(folders)):
-        return found
-    raise Skipped("compute-sanitizer is not on PATH or in the CUDA toolkit")
+    if path := shutil.which("compute-sanitizer", path=os.pathsep.join(folders)):
+        return path
+    raise Unsupported("compute-sanitizer is not on PATH or in the CUDA toolkit")
 
 
 def racecheck(name: str, backend: str, device: str, timeout: float) -> Finding:
@@ -35,11 +37,11 @@ def racecheck(name: str, backend: str, device: str, timeout: float) -> Finding:
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=timeout
     )
     if "Device not supported" in done.stdout:
-        raise Skipped("compute-sanitizer does not support this device")
+        raise Unsupported("compute-sanitizer does not support this device")
     summary = re.search(r"RACECHECK SUMMARY: (\d+) hazard.*", done.stdout)
     if summary and summary[1] == "0" and _FINISHED in done.stdout and not done.returncode:
-        return verdict(name, True, f"no hazard in {len(_WALKS)} walks of sum and var")
-    return verdict(name, False, f"exit status {done.returncode}: {done.stdout[-2000:]}")
+        return Finding.judged(name, True, f"no hazard in {len(_WALKS)} walks of sum and var")
+    return Finding.judged(name, False, f"exit status {done.returncode}: {done.stdout[-2000:]}")
 
 
 def _work(backend: str, device: str) -> None:

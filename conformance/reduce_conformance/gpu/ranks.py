@@ -17,10 +17,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import reduce_runtime as rr
-from reduce_conformance import bits, values
-from reduce_conformance.gpu.findings import Skipped
-from reduce_conformance.trial import Fault
-from reduce_conformance.workers import Worker
+from reduce_conformance import bits
+from reduce_conformance.cases import values
+from reduce_conformance.cases.operations.operation import Unsupported
+from reduce_conformance.run.guarded_call import Fault
+from reduce_conformance.run.workers import Worker
 from reduce_runtime import _private
 
 _RANKS = 2
@@ -34,7 +35,7 @@ def _compute(rank: int, x: Tensor) -> dict[str, Tensor]:
     shard, module = x[0].split([_CUT, _ROWS - _CUT])[rank], torch.get_device_module(x.device.type)
     rr.distributed.all_reduce(small)
     rr.distributed.reduce_scatter(part, x[rank, :2])
-    found = {
+    actual = {
         "a small all_reduce of a CPU tensor": small,
         "reduce_scatter": part,
         "reduce_shards": rr.distributed.reduce_shards("var", shard),
@@ -48,7 +49,7 @@ def _compute(rank: int, x: Tensor) -> dict[str, Tensor]:
     assert work is not None
     with module.stream(module.Stream()):
         work.wait()
-        found["all_reduce"] = total.cpu()
+        actual["all_reduce"] = total.cpu()
 
     model = torch.nn.Linear(_COLUMNS, _ROWS, bias=False, device=x.device)
     wrapped = torch.nn.parallel.DistributedDataParallel(model)
@@ -56,11 +57,11 @@ def _compute(rank: int, x: Tensor) -> dict[str, Tensor]:
     model.weight.register_hook(lambda _: x[rank].clamp(-9, 9))
     wrapped(x[rank]).sum().backward()
     assert model.weight.grad is not None
-    found["ddp_hook"] = model.weight.grad
+    actual["ddp_hook"] = model.weight.grad
 
     sharded = distribute_tensor(x[0], init_device_mesh(x.device.type, (2,)), [Shard(0)])
-    found["DTensor"] = rr.sum(sharded).full_tensor()  # type: ignore[attr-defined]
-    return found
+    actual["DTensor"] = rr.sum(sharded).full_tensor()  # type: ignore[attr-defined]
+    return actual
 
 
 def _rank(rank: int, store: str, device_type: str) -> None:
@@ -72,7 +73,7 @@ def _rank(rank: int, store: str, device_type: str) -> None:
     transport, device = ("nccl", bound) if bound else ("gloo", torch.device("cpu"))
     dist.init_process_group(transport, store, world_size=_RANKS, rank=rank, device_id=bound)
     source = values.generate("wide", torch.float32, 2 * _ROWS, _COLUMNS, 0).view(2, _ROWS, -1)
-    found = _compute(rank, source.to(device, copy=True))
+    actual = _compute(rank, source.to(device, copy=True))
     with rr.use_backend("reference"):
         total, whole = rr.sum(source, 0), source[0]
         expected = {
@@ -85,16 +86,16 @@ def _rank(rank: int, store: str, device_type: str) -> None:
             "DTensor": rr.sum(whole),
         }
     for name, wanted in expected.items():
-        if why := bits.difference([wanted], [found[name].cpu()], [f"{name} on rank {rank}"]):
+        if why := bits.difference([wanted], [actual[name].cpu()], [f"{name} on rank {rank}"]):
             raise Fault("bits", why)
     dist.destroy_process_group()
 
 
 def check(device: str, timeout: float) -> str:
-    """What it showed, with the device's default backend. It raises Skipped or Fault."""
+    """What it showed, with the device's default backend. It raises Unsupported or Fault."""
     device_type = torch.device(device).type
     if device_type == "cuda" and not (torch.cuda.device_count() > 1 and dist.is_nccl_available()):
-        raise Skipped("it needs two GPUs and NCCL")
+        raise Unsupported("it needs two GPUs and NCCL")
     workers = [Worker(device, timeout) for _ in range(_RANKS)]
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(_RANKS) as pool:
         store = Path(folder, "store").as_uri()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import subprocess
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,13 +13,14 @@ from typing import Any, TypeAlias
 
 import torch
 
-from reduce_conformance import corpus, runner
-from reduce_conformance.case import Case
-from reduce_conformance.gpu import behaviour, races, ranks, targets
-from reduce_conformance.gpu.findings import Finding, Skipped, verdict
-from reduce_conformance.report import Result, tally
-from reduce_conformance.trial import Fault, Target
-from reduce_conformance.workers import Worker
+from reduce_conformance.cases import corpus
+from reduce_conformance.cases.case import Case
+from reduce_conformance.cases.operations.operation import Unsupported
+from reduce_conformance.gpu import behaviour, races, ranks, speed
+from reduce_conformance.report.results import Finding, Result, tally
+from reduce_conformance.run import runner
+from reduce_conformance.run.guarded_call import Fault, Target
+from reduce_conformance.run.workers import Worker
 from reduce_runtime.plugin import Backend
 
 #: The names that `--only` takes.
@@ -27,7 +28,8 @@ PARTS = ("bits", "training", "large", "behaviour", "ranks", "races", "speed", "c
 
 _LARGE_MEMORY = 30 * 2**30
 
-_Step: TypeAlias = tuple[str, Callable[[str], Sequence[Finding]]]
+#: A name, and a function of that name.
+_Check: TypeAlias = tuple[str, Callable[[str], Iterable[Finding]]]
 
 
 class _OutOfTime(Exception):
@@ -47,7 +49,7 @@ class Suite:
     def run(self, parts: Sequence[str]) -> Iterator[Finding]:
         """Correctness side by side, then each timing alone, then more cases while time lasts."""
         ours, musa = self.backend, self.musa
-        together: dict[str, list[_Step]] = {
+        together: dict[str, list[_Check]] = {
             "bits": [(f"{b.name} conformance", partial(self._quick, b)) for b in (ours, musa)],
             "training": [(f"{ours.name} training step", self._training)],
             "large": [(f"{ours.name} past 32 bits", self._large)],
@@ -55,28 +57,28 @@ class Suite:
             "ranks": [("two ranks", self._ranks)],
             "races": [(f"{b.name} racecheck", partial(self._races, b)) for b in (ours, musa)],
         }
-        alone: dict[str, list[_Step]] = {
+        alone: dict[str, list[_Check]] = {
             "speed": [
                 (f"{backend.name} speed, {suite}", partial(self._speed, backend, suite))
                 for backend, like in ((ours, "cuda"), (musa, "musa-nvcc"))
-                for suite in targets.suites_for(like)
+                for suite in speed.suites_for(like)
             ],
             "corpus": [(f"{ours.name} full corpus", self._corpus)],
         }
         for phase, threads in ((together, self.jobs), (alone, 1)):
-            steps = [step for part in phase if part in parts for step in phase[part]]
+            checks = [check for part in phase if part in parts for check in phase[part]]
             pool = ThreadPoolExecutor(threads)
             try:
-                for findings in pool.map(self._attempt, steps):
+                for findings in pool.map(self._attempt, checks):
                     yield from findings
             finally:
                 pool.shutdown(cancel_futures=True)
 
-    def _attempt(self, step: _Step) -> Sequence[Finding]:
-        name, check = step
+    def _attempt(self, check: _Check) -> Sequence[Finding]:
+        name, run = check
         try:
-            return check(name)
-        except Skipped as why:
+            return list(run(name))
+        except Unsupported as why:
             return [Finding(name, "skipped", str(why))]
         except (_OutOfTime, subprocess.TimeoutExpired):
             return [Finding(name, "fail", "it did not finish in time; raise --minutes")]
@@ -92,17 +94,9 @@ class Suite:
 
     def _need(self, backend: Backend, gpu: bool = False) -> None:
         if not backend.available:
-            raise Skipped(f"{backend.name} is not available: {backend.reason}")
+            raise Unsupported(f"{backend.name} is not available: {backend.reason}")
         if gpu and torch.device(self.device).type != "cuda":
-            raise Skipped("it needs a GPU")
-
-    @contextlib.contextmanager
-    def _worker(self) -> Iterator[Worker]:
-        worker = Worker(self.device, self._left())
-        try:
-            yield worker
-        finally:
-            worker.stop()
+            raise Unsupported("it needs a GPU")
 
     def _conform(self, name: str, backend: Backend, cases: list[Case], all_of: bool) -> Finding:
         results: list[Result] = []
@@ -119,11 +113,11 @@ class Suite:
         if unreached := len(cases) - len(results):
             detail += f"; time ran out before {unreached:,} more"
         if not (results or all_of):
-            raise Skipped("no time was left; raise --minutes")
+            raise Unsupported("no time was left; raise --minutes")
         failures = [result for result in results if result.outcome != "pass"]
         detail += "".join(f"\n{result.id}: {result.failed}" for result in failures[:3])
         data = {"digests": {result.id: result.digest for result in results}, "failures": failures}
-        return verdict(name, not failures and not (all_of and unreached), detail, data=data)
+        return Finding.judged(name, not failures and not (all_of and unreached), detail, data=data)
 
     def _cases(self, backend: Backend, **tiers: Any) -> list[Case]:
         return corpus.cases(limits=backend.limits(torch.device(self.device)), **tiers)
@@ -143,7 +137,7 @@ class Suite:
     def _large(self, name: str) -> list[Finding]:
         self._need(self.backend, gpu=True)
         if torch.cuda.get_device_properties(self.device).total_memory < _LARGE_MEMORY:
-            raise Skipped(f"it needs a GPU of {_LARGE_MEMORY >> 30} GiB")
+            raise Unsupported(f"it needs a GPU of {_LARGE_MEMORY >> 30} GiB")
         small = {case.id for case in corpus.cases(quick=True)}
         cases = [case for case in corpus.cases(quick=True, large=True) if case.id not in small]
         alone = replace(self, jobs=1)  # a case takes up to 9 GiB
@@ -154,19 +148,21 @@ class Suite:
         self._need(self.backend, gpu=True)
         return [self._conform(name, self.backend, self._cases(self.backend), all_of=False)]
 
-    def _behaviour(self, name: str) -> list[Finding]:
+    def _behaviour(self, name: str) -> Iterator[Finding]:
         def run(check: Callable[[torch.device], str], name: str) -> list[Finding]:
             self._need(self.backend, gpu=check in behaviour.ON_CUDA)
             worker.timeout = self._left()
             shown = worker.call(behaviour.run, check, self.backend.name, self.device)
-            if isinstance(shown, Skipped):
+            if isinstance(shown, Unsupported):
                 raise shown
             return [Finding(name, "pass", shown)]
 
-        checks = (*behaviour.ON_CUDA, *behaviour.ANYWHERE)
-        steps = [(check.__name__.replace("_", " "), partial(run, check)) for check in checks]
-        with self._worker() as worker:
-            return [finding for step in steps for finding in self._attempt(step)]
+        worker = Worker(self.device, self._left())
+        try:
+            for check in (*behaviour.ON_CUDA, *behaviour.ANYWHERE):
+                yield from self._attempt((check.__name__.replace("_", " "), partial(run, check)))
+        finally:
+            worker.stop()
 
     def _races(self, backend: Backend, name: str) -> list[Finding]:
         self._need(backend, gpu=True)
@@ -175,4 +171,4 @@ class Suite:
 
     def _speed(self, backend: Backend, suite: str, name: str) -> list[Finding]:
         self._need(backend, gpu=True)
-        return targets.findings(name, targets.bench(suite, backend.name, self.device, self._left()))
+        return speed.findings(name, speed.bench(suite, backend.name, self.device, self._left()))

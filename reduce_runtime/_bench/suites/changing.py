@@ -13,11 +13,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import reduce_runtime as rr
-from reduce_runtime._bench.case import Case, Result
+from reduce_runtime._bench.case import Case
 from reduce_runtime._bench.measure import Bench, WrongResult, alternate
-from reduce_runtime._bench.suites import Suite
+from reduce_runtime._bench.suite import (
+    at_most,
+    having,
+    suite,
+)
 from reduce_runtime._bench.suites.programs import classify, perceptron
-from reduce_runtime._bench.targets import Verdict, at_most
 
 #: Untimed calls, on sizes of the same range as the timed ones, that compile the kernels.
 _WARM_UP = 48
@@ -25,7 +28,7 @@ _override = partial(rr.override, ops="all", strict=True)
 
 
 def _time_sizes(
-    resize: Callable[..., Sequence[Any]], least: int, calls: int, bench: Bench, case: Case
+    resize: Callable[..., Sequence[Any]], bench: Bench, case: Case, least: int, calls: int
 ) -> dict[str, float]:
     """We and torch get the same sizes in each round, and no size is used in two rounds."""
     turn = calls + 1  # `alternate` begins each turn with a call that is not timed
@@ -61,12 +64,6 @@ def _batch(
     return model, optimizer, _resized(images, 0, size), _resized(labels, 0, size)
 
 
-def _new_size(name: str, layout: str, function: Any, most: float, **rest: Any) -> Case:
-    peers = {"torch": function}
-    rest |= {"context": _override, "details": {"most": most}}
-    return Case(name, torch.float32, layout, function, peers, **rest)
-
-
 def _with_numbers(*inputs: Tensor) -> Iterator[tuple[Any, ...]]:
     return ((1e-3 + step * 1e-7, *inputs) for step in itertools.count(1))
 
@@ -98,52 +95,34 @@ def _new_number(name: str, function: Callable[..., Tensor], inputs: int) -> Case
         vary=_with_numbers,
         check=_is_close_to_stock,
         timer=_time_numbers,
-        details={"most": 1.2},
     )
 
 
+def _new_size(name: str, layout: str, function: Any, *shapes: Any, **fields: Any) -> Case:
+    peers = {"torch": function}
+    return Case(name, torch.float32, layout, function, peers, shapes, context=_override, **fields)
+
+
+@suite(
+    "changing",
+    "calls under the override, each with a new size or a new number",
+    at_most("a small sum of a new length, times torch's", 10, having(operation=["sum"])),
+    at_most("attention on a new length, times torch's", 4, having(operation=["attention"])),
+    at_most("training on a new batch size, times torch's", 8, having(operation=["train"])),
+    at_most("a new number, times a repeated one", 1.2, having(operation=["lerp", "addcdiv_"])),
+)
 def _cases(bench: Bench) -> Iterator[Case]:
-    yield _new_size(
-        "sum",
-        "6 rows of a new length",
-        torch.Tensor.sum,
-        most=10,
-        shapes=[(6, 768)],
-        timer=partial(_time_sizes, _rows, 600, 20),
-    )
-    yield _new_size(
-        "attention",
-        "12 heads of 64, 1 query, a cache of a new length",
-        F.scaled_dot_product_attention,
-        most=4,
-        shapes=[(1, 12, tokens, 64) for tokens in (1, 384, 384)],
-        timer=partial(_time_sizes, _cache, 270, 10),
-    )
-    yield _new_size(
-        "train",
-        "perceptron of width 64, a new batch size",
-        classify,
-        most=8,
-        shapes=[(64, 784)],
-        arrange=partial(perceptron, 64),
-        timer=partial(_time_sizes, _batch, 33, 2),
-    )
+    timer = partial(_time_sizes, _rows, least=600, calls=20)
+    yield _new_size("sum", "6 rows of a new length", torch.Tensor.sum, (6, 768), timer=timer)
+
+    layout = "12 heads of 64, 1 query, a cache of a new length"
+    shapes = [(1, 12, tokens, 64) for tokens in (1, 384, 384)]
+    timer = partial(_time_sizes, _cache, least=270, calls=10)
+    yield _new_size("attention", layout, F.scaled_dot_product_attention, *shapes, timer=timer)
+
+    layout, arrange = "perceptron of width 64, a new batch size", partial(perceptron, 64)
+    timer = partial(_time_sizes, _batch, least=33, calls=2)
+    yield _new_size("train", layout, classify, (64, 784), arrange=arrange, timer=timer)
+
     yield _new_number("lerp", lambda weight, x, y: torch.lerp(x, y, weight), 2)
     yield _new_number("addcdiv_", lambda value, x, y, z: x.addcdiv_(y, z, value=value), 3)
-
-
-def _judge(results: Sequence[Result]) -> Iterator[Verdict]:
-    for result in results:
-        case = result.case
-        name = f"{case.operation}, times {'torch' if 'torch' in case.peers else 'a repeated call'}"
-        yield from at_most(name, [result], case.details["most"])
-
-
-SUITES = [
-    Suite(
-        "changing",
-        "calls under the override, each with a new size or a new number",
-        _cases,
-        {"cpu": _judge},
-    )
-]

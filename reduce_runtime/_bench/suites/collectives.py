@@ -7,7 +7,7 @@ import itertools
 import os
 import socket
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,14 @@ import torch
 import torch.distributed as dist
 
 import reduce_runtime as rr
-from reduce_runtime._bench.case import Case, Result
+from reduce_runtime._bench.case import Case
 from reduce_runtime._bench.measure import Bench, WrongResult, alternate
-from reduce_runtime._bench.suites import Suite
-from reduce_runtime._bench.targets import Verdict, at_most
+from reduce_runtime._bench.suite import (
+    Target,
+    at_most,
+    having,
+    suite,
+)
 
 _LARGE = 64 << 20
 #: A fresh output would time page faults, which gloo's call in place does not have.
@@ -70,6 +74,17 @@ def _time_on_ranks(bench: Bench, case: Case) -> dict[str, float]:
     return seconds[0]
 
 
+def _when_large(name: str, most: float) -> Target:
+    large = having(operation=[name], bytes=[_LARGE])
+    return at_most(f"{name} of 64 MiB, times gloo's all_reduce", most, large)
+
+
+@suite(
+    "collectives",
+    "collectives on 2 and 4 ranks, beside gloo",
+    _when_large("all_reduce", 1.5),
+    _when_large("reduce_scatter", 1.0),
+)
 def _cases(bench: Bench) -> Iterator[Case]:
     calls = [(_all_reduce, size) for size in (4 << 10, 1 << 20, _LARGE)]
     for (ours, size), ranks in itertools.product([*calls, (_reduce_scatter, _LARGE)], (2, 4)):
@@ -83,14 +98,3 @@ def _cases(bench: Bench) -> Iterator[Case]:
             timer=_time_on_ranks,
             details={"ranks": ranks},
         )
-
-
-def _judge(results: Sequence[Result]) -> Iterator[Verdict]:
-    for name, most in [("all_reduce", 1.5), ("reduce_scatter", 1.0)]:
-        large = [r for r in results if (r.case.operation, r.case.bytes) == (name, _LARGE)]
-        yield from at_most(f"{name} of 64 MiB, times gloo's all_reduce", large, most)
-
-
-SUITES = [
-    Suite("collectives", "collectives on 2 and 4 ranks, beside gloo", _cases, {"cpu": _judge})
-]

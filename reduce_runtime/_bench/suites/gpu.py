@@ -4,25 +4,45 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
-import reduce_runtime as rr
-from reduce_runtime._bench.case import Case, Result
+from reduce_runtime._bench.case import Case, Result, from_catalogue
 from reduce_runtime._bench.measure import Bench
-from reduce_runtime._bench.reductions import FAMILY, MAIN, Layout, grid, layouts
-from reduce_runtime._bench.suites import Suite
-from reduce_runtime._bench.targets import Verdict, at_most, beside_torch, share_of
+from reduce_runtime._bench.suite import (
+    Target,
+    at_most,
+    beside_torch,
+    having,
+    share_of,
+    suite,
+)
+from reduce_runtime._bench.suites.reductions import FAMILY, Layout, grid, layouts
+from reduce_runtime._catalogue import MAIN
 
-#: The targets are for inputs of at least this size.
-_LARGE_BYTES = 256 * 10**6
+
+def _is_large(result: Result) -> bool:
+    return result.case.bytes >= 256 * 10**6
 
 
+def _large_sums(least: float, *names: str) -> Target:
+    sums = having(operation=["sum"], layout=names)
+    return share_of("copy", "sums", least, lambda result: sums(result) and _is_large(result))
+
+
+@suite(
+    "gpu",
+    "reductions of 256 MB or more",
+    cuda=[
+        _large_sums(0.9, "long rows", "columns", "everything"),
+        beside_torch("large inputs", _is_large, mean=1.1, worst=0.9),
+    ],
+    musa_nvcc=[_large_sums(0.8, "long rows", "columns")],
+)
 def _large(bench: Bench) -> Iterator[Case]:
     """Nine times the usual size, so that even bfloat16 inputs pass 256 MB."""
     yield from grid(["sum"], MAIN, layouts(9 * bench.elements))
@@ -30,17 +50,11 @@ def _large(bench: Bench) -> Iterator[Case]:
         yield from grid(FAMILY, MAIN, layouts(9 * bench.elements, "long rows", "columns"))
 
 
-def _judge_sums(results: Sequence[Result], among: Sequence[str], least: float) -> Iterator[Verdict]:
-    sums = [r for r in results if r.case.operation == "sum" and r.case.layout in among]
-    return share_of("copy", "sums", [r for r in sums if r.case.bytes >= _LARGE_BYTES], least)
-
-
-def _judge_cuda(results: Sequence[Result]) -> Iterator[Verdict]:
-    large = [r for r in results if r.case.bytes >= _LARGE_BYTES]
-    yield from _judge_sums(results, ("long rows", "columns", "everything"), 0.9)
-    yield from beside_torch("large inputs", large, mean=1.1, worst=0.9)
-
-
+@suite(
+    "host",
+    "the time that the host takes to queue a sum on a GPU",
+    cuda=[at_most("host time, us", 25, figure=Result.microseconds)],
+)
 def _host(bench: Bench) -> Iterator[Case]:
     """One launch for rows; scratch and two launches for the others."""
     side = 2 * math.isqrt(bench.elements)
@@ -52,51 +66,56 @@ def _host(bench: Bench) -> Iterator[Case]:
         yield replace(case, timer=timer, beside_read=False)
 
 
+@suite(
+    "gpu-rows",
+    "a map, softmax and norms of 256 MB or more",
+    cuda=[
+        share_of("copy", name, 0.85, having(operation=[name]))
+        for name in ("map", "softmax", "layer_norm", "rms_norm")
+    ],
+)
 def _rows(bench: Bench) -> Iterator[Case]:
     """A forward pass reads one tensor and writes one. A backward pass reads two and writes one."""
     for dtype, length, backward in itertools.product(MAIN, (64, 768, 4096, 50257), (False, True)):
         shape = (max(9 * bench.elements // length, 1), length)
-        calls: dict[str, tuple[Any, Any, Any]] = {
-            "softmax": (rr.softmax, torch.softmax, lambda x: (x, -1)),
-            "layer_norm": (rr.functional.layer_norm, F.layer_norm, partial(_affine, 2)),
-            "rms_norm": (rr.functional.rms_norm, F.rms_norm, partial(_affine, 1)),
-        }
-        if length == 4096:
-            calls["map"] = (partial(rr.map, rr.scalar.tanh), torch.tanh, lambda x: (x,))
         traffic = (5 if backward else 2) * math.prod(shape) * dtype.itemsize
-        for name, (ours, stock, arrange) in calls.items():
-            case = Case(name, dtype, f"rows of {length}", ours, {"torch": stock}, [shape], arrange)
-            yield replace(case, backward=backward, traffic=traffic)
+        case = partial(from_catalogue, backward=backward, traffic=traffic)
+        operands = dtype, f"rows of {length}", shape
+        yield case("softmax", *operands, arrange=lambda x: (x, -1))
+        yield case("layer_norm", *operands, arrange=partial(_affine, 2))
+        yield case("rms_norm", *operands, arrange=partial(_affine, 1))
+        if length == 4096:
+            yield replace(case("tanh", *operands), operation="map")
 
 
 def _affine(count: int, x: torch.Tensor) -> tuple[Any, ...]:
     return x, x.shape[1:], *(row.clone() for row in x[:count])
 
 
-def _judge_rows(results: Sequence[Result]) -> Iterator[Verdict]:
-    for name in ("map", "softmax", "layer_norm", "rms_norm"):
-        yield from share_of("copy", name, [r for r in results if r.case.operation == name], 0.85)
-
-
+@suite("gpu-scans", "cumsum of 512 MB or more", cuda=[beside_torch("cumsum", worst=0.8)])
 def _scans(bench: Bench) -> Iterator[Case]:
     count = 9 * bench.elements
     side = math.isqrt(count)
     shapes = {"rows": (count // 4096 + 1, 4096), "columns": (side, side), "one vector": (count,)}
     for layout, shape in shapes.items():
-        dim = int(layout == "rows")
-        ours, stock = partial(rr.cumsum, dim=dim), partial(torch.cumsum, dim=dim)
-        traffic = 8 * math.prod(shape)
-        yield Case(
-            "cumsum", torch.float32, layout, ours, {"torch": stock}, [shape], traffic=traffic
+        options, traffic = {"dim": int(layout == "rows")}, 8 * math.prod(shape)
+        yield from_catalogue(
+            "cumsum", torch.float32, layout, shape, options=options, traffic=traffic
         )
 
 
+@suite(
+    "gpu-matmul",
+    "large matmuls, and linear of one row",
+    cuda=[
+        beside_torch("matmul", having(operation=["matmul"]), worst=0.35),
+        share_of("copy", "one row", 0.8, having(operation=["linear"])),
+    ],
+)
 def _matmuls(bench: Bench) -> Iterator[Case]:
     """torch leaves TF32 off in matmuls unless it is asked."""
     side = math.isqrt(bench.elements)
-    square = Case(
-        "matmul", torch.float32, "", rr.matmul, {"torch": torch.matmul}, [(side,) * 2] * 2
-    )
+    square = from_catalogue("matmul", torch.float32, "", (side, side), (side, side))
     for name, arrange in {
         "a b": lambda a, b: (a, b),
         "a b.T": lambda a, b: (a, b.T),
@@ -104,39 +123,5 @@ def _matmuls(bench: Bench) -> Iterator[Case]:
         "a.T b.T": lambda a, b: (a.T, b.T),
     }.items():
         yield replace(square, layout=f"{name}, {side} square", arrange=arrange)
-    shapes = [(1, side), (9 * side, side)]
     for dtype in MAIN:
-        yield Case("linear", dtype, "one row", rr.functional.linear, {"torch": F.linear}, shapes)
-
-
-def _judge_matmuls(results: Sequence[Result]) -> Iterator[Verdict]:
-    large = [r for r in results if r.case.operation == "matmul"]
-    yield from beside_torch("matmul", large, worst=0.35)
-    yield from share_of("copy", "one row", [r for r in results if r not in large], 0.8)
-
-
-SUITES = [
-    Suite(
-        "gpu",
-        "reductions of 256 MB or more",
-        _large,
-        {
-            "cuda": _judge_cuda,
-            "musa-nvcc": partial(_judge_sums, among=("long rows", "columns"), least=0.8),
-        },
-    ),
-    Suite(
-        "host",
-        "the time that the host takes to queue a sum on a GPU",
-        _host,
-        {"cuda": partial(at_most, "host time, us", most=25, figure=Result.microseconds)},
-    ),
-    Suite("gpu-rows", "a map, softmax and norms of 256 MB or more", _rows, {"cuda": _judge_rows}),
-    Suite(
-        "gpu-scans",
-        "cumsum of 512 MB or more",
-        _scans,
-        {"cuda": partial(beside_torch, "cumsum", worst=0.8)},
-    ),
-    Suite("gpu-matmul", "large matmuls, and linear of one row", _matmuls, {"cuda": _judge_matmuls}),
-]
+        yield from_catalogue("linear", dtype, "one row", (1, side), (9 * side, side))

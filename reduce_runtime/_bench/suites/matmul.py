@@ -8,14 +8,18 @@ from functools import lru_cache, partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-import reduce_runtime as rr
-from reduce_runtime._bench.case import Case, Result
+from reduce_runtime._bench.case import Case, from_catalogue
 from reduce_runtime._bench.measure import Bench
-from reduce_runtime._bench.suites import Suite
-from reduce_runtime._bench.targets import Verdict, at_most, beside_torch
+from reduce_runtime._bench.suite import (
+    Target,
+    at_most,
+    beside_torch,
+    having,
+    suite,
+)
+from reduce_runtime._catalogue import FLOAT32
 
 #: Channels in and out, the input's side, the kernel's side and the stride.
 _RESNET_18 = [(3, 64, 224, 7, 2), (64, 64, 56, 3, 1)] + [
@@ -41,11 +45,8 @@ _TARGETS = {
 
 
 def _case(target: str, name: str, layout: str, *shapes: tuple[int, ...], **options: Any) -> Case:
-    ours, theirs = (rr, torch) if name == "matmul" else (rr.functional, F)
-    functions = [partial(getattr(module, name), **options) for module in (ours, theirs)]
-    name = name.removeprefix("scaled_dot_product_")
-    peers, details = {"torch": functions[1]}, {"target": target}
-    return Case(name, torch.float32, layout, functions[0], peers, shapes, details=details)
+    details = {"target": target}
+    return from_catalogue(name, torch.float32, layout, *shapes, options=options, details=details)
 
 
 def _laid_out(transposed: tuple[bool, bool], *operands: Tensor) -> list[Tensor]:
@@ -103,22 +104,19 @@ def _is_rounded_once(case: Case, arguments: Sequence[Tensor]) -> bool:
     return torch.equal(case.ours(*arguments), wide.to(case.dtype))
 
 
+def _targets() -> Iterator[Target]:
+    for name, least in _TARGETS.items():
+        where = having(dtype=FLOAT32, details=[{"target": name}])
+        yield beside_torch(name, where, **{"mean" if "conv" in name else "worst": least})
+    half = having(dtype=(torch.bfloat16, torch.float16))
+    yield at_most("16 bits, times our float32", 1.2, half, lambda r: 1 / r.ratio("float32"))
+
+
+@suite("matmul", "linear, matmul, convolutions and attention", *_targets())
 def _cases(bench: Bench) -> Iterator[Case]:
     for case in (*_products(), *_convolutions(), *_attention()):
         yield case
-        own = {"float32": partial(_run, case)}
-        yield replace(case, dtype=torch.bfloat16, peers={**case.peers, **own})
+        in_float32 = {"float32": partial(_run, case)}
+        yield replace(case, dtype=torch.bfloat16, peers={**case.peers, **in_float32})
         # On many processors torch takes seconds for a product in float16.
-        yield replace(case, dtype=torch.float16, peers=own, check=_is_rounded_once)
-
-
-def _judge(results: Sequence[Result]) -> Iterator[Verdict]:
-    single = [r for r in results if r.case.dtype == torch.float32]
-    for name, least in _TARGETS.items():
-        chosen = (r for r in single if r.case.details["target"] == name)
-        yield from beside_torch(name, chosen, **{"mean" if "conv" in name else "worst": least})
-    half = (r for r in results if r not in single)
-    yield from at_most("16 bits, times our float32", half, 1.2, lambda r: 1 / r.ratio("float32"))
-
-
-SUITES = [Suite("matmul", "linear, matmul, convolutions and attention", _cases, {"cpu": _judge})]
+        yield replace(case, dtype=torch.float16, peers=in_float32, check=_is_rounded_once)

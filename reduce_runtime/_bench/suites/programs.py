@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -12,10 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import reduce_runtime as rr
-from reduce_runtime._bench.case import Case, Result
+from reduce_runtime._bench.case import Case
 from reduce_runtime._bench.measure import Bench
-from reduce_runtime._bench.suites import Suite
-from reduce_runtime._bench.targets import Verdict, at_most
+from reduce_runtime._bench.suite import (
+    Target,
+    at_most,
+    having,
+    suite,
+)
 
 _LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M"
 
@@ -85,6 +89,19 @@ _WORKLOADS: dict[str, tuple[Callable[..., Tensor], Callable[..., Any], float]] =
 }
 
 
+def _targets() -> Iterator[Target]:
+    name = "programs with ops=reductions, times torch's"
+    yield at_most(name, 1.05, having(details=[{"ops": "reductions"}]))
+    for name, (*_, most) in _WORKLOADS.items():
+        where = having(operation=[name], details=[{"ops": "all"}])
+        yield at_most(f"{name} with ops=all, times torch's", most, where)
+
+
+@suite(
+    "programs",
+    "models under the override; the language model needs transformers and a download",
+    *_targets(),
+)
 def _cases(bench: Bench) -> Iterator[Case]:
     for ops in ("reductions", "all"):
         for width, batch in [(512, 256), (64, 32)]:
@@ -92,21 +109,3 @@ def _cases(bench: Bench) -> Iterator[Case]:
             yield _case("train", layout, ops, classify, shapes=[(batch, 784)], arrange=arrange)
         for name, (program, load, _) in _WORKLOADS.items():
             yield _case(name, "SmolLM2-135M", ops, program, arrange=partial(load, bench.device))
-
-
-def _judge(results: Sequence[Result]) -> Iterator[Verdict]:
-    plain = [result for result in results if result.case.details["ops"] == "reductions"]
-    yield from at_most("programs with ops=reductions, times torch's", plain, 1.05)
-    for name, (*_, most) in _WORKLOADS.items():
-        own = (r for r in results if r.case.operation == name and r.case.details["ops"] == "all")
-        yield from at_most(f"{name} with ops=all, times torch's", own, most)
-
-
-SUITES = [
-    Suite(
-        "programs",
-        "models under the override; the language model needs transformers and a download",
-        _cases,
-        {"cpu": _judge},
-    )
-]

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 
 import torch
 
 from reduce_runtime._bench.case import Case, Result, equal_to_peer
 from reduce_runtime._bench.measure import Bench
-from reduce_runtime._bench.suites import Suite
-from reduce_runtime._bench.targets import Verdict, at_most
+from reduce_runtime._bench.suite import (
+    at_most,
+    suite,
+)
 from reduce_runtime._ops.core.dispatch import apply
 from reduce_runtime._ops.core.reduce import REDUCTIONS, Reduce
 from reduce_runtime._ops.reductions.linalg import EUCLIDEAN
@@ -24,6 +26,16 @@ def _run(record: Reduce, dim: int, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return apply(record, (x,), dim, False, None, (1,) * len(record.params))
 
 
+def _is_small(result: Result) -> bool:
+    return result.case.shapes[0] == _SMALL
+
+
+@suite(
+    "range",
+    "what staying in range costs on ordinary input",
+    at_most("100,000 elements or more, times the plain time", 1.05, lambda r: not _is_small(r)),
+    at_most("a small call, us more", 1, _is_small, lambda r: r.microseconds() * (1 - r.ratio())),
+)
 def _cases(bench: Bench) -> Iterator[Case]:
     records = [REDUCTIONS["mean"], REDUCTIONS["var"], EUCLIDEAN, REDUCTIONS["prod"]]
     shapes = [_SMALL, (128, 784), (2048, 2048)]
@@ -34,15 +46,3 @@ def _cases(bench: Bench) -> Iterator[Case]:
         yield Case(
             record.name, torch.float32, layout, ours, {"plain": plain}, *inputs, check=equal_to_peer
         )
-
-
-def _judge(results: Sequence[Result]) -> Iterator[Verdict]:
-    small = [result for result in results if result.case.shapes[0] == _SMALL]
-    large = [result for result in results if result not in small]
-    yield from at_most("100,000 elements or more, times the plain time", large, 1.05)
-    yield from at_most(
-        "a small call, us more", small, 1, lambda r: r.microseconds() * (1 - r.ratio())
-    )
-
-
-SUITES = [Suite("range", "what staying in range costs on ordinary input", _cases, {"cpu": _judge})]

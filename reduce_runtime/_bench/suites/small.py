@@ -1,20 +1,30 @@
-"""Small tensors: the fixed cost of a call, and inputs that fit in a cache."""
+"""Fixed costs: a small call, inputs that fit in a cache, the import and a first call."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 import torch
 
 import reduce_runtime as rr
-from reduce_runtime._bench.case import Case, Result
+from reduce_runtime._bench.case import Case, Result, from_catalogue
 from reduce_runtime._bench.measure import Bench
-from reduce_runtime._bench.reductions import Layout, grid
-from reduce_runtime._bench.suites import Suite
-from reduce_runtime._bench.targets import Verdict, at_most, beside_torch
+from reduce_runtime._bench.suite import (
+    Suite,
+    at_most,
+    beside_torch,
+    suite,
+)
+from reduce_runtime._bench.suites.reductions import Layout, grid
 
 
 def _longer_each_time(x: torch.Tensor, dim: int) -> Iterator[tuple[torch.Tensor, int]]:
@@ -22,12 +32,10 @@ def _longer_each_time(x: torch.Tensor, dim: int) -> Iterator[tuple[torch.Tensor,
         yield torch.rand(len(x), length, device=x.device), dim
 
 
-PLAIN = Case(
-    "sum", torch.float32, "8 x 768", rr.sum, {"torch": torch.sum}, [(8, 768)], lambda x: (x, 1)
-)
-_BACKWARD = replace(PLAIN, backward=True)
+_PLAIN = from_catalogue("sum", torch.float32, "8 x 768", (8, 768), arrange=lambda x: (x, 1))
+_BACKWARD = replace(_PLAIN, backward=True)
 _OVERRIDDEN = replace(
-    PLAIN,
+    _PLAIN,
     layout="8 x 768, under the override",
     ours=torch.Tensor.sum,
     peers={"torch": torch.Tensor.sum},
@@ -41,16 +49,23 @@ _NEW_LENGTH = replace(
 )
 
 
-def _judge_calls(results: Sequence[Result]) -> Iterator[Verdict]:
-    for name, case, most, figure in [
-        ("small call, times torch's", PLAIN, 1.2, Result.cost),
-        ("with backward, times torch's", _BACKWARD, 2.5, Result.cost),
-        ("under the override, times torch's", _OVERRIDDEN, 2.5, Result.cost),
-        ("a new length, us", _NEW_LENGTH, 100, Result.microseconds),
-    ]:
-        yield from at_most(name, (r for r in results if r.case is case), most, figure)
+@suite(
+    "small",
+    "the cost of one small call: plain, with backward, and under the override",
+    at_most("small call, times torch's", 1.2, lambda r: r.case is _PLAIN),
+    at_most("with backward, times torch's", 2.5, lambda r: r.case is _BACKWARD),
+    at_most("under the override, times torch's", 2.5, lambda r: r.case is _OVERRIDDEN),
+    at_most("a new length, us", 100, lambda r: r.case is _NEW_LENGTH, Result.microseconds),
+)
+def _calls(bench: Bench) -> Iterator[Case]:
+    yield from (_PLAIN, _BACKWARD, _OVERRIDDEN, _NEW_LENGTH)
 
 
+@suite(
+    "cache",
+    "sum, mean and amax of 1,000 to 1M elements",
+    beside_torch("in cache", mean=1.1, worst=0.7),
+)
 def _in_cache(bench: Bench) -> Iterator[Case]:
     matrices: list[tuple[int, ...]]
     matrices = [(16, 64), (8, 768), (100, 100), (128, 768), (64, 4096), (1000, 1000)]
@@ -63,17 +78,57 @@ def _in_cache(bench: Bench) -> Iterator[Case]:
     return grid(["sum", "mean", "amax"], [torch.float32], shapes)
 
 
-SUITES = [
-    Suite(
-        "small",
-        "the cost of one small call: plain, with backward, and under the override",
-        lambda bench: (PLAIN, _BACKWARD, _OVERRIDDEN, _NEW_LENGTH),
-        {"cpu": _judge_calls},
-    ),
-    Suite(
-        "cache",
-        "sum, mean and amax of 1,000 to 1M elements",
-        _in_cache,
-        {"cpu": partial(beside_torch, "in cache", mean=1.1, worst=0.7)},
-    ),
-]
+# Importing torch leaves a full collection due, which would land in whichever step came next.
+_FRESH_PROCESS = """
+import gc, json, time, torch
+x = torch.ones(8, 768)
+x.sum(1)
+gc.collect()
+marks = [time.perf_counter()]
+import reduce_runtime as rr
+marks.append(time.perf_counter())
+for function in (rr.sum, rr.mean):
+    function(x, 1)
+    marks.append(time.perf_counter())
+print(json.dumps([1e3 * (b - a) for a, b in zip(marks, marks[1:])]))
+"""
+
+
+def _fresh_process(cache: str) -> list[float]:
+    environment = {**os.environ, "REDUCE_RUNTIME_CACHE": cache}
+    return json.loads(
+        subprocess.check_output([sys.executable, "-c", _FRESH_PROCESS], env=environment)
+    )
+
+
+def _figures(bench: Bench) -> dict[str, float]:
+    if bench.device.type != "cpu" or bench.backend not in (None, "cpu"):
+        return {}
+    small = bench.run(_PLAIN)
+    cold, warm = [], []
+    for _ in range(max(bench.rounds // 5, 1)):
+        with tempfile.TemporaryDirectory() as cache:
+            cold.append(_fresh_process(cache))
+            warm.append(_fresh_process(cache))
+    compiling, cached = (
+        list(map(statistics.median, zip(*runs, strict=True))) for runs in (cold, warm)
+    )
+    return {
+        "small call, us": small.microseconds(),
+        "small call, times torch's": small.cost(),
+        "import, ms": cached[0],
+        "first call of a process, compiling, ms": compiling[1],
+        "first call of a process, from the disk cache, ms": cached[1],
+        "first call of another reduction, compiling, ms": compiling[2],
+        "first call of another reduction, from the disk cache, ms": cached[2],
+    }
+
+
+_CEILINGS = {
+    "import, ms": 100.0,
+    "first call of a process, compiling, ms": 300.0,
+    "first call of a process, from the disk cache, ms": 30.0,
+}
+_LATENCY = Suite(
+    "latency", "the import and first calls, on the CPU", figures=_figures, ceilings=_CEILINGS
+)

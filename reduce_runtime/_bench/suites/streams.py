@@ -13,8 +13,10 @@ from torch import Tensor
 import reduce_runtime as rr
 from reduce_runtime._bench.case import Case, equal_to_peer
 from reduce_runtime._bench.measure import Bench
-from reduce_runtime._bench.suites import Suite
-from reduce_runtime._bench.targets import at_least
+from reduce_runtime._bench.suite import (
+    at_least,
+    suite,
+)
 
 #: The reduction, the shape of one position along dim 0, a chunk's length, and how much longer each
 #: chunk is than the one before. Where they grow, no length occurs twice in the whole run.
@@ -53,6 +55,11 @@ def _cuts(length: int, growth: int, whole: Tensor) -> Iterator[tuple[Tensor, Seq
         yield whole, whole.tensor_split(list(stops))
 
 
+@suite(
+    "streams",
+    "an Accumulator over 1 GB, beside the one-shot call",
+    at_least("streams: worst share of the one-shot call", 0.8),
+)
 def _cases(bench: Bench) -> Iterator[Case]:
     for name, row, length, growth in _STREAMS:
         yield Case(
@@ -65,13 +72,3 @@ def _cases(bench: Bench) -> Iterator[Case]:
             vary=partial(_cuts, length, growth),
             check=equal_to_peer,
         )
-
-
-SUITES = [
-    Suite(
-        "streams",
-        "an Accumulator over 1 GB, beside the one-shot call",
-        _cases,
-        {"cpu": partial(at_least, "streams: worst share of the one-shot call", least=0.8)},
-    )
-]

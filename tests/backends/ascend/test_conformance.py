@@ -4,8 +4,8 @@ import torch
 from ascend_helpers import ATLAS_A2
 from reduce_backends.ascend.sim import ModelBackend
 from reduce_backends.ascend.tiling import Chip
-from reduce_conformance import corpus
-from reduce_conformance.trial import Trial
+from reduce_conformance.cases import corpus
+from reduce_conformance.run.guarded_call import Trial
 from reduce_runtime._runtime import registry
 from reduce_runtime.cli import main
 
@@ -24,4 +24,4 @@ def test_the_quick_corpus_on_other_chips(chip, drift, monkeypatch):
     cases = [case for case in corpus.cases(True, limits=chip.limits) if case.dtype != torch.float64]
     assert len(cases) > 100
     for case in cases:
-        Trial.of(case).check(backend.name)
+        Trial.from_case(case).check(backend.name)

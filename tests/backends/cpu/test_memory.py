@@ -18,7 +18,8 @@ from reduce_backends.cpu import jit, native, steps
 from reduce_backends.cpu.general import layout, tiling
 from reduce_backends.cpu.steps.schedule import Schedule
 from reduce_runtime._bench.measure import Bench
-from reduce_runtime._bench.suites.reductions import SUITES
+from reduce_runtime._bench.suite import Suite
+from reduce_runtime._bench.suites import reductions
 from reduce_runtime._runtime.prepared import MOST_KEYS
 from reduce_runtime.plugin import Launch, program_for
 
@@ -77,7 +78,8 @@ def test_a_chunk_shorter_than_its_launch_is_not_read_past_its_end(name):
 def test_the_workspace_is_at_most_a_hundredth_of_the_input_and_a_mebibyte_a_thread(
     threads, vector, monkeypatch
 ):
-    cases = [c for suite in SUITES for c in suite.cases(Bench(torch.device("cpu"), None, [], 1))]
+    suites = [value for value in vars(reductions).values() if isinstance(value, Suite)]
+    cases = [c for suite in suites for c in suite.cases(Bench(torch.device("cpu"), None, [], 1))]
     layouts = {(c.shapes[0], c.details["order"], c.details["dims"]) for c in cases if c.details}
     target = SimpleNamespace(vector=vector, is_zen=False)
     monkeypatch.setattr(jit, "address", lambda *_: 0)

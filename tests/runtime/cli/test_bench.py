@@ -6,10 +6,10 @@ import torch
 
 import reduce_runtime as rr
 from helpers import needs_override
-from reduce_conformance.operations import FAMILY
 from reduce_runtime._bench import suites
 from reduce_runtime._bench.case import Case, Result
 from reduce_runtime._bench.measure import Bench, WrongResult
+from reduce_runtime._catalogue import OURS, REDUCTIONS
 from reduce_runtime.cli import main
 
 TINY = ["--elements", "3000", "--rounds", "1"]
@@ -21,7 +21,7 @@ def bench(**settings):
 
 
 def test_bench_stops_at_a_wrong_result(monkeypatch, capsys):
-    monkeypatch.setattr(rr, "sum", lambda x, dim, right=rr.sum: right(x, dim) + x.numel())
+    monkeypatch.setattr(OURS, "sum", lambda x, dim, right=rr.sum: right(x, dim) + x.numel())
     assert main(["bench", "--suite", "sum", *TINY]) == 1
     assert "differs from the reference" in capsys.readouterr().out
 
@@ -62,7 +62,7 @@ def test_every_reduction_is_benchmarked_against_the_same_function():
         c for name in ("sum", "family", "rest") for c in SUITES[name].cases(bench(elements=3000))
     ]
     one_each = {case.operation: case for case in cases if case.dtype == torch.float32}
-    assert one_each.keys() == FAMILY.keys()
+    assert one_each.keys() == REDUCTIONS.keys()
     for case in one_each.values():
         with rr.use_backend("reference"):
             results = case.results([torch.rand(shape) + 0.5 for shape in case.shapes])
@@ -72,7 +72,7 @@ def test_every_reduction_is_benchmarked_against_the_same_function():
 def test_a_slow_case_misses_its_target():
     fast, slow = list(SUITES["sum"].cases(bench()))[:2]
     results = [Result(fast, {"ours": 1, "torch": 18}), Result(slow, {"ours": 2, "torch": 1})]
-    mean, worst = SUITES["sum"].targets["cpu"](results)
+    mean, worst = SUITES["sum"].judge("cpu", results)
     assert (mean.met, mean.measured) == (True, pytest.approx(3))
     assert (worst.met, worst.measured, worst.case) == (False, 0.5, str(slow))
 
@@ -86,7 +86,7 @@ def test_every_suite_meets_its_targets_when_fast_and_not_when_slow(name, backend
     def met(seconds):
         peers = [dict.fromkeys([*case.peers, "read", "copy"], 1) for case in cases]
         results = [Result(c, {"ours": seconds(c), **p}) for c, p in zip(cases, peers, strict=True)]
-        return {verdict.met for verdict in SUITES[name].targets[backend](results)}
+        return {verdict.met for verdict in SUITES[name].judge(backend, results)}
 
     assert met(lambda case: 1e-18 * (1 + case.bytes)) == {True}
     assert False in met(lambda case: 1e3 * (1 + case.bytes) ** 2)
@@ -95,4 +95,4 @@ def test_every_suite_meets_its_targets_when_fast_and_not_when_slow(name, backend
 @needs_override
 def test_the_small_calls_run():
     results = [bench().run(case) for case in SUITES["small"].cases(bench())]
-    assert len(list(SUITES["small"].targets["cpu"](results))) == 4
+    assert len(list(SUITES["small"].judge("cpu", results))) == 4

@@ -13,15 +13,16 @@ from dataclasses import replace
 import torch
 from torch import bfloat16, float16, float32, float64, int8, int32, int64, uint8
 
-from reduce_conformance.bits import dtype_name
-from reduce_conformance.case import OPERATIONS, Case
-from reduce_conformance.composed import COMPOSED
-from reduce_conformance.operations import FAMILY, LONG, ONE_DIM, RANGED, Operation
-from reduce_conformance.values import SPECIAL_ROWS
+from reduce_conformance.cases.case import Case
+from reduce_conformance.cases.operations import COMPOSED, OPERATIONS
+from reduce_conformance.cases.operations.operation import Operation
+from reduce_conformance.cases.operations.reductions import LONG, ONE_DIM, RANGED
+from reduce_conformance.cases.values import SPECIAL_ROWS
+from reduce_runtime._catalogue import REDUCTIONS, dtype_name
 from reduce_runtime.plugin import Limits
 
-#: The rows of the matrix.
-REDUCTIONS = tuple(dict.fromkeys(name.partition(".")[0] for name in OPERATIONS))
+#: The rows of a report's matrix.
+ROWS = tuple(dict.fromkeys(name.partition(".")[0] for name in OPERATIONS))
 
 _PATTERNS = ("r1031", "3xr67x5", "r5x7xr13", "2xr5x3xr9", "r3x2xr5x4xr7", "2x3xr11xr6", "r1x5xr1")
 _VIEWS = (
@@ -106,7 +107,7 @@ def _geometry(operation: str, dtype: torch.dtype) -> Iterator[Case]:
 
 
 def _quick() -> Iterator[Case]:
-    for name in FAMILY:
+    for name in REDUCTIONS:
         yield from _pair(name, float32)
     for dtype in (float16, bfloat16, float64, int32, int64):
         yield from _pair("sum", dtype, columns=dtype == bfloat16)
@@ -133,7 +134,7 @@ def _quick() -> Iterator[Case]:
         yield Case("convert.narrow", dtype, _SCALAR_AXES, "edges")
     yield Case("stream.tree", float32, "3xr64")
     for name in _QUICK_COMPOSED.split():
-        first, second = (*OPERATIONS[name].samples, "")[:2]
+        first, second = (*OPERATIONS[name].samples.split(), "")[:2]
         usual = Case(name, float32, first, ordinary_values(name, float32))
         yield replace(usual, stateful=name in _STATEFUL)
         if name in _STATEFUL:
@@ -142,7 +143,7 @@ def _quick() -> Iterator[Case]:
 
 def _composed(operation: Operation) -> Iterator[Case]:
     """Every dtype on the first two shapes; then the first dtype on every shape and in each view."""
-    name, shapes, recipes = operation.name, operation.samples, operation.values
+    name, shapes, recipes = operation.name, operation.samples.split(), operation.values
     usual = Case(name, operation.dtypes[0], shapes[0], recipes[0])
     if operation.overrides:  # the kernels under these have cases of their own
         yield from (replace(usual, dtype=d, axes=a) for d in operation.dtypes for a in shapes)
@@ -174,7 +175,7 @@ def _full() -> Iterator[Case]:
     yield from _every_operation()
     for operation in COMPOSED:
         yield from _composed(operation)
-    for name in FAMILY:
+    for name in REDUCTIONS:
         for values in ("cancelling", "offset", "subnormal", "zeros"):
             yield Case(name, float32, "3xr1031", values)
         for length in (1, 2, 3):
@@ -231,14 +232,14 @@ def _at_limits(limits: Limits, quick: bool) -> Iterator[Case]:
 
 def cases(quick: bool = False, large: bool = False, limits: Limits | None = None) -> list[Case]:
     """The quick cases, or all of them; with those past 32 bits, and those at a backend's limits."""
-    found: dict[str, Case] = {}
+    by_id: dict[str, Case] = {}
     tiers = (_quick(), () if quick else _full(), _large() if large else ())
     for tier in (*tiers, _at_limits(limits, quick) if limits else ()):
         for case in tier:
-            same = found.get(case.id, case)
+            same = by_id.get(case.id, case)
             varied, stateful = case.varied or same.varied, case.stateful or same.stateful
-            found[case.id] = replace(case, varied=varied, stateful=stateful)
-    return sorted(found.values(), key=lambda case: REDUCTIONS.index(case.reduction))
+            by_id[case.id] = replace(case, varied=varied, stateful=stateful)
+    return sorted(by_id.values(), key=lambda case: ROWS.index(case.reduction))
 
 
 def select(

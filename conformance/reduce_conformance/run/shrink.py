@@ -13,12 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reduce_conformance import bits, checks
-from reduce_conformance.case import Case
-from reduce_conformance.layouts import representable
-from reduce_conformance.report import Example
-from reduce_conformance.trial import Fault, Target, Trial, Unsupported
-from reduce_conformance.workers import Worker
+from reduce_conformance import bits
+from reduce_conformance.cases.case import Case
+from reduce_conformance.cases.layouts import representable
+from reduce_conformance.cases.operations.operation import Unsupported
+from reduce_conformance.report.results import Example
+from reduce_conformance.run import checks
+from reduce_conformance.run.guarded_call import Fault, Target, Trial
+from reduce_conformance.run.workers import Worker
 
 _ATTEMPTS, _SECONDS = 400, 30
 #: Up to this many elements are written out, and so may be edited. More are a slice of the case's.
@@ -39,7 +41,7 @@ class _Call:
     window: tuple[range, ...]
 
     @classmethod
-    def of(cls, case: Case, trial: Trial) -> _Call:
+    def from_case(cls, case: Case, trial: Trial) -> _Call:
         sizes = zip(case.shape, trial.shape, strict=True)
         return cls(case, trial, tuple(range(whole - size, whole) for whole, size in sizes))
 
@@ -147,7 +149,7 @@ def _number(value: Any) -> str:
 def _literal(x: Tensor) -> str:
     if not x.numel():
         return f"torch.empty({list(x.shape)}, dtype={x.dtype})"
-    real = bits.parts(x)
+    real = bits.as_real(x)
     if not real.is_floating_point() or not real.isnan().any():
         return f"torch.tensor({_number(x.tolist())}, dtype={x.dtype})"
     # Only bits can spell a NaN's sign and payload.
@@ -223,13 +225,13 @@ class _Search:
         trials = [call.trial for call in calls]
         return self._fault(_attempt, trials, self.target.backend, self.target.device)
 
-    def first_failure(self, before: _Calls, own: _Calls) -> tuple[_Calls, Fault] | None:
-        """In a fresh process, the calls up to the first of `own` that fails."""
+    def first_failure(self, before: _Calls, failing: _Calls) -> tuple[_Calls, Fault] | None:
+        """In a fresh process, the calls up to the first of `failing` that fails."""
         if before:
             self.fault(before, fresh=True)
-        for at, call in enumerate(own):
+        for at, call in enumerate(failing):
             if fault := self.fault([call], fresh=not before and not at):
-                return [*before, *own[: at + 1]], fault
+                return [*before, *failing[: at + 1]], fault
         return None
 
     def smallest(self, calls: _Calls, fault: Fault, fresh: bool) -> Example | None:
@@ -245,10 +247,10 @@ class _Search:
             if key in tried or not _possible(candidate):
                 continue
             tried.add(key)
-            found = self.fault(candidate, fresh)
+            again = self.fault(candidate, fresh)
             # What fails among threads may prove to fail on one, and then by another check.
-            if found and fault.check in (found.check, "concurrency"):
-                calls, fault, pending = candidate, found, _smaller(candidate)
+            if again and fault.check in (again.check, "concurrency"):
+                calls, fault, pending = candidate, again, _smaller(candidate)
         return self._example(calls, fault)
 
     def _example(self, calls: _Calls, expected: Fault) -> Example | None:
@@ -265,19 +267,19 @@ def shrink(case: Case, earlier: Sequence[Case], target: Target, worker: Worker) 
     """None if the failure cannot be had again in a fresh process, even after the earlier cases."""
 
     def calls_of(cases: Sequence[Case]) -> _Calls:
-        return [_Call.of(*pair) for case in cases for pair in checks.trials(case, target)]
+        return [_Call.from_case(*pair) for case in cases for pair in checks.trials(case, target)]
 
-    search, own = _Search(target, worker), calls_of([case])
+    search, failing = _Search(target, worker), calls_of([case])
     related = [other for other in earlier if other.reduction == case.reduction]
-    serial = [call for call in own if call.trial.callers == 1]
+    serial = [call for call in failing if call.trial.callers == 1]
     # The plainest explanation first.
-    tries = [((), serial), ((), own), (related, own), (earlier, own)]
+    tries = [((), serial), ((), failing), (related, failing), (earlier, failing)]
     try:
         for before, calls in dict.fromkeys((tuple(a), tuple(b)) for a, b in tries):
-            if found := search.first_failure(calls_of(before), calls):
+            if failure := search.first_failure(calls_of(before), calls):
                 # One process is far quicker, but what it remembers can mislead the search.
-                quickly = None if before else search.smallest(*found, fresh=False)
-                return quickly or search.smallest(*found, fresh=True)
+                quickly = None if before else search.smallest(*failure, fresh=False)
+                return quickly or search.smallest(*failure, fresh=True)
         return None
     finally:
         worker.stop()

@@ -8,10 +8,13 @@ from dataclasses import replace
 
 import torch
 
-from reduce_conformance import bits, digests, exact
-from reduce_conformance.case import OPERATIONS, Case
-from reduce_conformance.report import Result
-from reduce_conformance.trial import Fault, Target, Trial, Unsupported
+from reduce_conformance import bits, digests
+from reduce_conformance.cases.case import Case
+from reduce_conformance.cases.operations import OPERATIONS
+from reduce_conformance.cases.operations.operation import Unsupported
+from reduce_conformance.report.results import Result
+from reduce_conformance.run import accuracy
+from reduce_conformance.run.guarded_call import Fault, Target, Trial
 
 _Window = tuple[slice, ...]
 _CALLERS = 4
@@ -44,17 +47,17 @@ def _how(name: str, other: Trial) -> str:
 def _later_calls(case: Case) -> Iterator[tuple[Case, Trial]]:
     """Calls that a backend gets wrong if it remembers addresses, values or parameters."""
     other = replace(case, values="wide" if case.values == "moderate" else "moderate")
-    yield other, Trial.of(other)
+    yield other, Trial.from_case(other)
     if "far" not in (case.layout, case.out):
-        yield case, replace(Trial.of(case), same_memory=True)
+        yield case, replace(Trial.from_case(case), same_memory=True)
     if sibling := OPERATIONS[case.operation].sibling:
         other = replace(case, operation=sibling)
-        yield other, Trial.of(other)
+        yield other, Trial.from_case(other)
 
 
 def trials(case: Case, target: Target) -> Iterator[tuple[Case, Trial]]:
     """Every call that `check` makes, in order, each with the case that its values come from."""
-    trial = Trial.of(case)
+    trial = Trial.from_case(case)
     if case.stateful:
         yield case, replace(trial, callers=_CALLERS)
     yield case, trial
@@ -65,7 +68,7 @@ def trials(case: Case, target: Target) -> Iterator[tuple[Case, Trial]]:
 
 
 def check(case: Case, target: Target) -> Result:
-    trial = Trial.of(case)
+    trial = Trial.from_case(case)
     try:
         expected = trial.expected()
     except Unsupported as declined:
@@ -82,7 +85,7 @@ def check(case: Case, target: Target) -> Result:
             except Fault as fault:
                 failed["concurrency"] = fault.reason
         actual = trial.run(target, expected)
-        digest, error = bits.digest(actual), exact.error(trial, actual)
+        digest, error = bits.digest(actual), accuracy.error(trial, actual)
         if why := trial.difference(expected, actual):
             failed["bits"] = why
         if error is not None and error > 1:

@@ -11,14 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from reduce_conformance.composed.define import (
-    FLOAT32,
-    MAIN,
-    define,
-    values_like,
+from reduce_conformance.cases.operations.operation import (
+    Dims,
+    Operation,
+    composed,
 )
-from reduce_conformance.composed.sequences import keys
-from reduce_conformance.operations import Dims, Operation
+from reduce_conformance.cases.operations.sequences import keys
+from reduce_conformance.cases.values import values_like
+from reduce_runtime._catalogue import FLOAT32, MAIN
 
 _BATCH, _TOKENS, _HEADS = 2, 7, 2
 
@@ -103,10 +103,10 @@ def _training_step(library: Any, dims: Dims, table: Tensor) -> list[Tensor]:
         "bias": [2 * width],
         "down": [width, 2 * width],
     }
-    drawn = {
+    initial = {
         name: values_like(shape, table, k) for k, (name, shape) in enumerate(shapes.items(), 1)
     }
-    w = {name: (x * 0.25).requires_grad_() for name, x in {"table": table, **drawn}.items()}
+    w = {name: (x * 0.25).requires_grad_() for name, x in {"table": table, **initial}.items()}
     steps = torch.arange(_BATCH * (_TOKENS + 1), device=table.device).view(_BATCH, -1)
     tokens = steps * steps % words
 
@@ -126,16 +126,16 @@ def _training_step(library: Any, dims: Dims, table: Tensor) -> list[Tensor]:
 
 
 def operations() -> Iterator[Operation]:
-    plain = partial(define, dtypes=MAIN, gradients=FLOAT32, overrides=True, batched=False)
+    plain = partial(composed, dtypes=MAIN, gradients=FLOAT32, overrides=True, outputs="any")
     indexed: dict[str, Any] = {"further_inputs": (torch.int64,), "samples": "r301x19 r5003x1"}
     pairs = partial(plain, samples="5xr301", further_inputs=(None,))
-    yield from pairs("elementwise", _elementwise)
-    yield from pairs("elementwise.exact", _exact_powers, gradients=())
-    yield from pairs("elementwise.absent", _absent_terms, native=False)
-    yield from plain("interpolate", _interpolate, "2x3xr4xr11")
-    yield from plain("interpolate.nearest", _nearest, "2x3xr4xr11", native=False)
-    yield from plain("scatter", _scatter, gradients=(), values=("near-one",), **indexed)
-    yield from plain("gather", _gather, dtypes=(), gradients=MAIN, **indexed)
-    yield from plain("pooling", _pool, "2x3xr7xr11")
-    yield from plain("matmul.addmm", _addmm, "13xr67x21", signature="MKN,MK,KN,N")
-    yield from plain("training", _training_step, "11xr8", dtypes=FLOAT32, gradients=())
+    yield pairs("elementwise", _elementwise)
+    yield pairs("elementwise.exact", _exact_powers, gradients=())
+    yield pairs("elementwise.absent", _absent_terms, native=False)
+    yield plain("interpolate", _interpolate, "2x3xr4xr11")
+    yield plain("interpolate.nearest", _nearest, "2x3xr4xr11", native=False)
+    yield plain("scatter", _scatter, gradients=(), values=("near-one",), **indexed)
+    yield plain("gather", _gather, dtypes=(), gradients=MAIN, **indexed)
+    yield plain("pooling", _pool, "2x3xr7xr11")
+    yield plain("matmul.addmm", _addmm, "13xr67x21", signature="MKN,MK,KN,N")
+    yield plain("training", _training_step, "11xr8", dtypes=FLOAT32, gradients=())

@@ -6,8 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from reduce_conformance.report import Result, Run, tally
-from reduce_conformance.runner import DTYPE_NAMES
+from reduce_conformance.report.results import DTYPE_NAMES, Result, Run, tally
 
 MOVES = ("batch", "layout", "threads")
 
@@ -71,7 +70,7 @@ def native_rows(run: Run) -> dict[str, NativeRow]:
     return rows
 
 
-def findings(run: Run) -> list[Result]:
+def failures(run: Run) -> list[Result]:
     """The failures. For torch, the cases whose bits depend on the batch, layout or threads."""
     if run.kind == "native":
         return [result for result in run.results if result.failed.keys() & set(MOVES)]
@@ -89,7 +88,7 @@ def verdict(run: Run) -> str:
     if run.kind == "native" and not run.problem:
         other = sum("bits" in result.failed for result in run.results)
         return (
-            f"of {len(run.results) - counts['unsupported']:,} cases, {len(findings(run)):,} change "
+            f"of {len(run.results) - counts['unsupported']:,} cases, {len(failures(run)):,} change "
             f"with the batch, layout or threads, and {other:,} differ from the reference"
         )
     text = "{pass:,} passed, {fail:,} failed, {unsupported:,} unsupported".format_map(counts)

@@ -10,13 +10,15 @@ from dataclasses import replace
 
 import torch
 
-from reduce_conformance import checks, corpus
-from reduce_conformance.bits import dtype_name
-from reduce_conformance.case import OPERATIONS, Case
-from reduce_conformance.layouts import LAYOUTS
-from reduce_conformance.operations import LONG, ONE_DIM
-from reduce_conformance.trial import Target
-from reduce_conformance.values import RECIPES
+from reduce_conformance.cases import corpus
+from reduce_conformance.cases.case import Case
+from reduce_conformance.cases.layouts import LAYOUTS
+from reduce_conformance.cases.operations import OPERATIONS
+from reduce_conformance.cases.operations.reductions import LONG, ONE_DIM
+from reduce_conformance.cases.values import RECIPES
+from reduce_conformance.run import checks
+from reduce_conformance.run.guarded_call import Target
+from reduce_runtime._catalogue import dtype_name
 
 _Kind = tuple[str, torch.dtype]
 
@@ -62,7 +64,7 @@ def _near(rng: random.Random, size: int) -> int:
 def _axes(rng: random.Random, name: str) -> str:
     if name.startswith(("scalar.", "convert.")):
         return f"{rng.randint(1, 3000)}xr1"
-    if samples := OPERATIONS[name].samples:  # only these are known to be shapes that it takes
+    if samples := OPERATIONS[name].samples.split():  # it may take no other kind of shape
         return re.sub(r"\d+", lambda size: str(_near(rng, int(size[0]))), rng.choice(samples))
     rank = rng.randint(1, 4)
     one = name.partition(".")[0] in ONE_DIM
@@ -73,16 +75,16 @@ def _axes(rng: random.Random, name: str) -> str:
 
 def draw(seed: int, count: int, among: Sequence[_Kind]) -> list[Case]:
     """Different cases, none of them in the corpus. A larger count only adds to them."""
-    rng, fixed, found = random.Random(seed), set(corpus.cases()), dict[Case, None]()
-    while among and len(found) < count:
+    rng, fixed, drawn = random.Random(seed), set(corpus.cases()), dict[Case, None]()
+    while among and len(drawn) < count:
         name, dtype = rng.choice(among)
         axes, ordinary = _axes(rng, name), corpus.ordinary_values(name, dtype)
         values = rng.choice((ordinary, rng.choice(list(RECIPES))))
         layouts = [layout for layout in _LAYOUTS if "x" in axes or layout != "channels-last"]
         case = Case(name, dtype, axes, values, rng.choice(layouts), rng.choice(_OUTS))
         if case not in fixed:
-            found[_new(case, stateful=len(found) % 4 == 0)] = None
-    return sorted(found, key=lambda case: corpus.REDUCTIONS.index(case.reduction))
+            drawn[_new(case, stateful=len(drawn) % 4 == 0)] = None
+    return sorted(drawn, key=lambda case: corpus.ROWS.index(case.reduction))
 
 
 def _check(case: Case) -> None:

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reduce_conformance.operations import NORM_ORDERS, RANGED
-from reduce_conformance.trial import Trial
+from reduce_conformance.cases.operations.reductions import NORM_ORDERS, RANGED
+from reduce_conformance.run.guarded_call import Trial
 
 _EXACT = decimal.Context(prec=100_000)
 _CLOSE = decimal.Context(prec=40)

@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import datetime
-import importlib.metadata
-import os
-import platform
 import queue
 import threading
 from collections import defaultdict
@@ -16,19 +12,17 @@ from dataclasses import dataclass, replace
 import torch
 
 import reduce_runtime as rr
-from reduce_conformance import checks
-from reduce_conformance.bits import dtype_name
-from reduce_conformance.case import Case
-from reduce_conformance.corpus import REDUCTIONS
-from reduce_conformance.operations import DTYPES, FAMILY
-from reduce_conformance.report import Report, Result, Run
-from reduce_conformance.shrink import shrink
-from reduce_conformance.trial import Fault, Target
-from reduce_conformance.workers import Worker
+from reduce_conformance.cases.case import Case
+from reduce_conformance.cases.corpus import ROWS
+from reduce_conformance.report.results import DTYPE_NAMES, Result
+from reduce_conformance.run import checks
+from reduce_conformance.run.guarded_call import Fault, Target
+from reduce_conformance.run.shrink import shrink
+from reduce_conformance.run.workers import Worker
+from reduce_runtime._catalogue import REDUCTIONS
 from reduce_runtime.plugin import Backend
 
 TIMEOUT = 180
-DTYPE_NAMES = tuple(map(dtype_name, DTYPES))
 _EXAMPLES = 3
 
 
@@ -45,10 +39,10 @@ class Required:
         for term in terms or ["float32"]:
             reduction, _, dtype = term.partition(":")
             if term == "everything":
-                cells.update((r, d) for r in REDUCTIONS for d in DTYPE_NAMES)
+                cells.update((r, d) for r in ROWS for d in DTYPE_NAMES)
             elif term in DTYPE_NAMES:
-                cells.update((r, term) for r in FAMILY)
-            elif reduction in REDUCTIONS and (term == reduction or dtype in DTYPE_NAMES):
+                cells.update((r, term) for r in REDUCTIONS)
+            elif reduction in ROWS and (term == reduction or dtype in DTYPE_NAMES):
                 cells.update((reduction, d) for d in ([dtype] if dtype else DTYPE_NAMES))
             elif term != "nothing":
                 raise ValueError(
@@ -91,6 +85,13 @@ def target_for(backend: Backend, device: str | None) -> Target:
             f"backend {backend.name!r} runs on {backend.device_type} tensors, not on {chosen}"
         )
     return Target(backend.name, str(chosen))
+
+
+def available_target(name: str, device: str | None) -> tuple[Backend, Target]:
+    backend = find_backend(name)
+    if not backend.available:
+        raise ValueError(f"backend {name!r} is not available: {backend.reason}")
+    return backend, target_for(backend, device)
 
 
 def run_case(case: Case, target: Target, worker: Worker, required: Required) -> Result:
@@ -174,16 +175,3 @@ def run_cases(
         pool.shutdown()
         for worker in workers:
             worker.stop()
-
-
-def make_report(corpus: str, runs: list[Run]) -> Report:
-    environment = {
-        "reduce-runtime": rr.__version__,
-        "torch": str(torch.__version__),
-        "numpy": importlib.metadata.version("numpy"),
-        "python": platform.python_version(),
-        "platform": platform.platform(),
-        "cores": str(os.cpu_count()),
-    }
-    now = datetime.datetime.now(datetime.timezone.utc)
-    return Report(now.isoformat(timespec="seconds"), corpus, environment, runs)

@@ -10,9 +10,15 @@ import torch
 from torch import Tensor
 
 import reduce_runtime as rr
-from reduce_conformance.composed.define import FLOAT32, MAIN, define
-from reduce_conformance.operations import FLOATS, Dims, Operation
-from reduce_conformance.parts import TREE
+from reduce_conformance.cases.operations.operation import (
+    Dims,
+    Operation,
+    along_dims,
+    composed,
+    composed_float32,
+)
+from reduce_conformance.cases.operations.primitives import TREE
+from reduce_runtime._catalogue import FLOAT32, FLOATS, MAIN
 
 _SHAPES = "5xr301 r67x19 3xr33x21"
 #: Also one vector that threads share, and lengths around powers of two.
@@ -23,10 +29,6 @@ _MANY_SHAPES = f"{_SHAPES} r140001 r9001x5 67xr1 " + " ".join(
 
 def _reduction(name: str) -> Any:
     return TREE if name == "tree" else name
-
-
-def _cumulative(name: str, library: Any, dims: Dims, x: Tensor, **out: Any) -> Any:
-    return getattr(library, name)(x, dims[0], **out)
 
 
 def _scan(name: str, reverse: bool, library: Any, dims: Dims, x: Tensor) -> Any:
@@ -41,15 +43,15 @@ def _scans() -> Iterator[Operation]:
         ("cummin", "ties", _SHAPES, FLOAT32),
         ("logcumsumexp", "moderate", _SHAPES, MAIN),
     ):
-        function, sizes = partial(_cumulative, name), ["sizes"] * (name == "cumprod")
-        yield from define(
+        function, sizes = along_dims(name), ["sizes"] * (name == "cumprod")
+        yield composed(
             name, function, samples, dtypes=dtypes, gradients=(), takes_out=True, values=(values,)
         )
-        yield from define(
+        yield composed(
             name, function, _SHAPES, dtypes=(), gradients=FLOAT32, values=(values, *sizes)
         )
     for name, reverse in (("tree", False), ("tree", True), ("var", False), ("argmax", True)):
-        yield from define(
+        yield composed(
             f"scan.{name}{'-reversed' * reverse}",
             partial(_scan, name, reverse),
             _MANY_SHAPES if (name, reverse) == ("tree", False) else _SHAPES,
@@ -80,7 +82,7 @@ def _groups() -> Iterator[Operation]:
         ("amax", torch.int64, FLOAT32),
         ("argmax", torch.int64, FLOAT32),
     ):
-        yield from define(
+        yield composed(
             f"reduce_by.{name}",
             partial(_reduce_by, name, index),
             "r41x19 5xr41 r301x19 r5003 3xr67x5 r67x300",
@@ -93,15 +95,9 @@ def _groups() -> Iterator[Operation]:
         )
 
 
-def _masked(name: str, library: Any, dims: Dims, x: Tensor, mask: Tensor) -> Any:
-    if name == "tree":
-        return rr.reduce(TREE, x, dims, where=mask)
-    return getattr(rr, name)(x, dim=dims[0], where=mask)
-
-
 def _masks() -> Iterator[Operation]:
     """The "special" values have rows with nothing selected, and NaN under the mask."""
-    masked: dict[str, Any] = {"further_inputs": (torch.bool,), "native": False, "dtypes": FLOAT32}
+    masked = partial(composed_float32, further_inputs=(torch.bool,), native=False)
     for name, values in (
         ("tree", "wide"),
         ("prod", "near-one"),
@@ -111,23 +107,15 @@ def _masks() -> Iterator[Operation]:
         ("max", "ties"),
         ("vector_norm", "wide"),
     ):
-        yield from define(
+        yield masked(
             f"where.{name}",
-            partial(_masked, name),
+            along_dims(_reduction(name), masked=True),
             _SHAPES + " r5x3xr21 r140001 r9001x5" * (name == "tree"),
             gradients=FLOAT32 if name == "std" else (),
             values=(values,),
-            **masked,
         )
-    shared = partial(_masked, "tree")
-    yield from define(
-        "where.broadcast",
-        shared,
-        "5xr301 3x4xr67",
-        gradients=(),
-        signature=",all,reduced",
-        **masked,
-    )
+    tree, samples = along_dims(TREE, masked=True), "5xr301 3x4xr67"
+    yield masked("where.broadcast", tree, samples, gradients=(), signature=",all,reduced")
 
 
 def operations() -> Iterator[Operation]:

@@ -1,16 +1,27 @@
-"""What a run found, and the JSON file that carries it to another machine."""
+"""What `conform` and `gpu-check` found, and the JSON files that carry it to another machine."""
 
 from __future__ import annotations
 
 import dataclasses
+import datetime
 import json
+import os
+import platform
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+import reduce_runtime as rr
+from reduce_runtime._catalogue import DTYPES, dtype_name
 
 FORMAT, VERSION = "reduce-runtime conformance report", 1
+GPU_FORMAT, GPU_VERSION = "reduce-runtime gpu-check", 1
+DTYPE_NAMES = tuple(map(dtype_name, DTYPES))
 OUTCOMES = ("pass", "fail", "unsupported")
 
 
@@ -78,30 +89,75 @@ class Run:
         return None
 
 
-@dataclass(frozen=True)
+def now() -> str:
+    return datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
+
+
+def this_environment() -> dict[str, str]:
+    return {
+        "reduce-runtime": rr.__version__,
+        "torch": str(torch.__version__),
+        "numpy": np.__version__,
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "cores": str(os.cpu_count()),
+    }
+
+
+@dataclass(frozen=True, kw_only=True)
 class Report:
-    created: str
+    created: str = field(default_factory=now)
     #: "quick" or "full", then whatever added to it or filtered it.
     corpus: str
-    #: The host, and the versions of Python and the libraries.
-    environment: dict[str, str]
+    environment: dict[str, str] = field(default_factory=this_environment)
     runs: list[Run]
 
 
-def tally(results: Iterable[Result]) -> Counter[str]:
+@dataclass(frozen=True)
+class Finding:
+    """The outcome of one check of `gpu-check`."""
+
+    name: str
+    outcome: Literal["pass", "fail", "skipped"]
+    detail: str
+    #: For a target, the figure and its bound.
+    measured: float | None = None
+    target: float | None = None
+    #: What the verdict rests on: a benchmark's rows, a conformance run's cases.
+    data: Any = field(default=None, repr=False)
+
+    @classmethod
+    def judged(cls, name: str, passed: bool, detail: str, **evidence: Any) -> Finding:
+        return cls(name, "pass" if passed else "fail", detail, **evidence)
+
+
+def passed(findings: list[Finding]) -> bool:
+    """Nothing failed, and not everything was skipped."""
+    return {finding.outcome for finding in findings} - {"skipped"} == {"pass"}
+
+
+def tally(results: Iterable[Result | Finding]) -> Counter[str]:
     return Counter(result.outcome for result in results)
 
 
-def to_json(report: Report) -> str:
-    def filled(items: list[tuple[str, Any]]) -> dict[str, Any]:
+def _filled(record: Report | Finding) -> dict[str, Any]:
+    """As a dict, without the fields that do not apply."""
+
+    def keep(items: list[tuple[str, Any]]) -> dict[str, Any]:
         return {k: v for k, v in items if v is not None and (k, v) != ("failed", {})}
 
-    content = {
-        "format": FORMAT,
-        "version": VERSION,
-        **dataclasses.asdict(report, dict_factory=filled),
-    }
+    return dataclasses.asdict(record, dict_factory=keep)
+
+
+def to_json(report: Report) -> str:
+    content = {"format": FORMAT, "version": VERSION, **_filled(report)}
     return json.dumps(content, indent=1, allow_nan=False) + "\n"
+
+
+def findings_to_json(header: dict[str, Any], findings: list[Finding], complete: bool) -> str:
+    content = {"format": GPU_FORMAT, "version": GPU_VERSION, **header, "complete": complete}
+    content |= {"passed": complete and passed(findings), "checks": list(map(_filled, findings))}
+    return json.dumps(content, indent=1) + "\n"
 
 
 def _field(record: Any, name: str, kind: Any, required: bool = True) -> Any:
@@ -145,7 +201,8 @@ def load(path: Path) -> Report:
             )
         created, corpus = (_field(content, name, str) for name in ("created", "corpus"))
         runs = list(map(_run, _field(content, "runs", list)))
-        return Report(created, corpus, _field(content, "environment", dict), runs)
+        environment = _field(content, "environment", dict)
+        return Report(created=created, corpus=corpus, environment=environment, runs=runs)
     except OSError as error:
         raise ReportError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:

@@ -5,7 +5,7 @@ The shipped digests depend on each recipe here. Add new ones; do not change thes
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -225,3 +225,9 @@ def generate(recipe: str, dtype: torch.dtype, rows: int, length: int, input: int
         return from_raw(part(dtype, 2 * input), dtype)
     both = np.stack([part(dtype.to_real(), 2 * input + k) for k in (0, 1)], axis=-1)
     return torch.view_as_complex(from_raw(both, dtype.to_real()))
+
+
+def values_like(shape: Sequence[int], like: torch.Tensor, input: int) -> torch.Tensor:
+    """Moderate values of any shape, in the dtype and on the device of `like`."""
+    values = generate("moderate", like.dtype, 1, torch.Size(shape).numel(), input)
+    return values.view(tuple(shape)).to(like.device)

@@ -11,16 +11,18 @@ import torch
 from torch import Tensor
 
 import reduce_runtime as rr
-from reduce_conformance.composed.define import (
-    BFLOAT16,
-    FLOAT32,
-    MAIN,
-    define,
-    define_float32,
-    values_like,
+from reduce_conformance.cases.operations.operation import (
+    Dims,
+    Function,
+    Operation,
+    along_dims,
+    composed,
+    composed_float32,
 )
-from reduce_conformance.operations import RANGED, Dims, Operation
+from reduce_conformance.cases.operations.reductions import RANGED
+from reduce_conformance.cases.values import values_like
 from reduce_runtime import scalar
+from reduce_runtime._catalogue import BFLOAT16, FLOAT32, MAIN, OURS
 from reduce_runtime.scalar import Scalar
 
 #: Short, odd, aligned and long rows, columns, and a middle axis.
@@ -35,7 +37,7 @@ _ELEMENTARY = {
 _DIFFERENTIABLE = (
     "sum mean prod nansum nanmean amax amin max min var std var_mean std_mean logsumexp vector_norm"
 )
-_SUITED = {"prod": "near-one", "amax": "ties", "amin": "ties"}
+_TELLING_VALUES = {"prod": "near-one", "amax": "ties", "amin": "ties"}
 
 
 def _affine(x: Scalar, weight: Scalar, bias: Scalar, scale: Scalar) -> Scalar:
@@ -56,11 +58,11 @@ def _map(
 
 def _maps() -> Iterator[Operation]:
     samples = "5xr301 67xr16 1xr70001 1031xr3 33xr64"
-    planes = partial(define, takes_out=True, native=False, signature="AB,AB,B,A")
+    planes = partial(composed, takes_out=True, native=False, signature="AB,AB,B,A")
     once, again = (partial(_map, _affine, scale=scale) for scale in (0.3, -7.0))
-    yield from planes("map.broadcast", once, samples, sibling="map.scaled")
-    yield from planes("map.scaled", again, "5xr301", gradients=(), sibling="map.broadcast")
-    yield from planes(
+    yield planes("map.broadcast", once, samples, sibling="map.scaled")
+    yield planes("map.scaled", again, "5xr301", gradients=(), sibling="map.broadcast")
+    yield planes(
         "map.mixed",
         partial(_map, _mixed),
         samples,
@@ -69,7 +71,7 @@ def _maps() -> Iterator[Operation]:
         further_inputs=(torch.int64, torch.bfloat16, torch.bool),
     )
     for group, names in _ELEMENTARY.items():
-        yield from define(
+        yield composed(
             f"map.{group}",
             _each(names),
             "5xr301",
@@ -79,19 +81,14 @@ def _maps() -> Iterator[Operation]:
         )
 
 
-def _each(names: tuple[str, ...]) -> Callable[..., Any]:
+def _each(names: tuple[str, ...]) -> Function:
     def traced(x: Scalar) -> tuple[Scalar, ...]:
         return tuple(getattr(scalar, name)(x) for name in names)
 
     def function(library: Any, dims: Dims, x: Tensor) -> Any:
-        return rr.map(traced, x) if library is rr else [getattr(x, name)() for name in names]
+        return rr.map(traced, x) if library is OURS else [getattr(x, name)() for name in names]
 
     return function
-
-
-def _softmax(name: str, library: Any, dims: Dims, x: Tensor, *mask: Tensor, **options: Any) -> Any:
-    where = {"where": mask[0]} if mask else {}
-    return getattr(library, name)(x, dims[0], **where, **options)
 
 
 def _cross_entropy(library: Any, dims: Dims, x: Tensor, noise: Tensor, **options: Any) -> Tensor:
@@ -100,53 +97,48 @@ def _cross_entropy(library: Any, dims: Dims, x: Tensor, noise: Tensor, **options
     targets = torch.where(noise % 7 == 0, -100, (noise >> 8) % classes)
     if options.pop("weighted", False):
         options["weight"] = values_like([classes], x, 5).abs()
-    return library.functional.cross_entropy(x, targets, **options)
+    return library.cross_entropy(x, targets, **options)
 
 
 def _softmaxes() -> Iterator[Operation]:
-    masked = partial(define_float32, dtypes=MAIN, native=False, further_inputs=(torch.bool,))
+    masked = partial(composed_float32, dtypes=MAIN, native=False, further_inputs=(torch.bool,))
     for name in ("softmax", "log_softmax"):
-        yield from define(name, partial(_softmax, name), _ROWS, takes_out=True)
-        yield from masked(f"{name}.where", partial(_softmax, name), _ROWS)
-    widened = partial(_softmax, "softmax", dtype=torch.float32)
-    yield from define("softmax.widened", widened, "5xr301", dtypes=BFLOAT16, gradients=BFLOAT16)
+        yield composed(name, along_dims(name), _ROWS, takes_out=True)
+        yield masked(f"{name}.where", along_dims(name, masked=True), _ROWS)
+    widened = along_dims("softmax", dtype=torch.float32)
+    yield composed("softmax.widened", widened, "5xr301", dtypes=BFLOAT16, gradients=BFLOAT16)
     targets: dict[str, Any] = {"signature": "NC,NC,N", "further_inputs": (torch.int64,)}
     samples = "19xr301 37xr7 3xr50257"
-    yield from define("cross_entropy", _cross_entropy, samples, batched=False, **targets)
+    yield composed("cross_entropy", _cross_entropy, samples, outputs="any", **targets)
     smoothed = partial(_cross_entropy, weighted=True, label_smoothing=0.1, reduction="none")
-    yield from define_float32("cross_entropy.smoothed", smoothed, samples, **targets)
+    yield composed_float32("cross_entropy.smoothed", smoothed, samples, **targets)
 
 
 def _last_dims(name: str, library: Any, dims: Dims, x: Tensor, *affine: Tensor) -> Tensor:
-    return getattr(library.functional, name)(x, x.shape[dims[0] :], *affine, eps=1e-5)
+    return getattr(library, name)(x, x.shape[dims[0] :], *affine, eps=1e-5)
 
 
 def _group_norm(library: Any, dims: Dims, x: Tensor, *affine: Tensor) -> Tensor:
-    return library.functional.group_norm(x, math.gcd(x.shape[1], 4), *affine)
+    return library.group_norm(x, math.gcd(x.shape[1], 4), *affine)
 
 
 def _batch_norm(training: bool, library: Any, dims: Dims, x: Tensor, *affine: Tensor) -> Any:
     mean, variance = (values_like(x.shape[1:2], affine[0], number).abs() for number in (5, 6))
-    return library.functional.batch_norm(x, mean, variance, *affine, training), mean, variance
+    return library.batch_norm(x, mean, variance, *affine, training), mean, variance
 
 
 def _norms() -> Iterator[Operation]:
-    norm = partial(define, values=("moderate", "offset", "sizes"), signature="NCHW,NCHW,C,C")
+    norm = partial(composed, values=("moderate", "offset", "sizes"), signature="NCHW,NCHW,C,C")
     for name, affine in (("layer_norm", "reduced,reduced"), ("rms_norm", "reduced")):
-        yield from norm(name, partial(_last_dims, name), _TRAILING, signature=f",all,{affine}")
-    yield from norm("group_norm", _group_norm, "3xr8xr5xr7 2xr6xr33xr35 9xr64xr2xr2")
-    batch = partial(norm, samples="r3x8xr5xr7 r5x3xr33xr35 r67x20xr1xr1", batched=False)
+        yield norm(name, partial(_last_dims, name), _TRAILING, signature=f",all,{affine}")
+    yield norm("group_norm", _group_norm, "3xr8xr5xr7 2xr6xr33xr35 9xr64xr2xr2")
+    batch = partial(norm, samples="r3x8xr5xr7 r5x3xr33xr35 r67x20xr1xr1", outputs="any")
     train, evaluate, wider = partial(_batch_norm, True), partial(_batch_norm, False), FLOAT32 * 2
-    yield from batch("batch_norm", train)
-    yield from batch("batch_norm.eval", evaluate, dtypes=FLOAT32, gradients=FLOAT32)
-    yield from batch(
+    yield batch("batch_norm", train)
+    yield batch("batch_norm.eval", evaluate, dtypes=FLOAT32, gradients=FLOAT32)
+    yield batch(
         "batch_norm.mixed", train, dtypes=BFLOAT16, gradients=BFLOAT16, further_inputs=wider
     )
-
-
-def _reduction(name: str, library: Any, dims: Dims, *inputs: Tensor) -> Any:
-    home = library.linalg if library is not rr and name.startswith("vec") else library
-    return getattr(home, name)(*inputs, dim=dims[0])
 
 
 _WEIGHTED = rr.Reduction(
@@ -160,19 +152,17 @@ _WEIGHTED = rr.Reduction(
 
 def _gradients() -> Iterator[Operation]:
     for name in _DIFFERENTIABLE.split():
-        yield from define(
+        yield composed(
             f"gradient.{name}",
-            partial(_reduction, name),
+            along_dims(name),
             "5xr301 r67x19",
             dtypes=(),
             gradients=MAIN if name in ("mean", "var", "logsumexp") else FLOAT32,
-            values=(_SUITED.get(name, "moderate"), *["sizes"] * (name in RANGED)),
+            values=(_TELLING_VALUES.get(name, "moderate"), *["sizes"] * (name in RANGED)),
         )
-    with_a_row = partial(define, samples="5xr301 67xr19", dtypes=(), signature="AB,AB,B")
-    yield from with_a_row("gradient.vecdot", partial(_reduction, "vecdot"))
-    yield from with_a_row(
-        "gradient.custom", lambda library, dims, *x: rr.reduce(_WEIGHTED, x, dims), native=False
-    )
+    with_a_row = partial(composed, samples="5xr301 67xr19", dtypes=(), signature="AB,AB,B")
+    yield with_a_row("gradient.vecdot", along_dims("vecdot"))
+    yield with_a_row("gradient.custom", along_dims(_WEIGHTED), native=False)
 
 
 def operations() -> Iterator[Operation]:

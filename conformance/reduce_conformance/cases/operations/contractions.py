@@ -11,9 +11,14 @@ import torch
 from torch import Tensor
 
 import reduce_runtime as rr
-from reduce_conformance.composed.define import MAIN, define, define_float32
-from reduce_conformance.operations import FLOATS, Dims, Operation
-from reduce_conformance.parts import TREE
+from reduce_conformance.cases.operations.operation import (
+    Dims,
+    Operation,
+    composed,
+    composed_float32,
+)
+from reduce_conformance.cases.operations.primitives import TREE
+from reduce_runtime._catalogue import FLOATS, MAIN
 
 #: Rows, terms and columns: partial tiles, one row, one column, few terms, and many.
 _MATRICES = (
@@ -51,18 +56,18 @@ def _matmul_batched(library: Any, dims: Dims, a: Tensor, b: Tensor) -> Tensor:
 
 
 def _linear(library: Any, dims: Dims, *inputs: Tensor) -> Tensor:
-    return library.functional.linear(*inputs)
+    return library.linear(*inputs)
 
 
 def _matmuls() -> Iterator[Operation]:
-    yield from define("matmul", _matmul, _MATRICES, takes_out=True, signature="MKN,MK,KN")
+    yield composed("matmul", _matmul, _MATRICES, takes_out=True, signature="MKN,MK,KN")
     batches = "BHMKN,BHMK,BKN"
-    yield from define_float32("matmul.batched", _matmul_batched, "3x2x9xr35x17", signature=batches)
+    yield composed_float32("matmul.batched", _matmul_batched, "3x2x9xr35x17", signature=batches)
     samples = "13x21xr67 1x300xr700 8x300xr700 70x131xr33 5x50xr1031"
-    yield from define("linear", _linear, samples, signature="MNK,MK,NK,N")
-    custom = partial(define_float32, samples=_MATRICES, native=False, signature="MKN,MK,KN")
-    yield from custom("contraction.pairs", partial(_pairwise, _PAIRS), gradients=())
-    yield from custom("contraction.distance", partial(_pairwise, _DISTANCE))
+    yield composed("linear", _linear, samples, signature="MNK,MK,NK,N")
+    custom = partial(composed_float32, samples=_MATRICES, native=False, signature="MKN,MK,KN")
+    yield custom("contraction.pairs", partial(_pairwise, _PAIRS), gradients=())
+    yield custom("contraction.distance", partial(_pairwise, _DISTANCE))
 
 
 def _convolve(stride: int, dilation: int, library: Any, dims: Dims, *inputs: Tensor) -> Tensor:
@@ -72,7 +77,7 @@ def _convolve(stride: int, dilation: int, library: Any, dims: Dims, *inputs: Ten
     """
     x, weight, bias = inputs
     padding = [(dilation * (size - 1) + 1) // 2 for size in weight.shape[3:]]
-    convolve = getattr(library.functional, f"conv{len(padding)}d")
+    convolve = getattr(library, f"conv{len(padding)}d")
     x = x.flatten(1, 2)
     if stride > 1 and x.dim() == 4:
         x = x.contiguous(memory_format=torch.channels_last)
@@ -83,10 +88,10 @@ def _convolve(stride: int, dilation: int, library: Any, dims: Dims, *inputs: Ten
 def _convolutions() -> Iterator[Operation]:
     samples = "2x1x5xr3x7x9xr3xr3 1x1x35xr20x9x8xr1xr1 2x6x1xr1x7x9xr3xr3 2x2x3xr4x12x11xr5xr2"
     planes, lines = "NGOCHWYX,NGCHW,GOCYX,GO", "NGOCWX,NGCW,GOCX,GO"
-    yield from define("conv2d", partial(_convolve, 1, 1), samples, signature=planes)
-    yield from define_float32("conv2d.strided", partial(_convolve, 2, 2), samples, signature=planes)
+    yield composed("conv2d", partial(_convolve, 1, 1), samples, signature=planes)
+    yield composed_float32("conv2d.strided", partial(_convolve, 2, 2), samples, signature=planes)
     samples = "2x1x5xr3x37xr3 3x2x9xr17x20xr4"
-    yield from define_float32("conv1d", partial(_convolve, 2, 1), samples, signature=lines)
+    yield composed_float32("conv1d", partial(_convolve, 2, 1), samples, signature=lines)
 
 
 def _attend(kind: str, library: Any, dims: Dims, *inputs: Tensor) -> Tensor:
@@ -106,21 +111,21 @@ def _attend(kind: str, library: Any, dims: Dims, *inputs: Tensor) -> Tensor:
     elif kind == "biased":
         bias = noise[0]
         options |= {"attn_mask": bias.masked_fill(bias < -1, -1e4)[:, None], "scale": 0.3}
-    attend = library.functional.scaled_dot_product_attention
+    attend = library.scaled_dot_product_attention
     return attend(query.flatten(1, 2), key, value, **options)
 
 
 def _attentions() -> Iterator[Operation]:
     samples = "2x2x1x9xr9x8 1x2x3x37xr37x16 1x2x2x1xr301x64 1x1x1x150xr150x24"
     operands = "BGHLSD,BGHLD,BGSD,BGSD"
-    plain = partial(define_float32, samples=samples, signature=operands)
+    plain = partial(composed_float32, samples=samples, signature=operands)
     masked, bools = partial(plain, signature=f"{operands},BLS"), (None, None, torch.bool)
-    yield from plain("attention", partial(_attend, "all"))
-    yield from plain("attention.causal", partial(_attend, "causal"), dtypes=FLOATS, gradients=MAIN)
-    yield from plain("attention.window", partial(_attend, "window"))
-    yield from plain("attention.packed", partial(_attend, "packed"), native=False)
-    yield from masked("attention.masked", partial(_attend, "masked"), further_inputs=bools)
-    yield from masked("attention.biased", partial(_attend, "biased"))
+    yield plain("attention", partial(_attend, "all"))
+    yield plain("attention.causal", partial(_attend, "causal"), dtypes=FLOATS, gradients=MAIN)
+    yield plain("attention.window", partial(_attend, "window"))
+    yield plain("attention.packed", partial(_attend, "packed"), native=False)
+    yield masked("attention.masked", partial(_attend, "masked"), further_inputs=bools)
+    yield masked("attention.biased", partial(_attend, "biased"))
 
 
 def operations() -> Iterator[Operation]:

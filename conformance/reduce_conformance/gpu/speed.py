@@ -9,8 +9,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from reduce_conformance.gpu.findings import Finding, verdict
+from reduce_conformance.report.results import Finding
 from reduce_runtime._bench import suites
+from reduce_runtime._bench.suite import Verdict
 
 
 def suites_for(backend: str) -> list[str]:
@@ -32,14 +33,15 @@ def bench(suite: str, backend: str, device: str, timeout: float, *options: str) 
 
 def findings(name: str, report: dict[str, Any]) -> list[Finding]:
     """One for each target. The first carries the whole report."""
+    verdicts = (Verdict(**target) for target in report["targets"])
     return [
-        verdict(
-            f"{name}, {target['name']}",
-            target["met"],
-            f"{target['measured']:.3g} (target {target['target']:g}) {target['case']}".rstrip(),
-            measured=target["measured"],
-            target=target["target"],
+        Finding.judged(
+            f"{name}, {verdict.name}",
+            verdict.met,
+            verdict.detail,
+            measured=verdict.measured,
+            target=verdict.target,
             data=None if place else report,
         )
-        for place, target in enumerate(report["targets"])
+        for place, verdict in enumerate(verdicts)
     ] or [Finding(name, "fail", "the benchmark judged no target", data=report)]

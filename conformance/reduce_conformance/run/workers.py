@@ -10,7 +10,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
-from reduce_conformance.trial import Fault, Trial, use_threads
+from reduce_conformance.run.guarded_call import Fault, Trial, use_threads
 
 _T = TypeVar("_T")
 
@@ -60,7 +60,7 @@ class Worker:
         return self._receive(self.timeout)
 
     def _start(self) -> None:
-        self._context.set_forkserver_preload(["reduce_conformance.runner"])
+        self._context.set_forkserver_preload(["reduce_conformance.run.runner"])
         self._connection, theirs = self._context.Pipe()
         process = self._context.Process(target=_serve, args=(theirs, dict(os.environ)))
         process.start()

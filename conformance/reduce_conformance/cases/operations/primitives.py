@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import reduce_runtime as rr
-from reduce_conformance.bits import dtype_name
-from reduce_conformance.operations import Dims, Operation
+from reduce_conformance.cases.operations.operation import (
+    Dims,
+    Operation,
+    along_dims,
+)
+from reduce_runtime._catalogue import dtype_name, tensors
 from reduce_runtime._compiler.formula import SUM
 from reduce_runtime._ops.reductions.extremes import MAX
 from reduce_runtime._ops.reductions.moments import VAR_MEAN
@@ -21,44 +25,44 @@ from reduce_runtime._runtime.planner import aligned_blocks
 from reduce_runtime.plugin import Backend, Launch, Program, ceil_div, ceil_pow2, program_for
 from reduce_runtime.scalar import Scalar, exp, hypot, log, maximum, minimum, pow, sqrt, where
 
-_Steps = dict[str, Callable[[Scalar, Scalar], Scalar]]
+_Expressions = dict[str, Callable[[Scalar, Scalar], Scalar]]
 
-_ARITHMETIC: _Steps = {
+_ARITHMETIC: _Expressions = {
     "x + y": lambda x, y: x + y,
     "x - y": lambda x, y: x - y,
     "x * y": lambda x, y: x * y,
     "minimum(x, y)": minimum,
     "maximum(x, y)": maximum,
 }
-_COMPARISONS: _Steps = {
+_COMPARISONS: _Expressions = {
     "x == y": lambda x, y: x == y,
     "x < y": lambda x, y: x < y,
     "x <= y": lambda x, y: x <= y,
     "where(x < y, x, y)": lambda x, y: where(x < y, x, y),
 }
-_LOGIC: _Steps = {
+_LOGIC: _Expressions = {
     "x & y": lambda x, y: x & y,
     "x | y": lambda x, y: x | y,
     "x ^ y": lambda x, y: x ^ y,
     "~x": lambda x, y: ~x,
 }
-_FLOAT_ONLY: _Steps = {
+_FLOAT_ONLY: _Expressions = {
     "x / y": lambda x, y: x / y,
     "sqrt(x)": lambda x, y: sqrt(x),
     "x * y + x": lambda x, y: x * y + x,
 }
-_SIGN_AND_BITS: _Steps = {
+_SIGN_AND_BITS: _Expressions = {
     "-x": lambda x, y: -x,
     "abs(x)": lambda x, y: abs(x),
     "x.bitcast()": lambda x, y: x.bitcast(),
 }
-_SHIFTS: _Steps = {
+_SHIFTS: _Expressions = {
     "x << 5": lambda x, y: x << 5,
     "x << (width - 1)": lambda x, y: x << 8 * x.dtype.itemsize - 1,
     "x >> 5": lambda x, y: x >> 5,
     "x >> (width - 1)": lambda x, y: x >> 8 * x.dtype.itemsize - 1,
 }
-_FUNCTIONS: _Steps = {
+_FUNCTIONS: _Expressions = {
     "exp(x)": lambda x, y: exp(x),
     "log(x)": lambda x, y: log(x),
     "pow(abs(x), y)": lambda x, y: pow(abs(x), y),
@@ -67,7 +71,7 @@ _FUNCTIONS: _Steps = {
 _FLOATS, _INTEGERS = (torch.float32, torch.float64), (torch.int32, torch.int64)
 
 # Compiling is most of a run's time, so several operations share a program, one to an output.
-_GROUPS: dict[str, tuple[_Steps, tuple[torch.dtype, ...]]] = {
+_GROUPS: dict[str, tuple[_Expressions, tuple[torch.dtype, ...]]] = {
     "float": (_ARITHMETIC | _FLOAT_ONLY, _FLOATS),
     "compare": (_COMPARISONS | _SIGN_AND_BITS, _FLOATS),
     "functions": (_FUNCTIONS, _FLOATS),
@@ -82,41 +86,38 @@ _TARGETS = {
 }
 
 
-def _custom(
-    name: str, reduction: rr.Reduction, *dtypes: torch.dtype, parameter: float = 0.3, **more: Any
-) -> Operation:
-    params: dict[str, Any] = dict.fromkeys(reduction.params, parameter)
-
-    def call(inputs: Sequence[Tensor], dims: Dims, out: Any, backend: str) -> Any:
-        return rr.reduce(reduction, inputs, dims, out=out, backend=backend, **params)
-
-    return Operation(name, call, dtypes, **more)
+def _custom(name: str, reduction: rr.Reduction, *dtypes: torch.dtype, **fields: Any) -> Operation:
+    return Operation(name, along_dims(reduction), dtypes=dtypes, native=False, **fields)
 
 
-def _first(name: str, **stages: Any) -> rr.Reduction:
+def _elementwise(name: str, **functions: Any) -> rr.Reduction:
     """A reduction for rows of one element, which computes in the inputs' own dtype."""
-    return rr.Reduction(name=name, combine=lambda a, b: a, dtype=lambda dtype: dtype, **stages)
+    return rr.Reduction(name=name, combine=lambda a, b: a, dtype=lambda dtype: dtype, **functions)
 
 
 def _scalar_operations(group: str) -> Iterator[Operation]:
     """In finish and in lift, since a kernel may lower one to scalars and the other to vectors."""
-    steps, dtypes = _GROUPS[group]
+    expressions, dtypes = _GROUPS[group]
 
     def each(x: Scalar, y: Scalar) -> tuple[Scalar, ...]:
-        return tuple(step(x, y) for step in steps.values())
+        return tuple(expression(x, y) for expression in expressions.values())
 
     for reduction in (
-        _first(
+        _elementwise(
             f"scalar.{group}", identity=(0, 0), lift=lambda x, y: (x, y), finish=lambda s: each(*s)
         ),
-        _first(f"scalar.{group}-in-lift", identity=(0,) * len(steps), lift=each),
+        _elementwise(f"scalar.{group}-in-lift", identity=(0,) * len(expressions), lift=each),
     ):
-        yield _custom(reduction.name, reduction, *dtypes, further_inputs=(None,), labels=(*steps,))
+        yield _custom(
+            reduction.name, reduction, *dtypes, further_inputs=(None,), labels=(*expressions,)
+        )
 
 
 def _conversions(group: str) -> Operation:
     targets, name = _TARGETS[group], f"convert.{group}"
-    reduction = _first(name, identity=0, finish=lambda x: (x,) * len(targets), result_dtype=targets)
+    reduction = _elementwise(
+        name, identity=0, finish=lambda x: (x,) * len(targets), result_dtype=targets
+    )
     labels = tuple(f"to {dtype_name(dtype)}" for dtype in targets)
     return _custom(name, reduction, *_FLOATS, *_INTEGERS, labels=labels)
 
@@ -152,15 +153,14 @@ _INDICES = rr.Reduction(
         where(a[2] <= b[1], b[2], a[2]),
     ),
 )
-_STATEFUL = (TREE, SUM, MAX, VAR_MEAN.plain)
 # Indices cross 2^32 soon after this.
 _FIRST_INDEX = 2**32 - 37
 
 
-def _serving(name: str, device: torch.device, *programs: Program) -> Backend:
-    """The backend of this name. It raises, as a public call does, if it declines a program."""
+def serving(device: torch.device, *programs: Program) -> Backend:
+    """The backend in use. It raises, as a public call does, if it declines a program."""
     for program in programs:
-        backend, _ = registry.choose(name, device, program)
+        backend, _ = registry.choose(registry.chosen.get(), device, program)
     return backend
 
 
@@ -169,25 +169,28 @@ def _kept(x: Tensor, dims: Dims) -> list[int]:
 
 
 def _emit_and_consume(
-    reduction: rr.Reduction, inputs: Sequence[Tensor], dims: Dims, out: Any, name: str
+    reduction: rr.Reduction, library: Any, dims: Dims, x: Tensor, out: Any
 ) -> Sequence[Tensor]:
     """The results, then the states of up to four blocks that they were merged from."""
-    x = inputs[0]
     program = program_for(reduction, x.dtype)
-    backend = _serving(name, x.device, program.emitting, program.consuming)
+    backend = serving(x.device, program.emitting, program.consuming)
     kept, length = _kept(x, dims), math.prod(x.shape[dim] for dim in dims)
     params, unit = (0,) * len(program.params), ceil_pow2(ceil_div(length, 4))
     starts = range(0, length, unit)
-    out = out or [
-        *(x.new_empty(kept, dtype=dtype) for dtype in program.outputs),
-        *(x.new_empty([*kept, len(starts)], dtype=dtype) for dtype in program.emitting.outputs),
-    ]
+    out = (
+        tensors(out)
+        if out is not None
+        else [
+            *(x.new_empty(kept, dtype=dtype) for dtype in program.outputs),
+            *(x.new_empty([*kept, len(starts)], dtype=dtype) for dtype in program.emitting.outputs),
+        ]
+    )
     results, states = out[: len(program.outputs)], out[len(program.outputs) :]
     for block, start in enumerate(starts):
         fields, stop = [field[..., block] for field in states], min(start + unit, length)
         launch = Launch.over(
             program.emitting,
-            inputs,
+            [x],
             fields,
             dims,
             start=start,
@@ -195,7 +198,7 @@ def _emit_and_consume(
             index_base=_FIRST_INDEX,
             params=params,
         )
-        backend.prepare(launch)(inputs, fields)
+        backend.prepare(launch)([x], fields)
     launch = Launch.over(
         program.consuming, states, results, [len(kept)], count=length, unit=unit, params=params
     )
@@ -204,41 +207,35 @@ def _emit_and_consume(
 
 
 def _push(
-    reduction: rr.Reduction, inputs: Sequence[Tensor], dims: Dims, out: Any, name: str
+    reduction: rr.Reduction, library: Any, dims: Dims, x: Tensor, out: Any
 ) -> Sequence[Tensor]:
     """The stack of a stream that starts at an odd position and takes the input twice."""
-    x = inputs[0]
     program = program_for(reduction, x.dtype).emitting
-    backend = _serving(name, x.device, program, program.consuming.emitting)
+    backend = serving(x.device, program, program.consuming.emitting)
     kept, length = _kept(x, dims), math.prod(x.shape[dim] for dim in dims)
     rows = 2 * (2 * length).bit_length()
     stack = [x.new_empty([rows, *kept], dtype=dtype) for dtype in program.outputs]
     params = (0,) * len(program.params)
     push = backend.prepare_push(
-        Launch.over(program, inputs, [field[0] for field in stack], dims, params=params)
+        Launch.over(program, [x], [field[0] for field in stack], dims, params=params)
     )
     for position in (_FIRST_INDEX, _FIRST_INDEX + length):
-        push(inputs, stack, _FIRST_INDEX, position, length)
+        push([x], stack, _FIRST_INDEX, position, length)
     held = len(aligned_blocks(_FIRST_INDEX, _FIRST_INDEX + 2 * length))
     states = [field[:held].movedim(0, -1) for field in stack]
-    return [a.copy_(b) for a, b in zip(out, states, strict=True)] if out else states
+    return states if out is None else list(map(Tensor.copy_, tensors(out), states))
 
 
-def _launches(name: str, function: Callable[..., Any], reduction: rr.Reduction) -> Operation:
-    def call(inputs: Sequence[Tensor], dims: Dims, out: Any, backend: str) -> Any:
-        outputs = (out,) if isinstance(out, Tensor) else out
-        return function(reduction, inputs, dims, outputs, backend)
-
-    return Operation(f"{name}.{reduction.name}", call, (torch.float32,))
-
-
-def part_operations() -> Iterator[Operation]:
+def operations() -> Iterator[Operation]:
     for group in _GROUPS:
         yield from _scalar_operations(group)
     yield from map(_conversions, _TARGETS)
     for reduction in (TREE, _INDICES):
         yield _custom(f"custom.{reduction.name}", reduction, torch.float32)
-    yield _custom("custom.affine", _AFFINE, torch.float32, sibling="custom.shifted")
-    yield _custom("custom.shifted", _AFFINE, torch.float32, parameter=-7, sibling="custom.affine")
-    yield from map(functools.partial(_launches, "states", _emit_and_consume), _STATEFUL)
-    yield from map(functools.partial(_launches, "stream", _push), _STATEFUL[:2])
+    ours_only = partial(Operation, native=False)
+    yield ours_only("custom.affine", along_dims(_AFFINE, shift=0.3), sibling="custom.shifted")
+    yield ours_only("custom.shifted", along_dims(_AFFINE, shift=-7), sibling="custom.affine")
+    for reduction in (TREE, SUM, MAX, VAR_MEAN.plain):
+        yield ours_only(f"states.{reduction.name}", partial(_emit_and_consume, reduction))
+    for reduction in (TREE, SUM):
+        yield ours_only(f"stream.{reduction.name}", partial(_push, reduction))

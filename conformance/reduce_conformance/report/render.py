@@ -1,16 +1,17 @@
-"""A run, drawn in the terminal."""
+"""Runs, drawn in the terminal or as an HTML page."""
 
 from __future__ import annotations
 
 import re
 
+import jinja2
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from reduce_conformance import summary
-from reduce_conformance.report import Result, Run
+from reduce_conformance.report import summary
+from reduce_conformance.report.results import Report, Result, Run
 
 _MARKS = {
     "pass": ("ok", "green"),
@@ -66,7 +67,7 @@ def show(run: Run, console: Console) -> None:
     console.print(f"\n{run.backend} ({run.kind}) on {run.device}", style="bold")
     if details:
         console.print(details, style="dim")
-    listed = summary.findings(run)
+    listed = summary.failures(run)
     if run.kind == "native":
         console.print(_native(run), soft_wrap=False)
     elif run.results:
@@ -83,3 +84,15 @@ def show(run: Run, console: Console) -> None:
         console.print(f"... and {len(listed) - _LISTED:,} more. --html lists them all{hint}.")
     style = "bold red" if run.problem else "bold" if run.kind == "native" else "bold green"
     console.print(f"{run.backend}: {summary.verdict(run)} ({run.seconds:.1f} s)", style=style)
+
+
+def to_html(report: Report) -> str:
+    """One file that loads nothing."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("reduce_conformance.report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template("page.html").render(report=report, summary=summary)

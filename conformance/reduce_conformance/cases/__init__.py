@@ -1,0 +1,1 @@
+"""What is checked: operations, values and layouts, and the cases that combine them."""
