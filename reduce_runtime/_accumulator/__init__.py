@@ -249,7 +249,8 @@ class Accumulator:
     __setstate__ = load_state_dict
 
     def __repr__(self) -> str:
-        return f"<Accumulator {self._progress.spec or self._request}, {self.start} to {self.stop}>"
+        what = self._progress.spec or self._request.text
+        return f"<Accumulator {what}, {self.start} to {self.stop}>"
 
 
 def mergeable(accumulator: Accumulator) -> Progress:

@@ -18,9 +18,8 @@ from typing import Any
 
 import torch
 
-from reduce_runtime._accumulator.chunks import CPU
 from reduce_runtime._accumulator.counters import Counters
-from reduce_runtime._accumulator.progress import Progress
+from reduce_runtime._accumulator.progress import CPU, Progress
 from reduce_runtime._accumulator.request import Request, Spec, bind, dtypes_named
 from reduce_runtime._cache import memoized
 from reduce_runtime._runtime import execute, memory
@@ -93,7 +92,7 @@ def load(request: Request, saved: Any) -> Progress:
     start, stop, chunks = saved["start"], saved["stop"], saved.get("chunks")
     _require(0 <= start <= stop and (chunks is not None or start == stop), "start or stop")
     options = "".join(f", {name}={value}" for name, value in saved["options"].items())
-    misfit = f"the checkpoint of {saved['reduction']}{options} does not fit {request}"
+    misfit = f"the checkpoint of {saved['reduction']}{options} does not fit {request.text}"
     if repr(list(saved["options"].values())) != repr([value for _, value in request.options]):
         raise ValueError(misfit)
     if chunks is None:

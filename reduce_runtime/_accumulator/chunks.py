@@ -10,18 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from reduce_runtime import _cache
 from reduce_runtime._accumulator.request import Request, Spec, bind
-from reduce_runtime._cache import memoized
-from reduce_runtime._compiler.program import Program
 from reduce_runtime._ops.core.arguments import check_tensor, check_tensors
 from reduce_runtime._ops.core.arrays import as_tensor
 from reduce_runtime._runtime import execute, memory
 from reduce_runtime._runtime.defaults.blocks import Push
-from reduce_runtime._runtime.launch import Launch
+from reduce_runtime._runtime.launch import Launch, Tensors
 from reduce_runtime._runtime.planner import ceil_pow2
 from reduce_runtime._runtime.ranges import range_errors
-
-CPU = torch.device("cpu")
 
 #: States up to this size share a stack with spare rows, onto which a backend pushes a chunk in
 #: one call. Larger ones are allocated one by one: launches cost little beside them, and rows a lot.
@@ -91,10 +88,10 @@ class Chunk(NamedTuple):
         ):
             longest = ceil_pow2(longest)
             shortest = longest // 2 + 1
-        layouts = tuple(_layout(x, backend) for x in self.inputs)
-        program = spec.program_for(self.inputs)
-        plain = spec.plain and spec.plain.program_for(self.inputs)
-        return _prepare_update(spec, program, plain, layouts, range(shortest, longest + 1))
+        kept = _cache.entry(spec, shortest, longest, *[_layout(x, backend) for x in self.inputs])
+        if not kept:
+            kept.append(PreparedUpdate(spec, self.inputs, range(shortest, longest + 1), backend))
+        return kept[0]
 
 
 def _layout(x: Tensor, backend: str | None) -> tuple[Any, ...]:
@@ -105,37 +102,28 @@ def _layout(x: Tensor, backend: str | None) -> tuple[Any, ...]:
 class PreparedUpdate:
     """The work of an update that chunks of one layout and of similar lengths share."""
 
-    def __init__(
-        self,
-        spec: Spec,
-        program: Program,
-        plain: Program | None,
-        layouts: tuple[tuple[Any, ...], ...],
-        lengths: range,
-    ) -> None:
-        strides, dtype, device, _, _, backend = layouts[0]
-        self.spec, self.device = spec, CPU if device is True else device
-        self.stacked = spec.outputs * program.state_bytes <= STACKED_BYTES
-        real_strides = []
-        for steps, input_dtype, *_ in layouts:
-            real_strides += [tuple(2 * s for s in steps)] * 2 if input_dtype.is_complex else [steps]
-        shape, self._backend = spec.chunk_shape(lengths[-1]), backend
+    def __init__(self, spec: Spec, inputs: Tensors, lengths: range, backend: str | None) -> None:
+        first, strides = inputs[0], tuple(x.stride() for x in memory.operands(inputs))
+        self.spec, self.device, self._backend = spec, first.device, backend
+        self.stacked = spec.outputs * spec.program.state_bytes <= STACKED_BYTES
+        shape = spec.chunk_shape(lengths[-1])
         self.launch, self._plain_launch = (
-            execute.launch_of(spec.call, one.emitting, self.device, shape, tuple(real_strides))
-            for one in (program, plain or program)
+            execute.launch_of(
+                spec.call, x.program_for(inputs).emitting, self.device, shape, strides
+            )
+            for x in (spec, spec.plain or spec)
         )
         #: `Backend.range_errors`, if chunks may be pushed in the plain form.
         self.range_errors = None
-        if plain and spec.call.operation.reduction.widens_exactly:
+        if spec.plain and spec.call.operation.reduction.widens_exactly:
             self.range_errors = range_errors(backend, self.device)
 
-        self._lengths = lengths
-        # Only a lone input whose memory holds its values goes to a kernel as it is.
-        self._layout = layouts[0] if len(real_strides) == 1 and not layouts[0][4] else None
-        self._axis, self._others = spec.axis, list(spec.shape)
+        # For `length_of`. Only a lone, real input with no lazy flag goes to a kernel as it is.
+        self._layout = _layout(first, backend) if len(strides) == 1 and not first.is_neg() else None
+        self._lengths, self._axis, self._others = lengths, spec.axis, list(spec.shape)
         del self._others[spec.axis]
-        self._width, self._stride = dtype.itemsize, strides[spec.axis]
-        self._reach = memory.span(spec.chunk_shape(1), strides) - self._stride
+        self._width, self._stride = first.itemsize, first.stride(spec.axis)
+        self._reach = memory.span(spec.chunk_shape(1), first.stride()) - self._stride
 
     @functools.cached_property
     def push(self) -> Push:
@@ -161,6 +149,3 @@ class PreparedUpdate:
         except RuntimeError:  # it has no strided memory
             return 0
         return length if stored and others == self._others and length in self._lengths else 0
-
-
-_prepare_update = memoized(PreparedUpdate)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from reduce_runtime._accumulator.chunks import CPU, PreparedUpdate
+from reduce_runtime._accumulator.chunks import PreparedUpdate
 from reduce_runtime._accumulator.counters import Counters
 from reduce_runtime._accumulator.request import Spec
 from reduce_runtime._runtime import prepared
@@ -16,6 +16,8 @@ from reduce_runtime._runtime.defaults.views import as_bits
 from reduce_runtime._runtime.launch import Tensors
 from reduce_runtime._runtime.memory import operands
 from reduce_runtime._runtime.planner import aligned_blocks
+
+CPU = torch.device("cpu")
 
 
 class Progress(NamedTuple):

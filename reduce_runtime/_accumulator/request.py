@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -29,9 +29,8 @@ from reduce_runtime._runtime.launch import Tensors
 from reduce_runtime.scalar._trace import inline
 
 
-@dataclass(frozen=True, eq=False)
-class Request:
-    """A reduction and its arguments. `parse` reuses equal requests, so identity is its hash."""
+class Request(NamedTuple):
+    """A reduction and its arguments."""
 
     reduction: str | Reduction
     record: Reduce
@@ -39,11 +38,8 @@ class Request:
     keepdim: bool
     dtype: torch.dtype | None
     options: tuple[tuple[str, float], ...]
-
-    def __str__(self) -> str:
-        arguments = [("dims", self.dims), *self.options, ("dtype", self.dtype)]
-        listed = ", ".join(f"{k}={v}" for k, v in arguments if v is not None or k == "dims")
-        return f"{self.record.name}({listed})"
+    #: For messages. In a cache's key it also tells a parameter of -0.0 from one of 0.0.
+    text: str
 
     def call(self, shape: tuple[int, ...], dtype: torch.dtype, masked: bool = False) -> Call:
         """The one-shot call on a tensor of this shape and dtype, or its error."""
@@ -69,14 +65,11 @@ def parse(reduction: Any, dims: Any, keepdim: Any, dtype: Any, options: dict[str
     dims, keepdim = resolve_aliases(name, dims, keepdim, options)
     listed = None if dims is None else list_dims(name, dims)
     check_keepdim(name, keepdim)
-    fields = (reduction, record, listed, keepdim, check_dtype(name, dtype), values)
-    return _shared_request(fields, repr(values))
-
-
-@memoized
-def _shared_request(fields: tuple[Any, ...], options_as_text: str) -> Request:
-    """The text is part of the key, since it tells a parameter of -0.0 from one of 0.0."""
-    return Request(*fields)
+    dtype = check_dtype(name, dtype)
+    shown = "".join(f", {k}={v}" for k, v in (*values, ("dtype", dtype)) if v is not None)
+    return Request(
+        reduction, record, listed, keepdim, dtype, values, f"{name}(dims={listed}{shown})"
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +89,7 @@ class Spec:
 
     def __str__(self) -> str:
         sizes = ("*" if dim == self.axis else str(size) for dim, size in enumerate(self.shape))
-        return f"{self.request} of {', '.join(map(str, self.dtypes))} ({', '.join(sizes)})"
+        return f"{self.request.text} of {', '.join(map(str, self.dtypes))} ({', '.join(sizes)})"
 
     @property
     def dtype_names(self) -> str:
@@ -187,8 +180,8 @@ def _axis(request: Request, rank: int, dtype: torch.dtype) -> int:
     dims = request.call((1,) * rank, dtype).dims
     if not dims:
         raise RuntimeError(
-            f"{request} has no dim to stream along in a {rank}-d chunk; reduce at least one dim, "
-            "and pass a single value as value[None]"
+            f"{request.text} has no dim to stream along in a {rank}-d chunk; reduce at least one "
+            "dim, and pass a single value as value[None]"
         )
     return dims[0]
 

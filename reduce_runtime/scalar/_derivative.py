@@ -13,7 +13,8 @@ from reduce_runtime.scalar._value import Scalar, TraceError, convert, where
 
 F = TypeVar("F", bound=Callable[..., Scalar])
 
-#: While this is set, a differentiable function is not traced: this stands in for its call.
+#: While this is set, a call of a differentiable function returns `stand_in(name, *arguments)`.
+#: `rr.map` uses it to record `exp` and the like by name, without expanding them.
 outlining: ContextVar[Callable[..., Scalar] | None] = ContextVar("outlining", default=None)
 #: Every differentiable function, by its name. Stored graphs hold these names.
 FUNCTIONS: dict[str, Callable[..., Scalar]] = {}
@@ -46,15 +47,14 @@ def differentiable(*rules: Callable[..., Scalar]) -> Callable[[F], F]:
 
         @functools.wraps(function)
         def traced(*arguments: Any, **named: Any) -> Scalar:
-            given = (
-                inspect.signature(function).bind(*arguments, **named).args if named else arguments
-            )
+            if named:
+                arguments = inspect.signature(function).bind(*arguments, **named).args
             if stand_in := outlining.get():
-                return stand_in(name, *given)
-            value = function(*given)
-            pairs = [(x, r) for x, r in zip(given, rules, strict=False) if isinstance(x, Scalar)]
+                return stand_in(name, *arguments)
+            value = function(*arguments)
+            pairs = [p for p in zip(arguments, rules, strict=False) if isinstance(p[0], Scalar)]
             return with_derivative(
-                value, [x for x, _ in pairs], lambda g, y: [r(g, y, *given) for _, r in pairs]
+                value, [x for x, _ in pairs], lambda g, y: [r(g, y, *arguments) for _, r in pairs]
             )
 
         if FUNCTIONS.setdefault(name, traced) is not traced:
@@ -80,7 +80,8 @@ def sign(x: Scalar) -> Scalar:
     return where(x > 0, 1, where(x < 0, -1, x.like(0)))
 
 
-def _winner(g: Scalar, loses: Scalar, ties: Scalar) -> Scalar:
+def _share(g: Scalar, loses: Scalar, ties: Scalar) -> Scalar:
+    """One operand's part of the gradient of a minimum or maximum."""
     return where(loses, 0, where(ties, g * 0.5, g))
 
 
@@ -93,8 +94,8 @@ _RULES: dict[Op, Callable[..., Sequence[Scalar | None]]] = {
     Op.SQRT: lambda g, y, a: (g / (2 * y),),
     Op.NEG: lambda g, y, a: (-g,),
     Op.ABS: lambda g, y, a: (g * sign(a),),
-    Op.MIN: lambda g, y, a, b: (_winner(g, a > b, a == b), _winner(g, b > a, a == b)),
-    Op.MAX: lambda g, y, a, b: (_winner(g, a < b, a == b), _winner(g, b < a, a == b)),
+    Op.MIN: lambda g, y, a, b: (_share(g, a > b, a == b), _share(g, b > a, a == b)),
+    Op.MAX: lambda g, y, a, b: (_share(g, a < b, a == b), _share(g, b < a, a == b)),
     Op.SELECT: lambda g, y, chosen, a, b: (None, where(chosen, g, 0), where(chosen, 0, g)),
     Op.CONVERT: lambda g, y, a: (g,),
 }
@@ -130,9 +131,9 @@ def pull_back(
 ) -> list[Scalar | None]:
     """The gradient of each wanted value, or None where none flows.
 
-    A seed is a value, its gradient, and the place where that gradient arises. What a value gets
-    from the places of its users is added up place by place, and each sum is brought to the
-    value's own place by `gather(value, gradient, place)`.
+    A *place* says over which dims a value varies. A seed is a value, its gradient, and that
+    gradient's place. The gradients that reach a value are added up separately for each place, and
+    `gather(value, gradient, place)` sums each over the dims along which the value was broadcast.
     """
     reached = {id(x) for x in wanted}
     ends, order = set(reached), []

@@ -47,23 +47,23 @@ def _expm1_near_zero(r: Scalar, scale: int = 1) -> Scalar:
 @differentiable(lambda g, y, x: g * y * LN_2)
 def exp2(x: Scalar) -> Scalar:
     """2^x, within 2 ulp, and exact for a whole x."""
-    form = FORMATS[floating("exp2", x).type]
+    fmt = FORMATS[floating("exp2", x).type]
 
     def parts(x: Scalar, offset: int) -> tuple[Scalar, Scalar]:
         k, bits = nearest(x, offset)
         return horner((*fits.EXP2[x.type], 1), x - k), bits
 
-    return exponential(x, -form.bias - form.fraction_bits, form.bias + 1, parts)
+    return exponential(x, -fmt.bias - fmt.fraction_bits, fmt.bias + 1, parts)
 
 
 @differentiable(lambda g, y, x: g * exp(x))
 def expm1(x: Scalar) -> Scalar:
     """e^x - 1, within 3 ulp."""
-    form, least = FORMATS[floating("expm1", x).type], -_SATURATED[x.type]
-    clamped = where(x < least, least, at_most(x, form.exp_range[1]))
+    fmt, least = FORMATS[floating("expm1", x).type], -_SATURATED[x.type]
+    clamped = where(x < least, least, at_most(x, fmt.exp_range[1]))
     # Half the result is computed, because 2^k may overflow where the result does not.
     k, half = nearest_power(clamped * LOG2_E, -1)
-    r = (clamped - k * form.ln2[0]) - k * form.ln2[1]
+    r = (clamped - k * fmt.ln2[0]) - k * fmt.ln2[1]
     return where(abs(x) < 2.0**-60, x, 2 * ((half - 0.5) + half * _expm1_near_zero(r)))
 
 
@@ -81,12 +81,12 @@ def tanh(x: Scalar) -> Scalar:
 @differentiable(lambda g, y, x: g * (1 - y) * y)
 def sigmoid(x: Scalar) -> Scalar:
     """1 / (1 + e^-x), within 3 ulp."""
-    form = FORMATS[floating("sigmoid", x).type]
-    vanishes = x < form.exp_range[0]
+    fmt = FORMATS[floating("sigmoid", x).type]
+    vanishes = x < fmt.exp_range[0]
     clamped = where(vanishes, 0, at_most(x, _SATURATED[x.type]))
     # It is 2^k / (2^k + e^r). Both sides are scaled by 2^64, so that 2^k is never subnormal.
     k, power = nearest_power(clamped * LOG2_E, 64)
-    r = (k * form.ln2[0] - clamped) + k * form.ln2[1]
+    r = (k * fmt.ln2[0] - clamped) + k * fmt.ln2[1]
     excess = r * horner([c * 2.0**64 for c in (*fits.EXPM1[x.type], 1)], r)
     return where(vanishes, 0, power / ((power + 2.0**64) + excess))
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from reduce_runtime.scalar import _coefficients as fits
 from reduce_runtime.scalar._derivative import differentiable
 from reduce_runtime.scalar._ir import Type
 from reduce_runtime.scalar._value import (
@@ -35,10 +36,6 @@ class _Format:
     exp_range: tuple[float, float]
     # Above this exp is a normal number.
     exp_normal: float
-    # Chebyshev fits, highest power first: (e^r - 1 - r) / r^2 for |r| <= ln(2) / 2, and
-    # (2 atanh(s) / s - 2) / s^2 in powers of s^2 for |s| <= 3 - 2 sqrt(2).
-    exp_terms: tuple[float, ...]
-    log_terms: tuple[float, ...]
 
 
 FORMATS = {
@@ -48,8 +45,6 @@ FORMATS = {
         ln2=(0.693115234375, 3.1946184945309415e-05),
         exp_range=(-105.0, 89.0),
         exp_normal=-80.0,
-        exp_terms=(0.0013926184, 0.008363179, 0.041666556, 0.16666576, 0.5),
-        log_terms=(0.29580054, 0.39988777, 0.66666687),
     ),
     Type.F64: _Format(
         fraction_bits=52,
@@ -57,28 +52,6 @@ FORMATS = {
         ln2=(0.6931471803691238, 1.9082149292705877e-10),
         exp_range=(-746.0, 710.0),
         exp_normal=-700.0,
-        exp_terms=(
-            2.0914686968086876e-09,
-            2.5105217004720745e-08,
-            2.75572736431103e-07,
-            2.7557255400206422e-06,
-            2.4801587325547743e-05,
-            0.00019841269874820627,
-            0.0013888888888883748,
-            0.008333333333326136,
-            0.04166666666666667,
-            0.1666666666666667,
-            0.5,
-        ),
-        log_terms=(
-            0.14616585424888623,
-            0.15331710618210773,
-            0.18182889455674947,
-            0.22222211130259878,
-            0.2857142862600327,
-            0.39999999999899444,
-            0.666666666666667,
-        ),
     ),
 }
 
@@ -109,13 +82,13 @@ def nearest(x: Scalar, offset: int = 0) -> tuple[Scalar, Scalar]:
 
 def nearest_power(x: Scalar, offset: int = 0) -> tuple[Scalar, Scalar]:
     """The integer k nearest to x, and 2^(k + offset), which must be a normal number."""
-    form = FORMATS[x.type]
-    k, bits = nearest(x, form.bias + offset)
-    return k, raw_bitcast(bits << form.fraction_bits)
+    fmt = FORMATS[x.type]
+    k, bits = nearest(x, fmt.bias + offset)
+    return k, raw_bitcast(bits << fmt.fraction_bits)
 
 
 def _exp_near_zero(r: Scalar) -> Scalar:
-    return 1 + (r + (r * r) * horner(FORMATS[r.type].exp_terms, r))
+    return 1 + (r + (r * r) * horner(fits.EXP[r.type], r))
 
 
 def exp_parts(x: Scalar, offset: int = 0) -> tuple[Scalar, Scalar]:
@@ -127,12 +100,12 @@ def exp_parts(x: Scalar, offset: int = 0) -> tuple[Scalar, Scalar]:
 
 def times_power_of_two(m: Scalar, bits: Scalar) -> Scalar:
     """m * 2^k, for the k in the low 16 bits."""
-    form = FORMATS[m.type]
+    fmt = FORMATS[m.type]
     spare = 8 * m.dtype.itemsize - 16
     k = (bits << spare) >> spare
     # 2^k itself may be out of range; its two halves never are.
     for half in (k >> 1, k - (k >> 1)):
-        m = m * raw_bitcast((half + form.bias) << form.fraction_bits)
+        m = m * raw_bitcast((half + fmt.bias) << fmt.fraction_bits)
     return m
 
 
@@ -140,12 +113,12 @@ def exponential(
     x: Scalar, low: float, high: float, parts: Callable[[Scalar, int], tuple[Scalar, Scalar]]
 ) -> Scalar:
     """m * 2^k from `parts`, as in `exp_parts`. It is 0 below `low` and inf from `high` on."""
-    form = FORMATS[x.type]
+    fmt = FORMATS[x.type]
     # Reaching 0 by underflow would be slow on many processors, and masked rows are full of -inf.
     vanishes = x < low
-    m, bits = parts(where(vanishes, 0, at_most(x, high)), 2 * form.bias)
-    half = (bits >> 1) << form.fraction_bits
-    other_half = (bits << form.fraction_bits) - half
+    m, bits = parts(where(vanishes, 0, at_most(x, high)), 2 * fmt.bias)
+    half = (bits >> 1) << fmt.fraction_bits
+    other_half = (bits << fmt.fraction_bits) - half
     return where(vanishes, 0, m * raw_bitcast(half) * raw_bitcast(other_half))
 
 
@@ -158,16 +131,16 @@ def exp(x: Scalar) -> Scalar:
 
 def exp_of_gap(x: Scalar) -> Scalar:
     """e^x for x <= 0, to be added to 1 or more: what would vanish there, and NaN, is just tiny."""
-    form = FORMATS[x.type]
-    m, bits = exp_parts(where(x > form.exp_normal, x, form.exp_normal))
-    return raw_bitcast(raw_bitcast(m) + (bits << form.fraction_bits))
+    fmt = FORMATS[x.type]
+    m, bits = exp_parts(where(x > fmt.exp_normal, x, fmt.exp_normal))
+    return raw_bitcast(raw_bitcast(m) + (bits << fmt.fraction_bits))
 
 
 def _log_parts(x: Scalar) -> tuple[Scalar, Scalar, Scalar]:
     """log x as k ln 2 + (f - tail), for a positive finite x. k and f are exact."""
-    form = FORMATS[x.type]
-    point = form.fraction_bits
-    subnormal = x < 2.0 ** (1 - form.bias)
+    fmt = FORMATS[x.type]
+    point = fmt.fraction_bits
+    subnormal = x < 2.0 ** (1 - fmt.bias)
     bits = raw_bitcast(where(subnormal, x * 2.0**point, x))
     # x = (1 + f) * 2^k, with 1 + f between sqrt(1/2) and sqrt(2).
     exponent = (bits - constant(math.sqrt(0.5), x.type).value) >> point
@@ -175,7 +148,7 @@ def _log_parts(x: Scalar) -> tuple[Scalar, Scalar, Scalar]:
     k = convert(where(subnormal, exponent - point, exponent), x.type)
     s = f / (2 + f)
     # log(1 + f) = 2 atanh(s), and 2s = f - sf leaves the exact f as the leading term.
-    return k, f, s * (f - (s * s) * horner(form.log_terms, s * s))
+    return k, f, s * (f - (s * s) * horner(fits.LOG[x.type], s * s))
 
 
 def _with_log_limits(x: Scalar, logarithm: Scalar) -> Scalar:

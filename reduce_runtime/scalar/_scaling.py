@@ -21,17 +21,17 @@ def smallest_normal(x: Scalar) -> float:
 
 def power_of_two(exponent: Scalar, type: Type) -> Scalar:
     """2^exponent, or the nearest power of two that is a normal number and has a normal inverse."""
-    form = FORMATS[type]
-    clamped = convert(maximum(minimum(exponent, form.bias - 1), 1 - form.bias), _INTEGERS[type])
-    return raw_bitcast((clamped + form.bias) << form.fraction_bits)
+    fmt = FORMATS[type]
+    clamped = convert(maximum(minimum(exponent, fmt.bias - 1), 1 - fmt.bias), _INTEGERS[type])
+    return raw_bitcast((clamped + fmt.bias) << fmt.fraction_bits)
 
 
 def split(x: Scalar) -> tuple[Scalar, Scalar]:
     """x as m * 2^e, with 1 <= abs(m) < 2. Zero, infinity and NaN are their own m, and e is 0."""
-    form = FORMATS[x.type]
-    point, subnormal = form.fraction_bits, abs(x) < smallest_normal(x)
+    fmt = FORMATS[x.type]
+    point, subnormal = fmt.fraction_bits, abs(x) < smallest_normal(x)
     bits = raw_bitcast(x * where(subnormal, 2.0**point, x.like(1)))
-    exponent = ((bits >> point) & (2 * form.bias + 1)) - form.bias
+    exponent = ((bits >> point) & (2 * fmt.bias + 1)) - fmt.bias
     ordinary = is_finite(x) & (x != 0)
     return (
         where(ordinary, raw_bitcast(bits - (exponent << point)), x),
@@ -53,7 +53,7 @@ def ldexp(x: Scalar, exponent: Scalar) -> Scalar:
 
 
 def underflowing(x: Scalar, condition: Scalar) -> Scalar:
-    """Zero. Where the condition holds and x is above 0, it is the result of an underflow."""
+    """Zero, computed so that it sets the underflow flag where the condition holds and x > 0."""
     tiny = smallest_normal(x)
     chosen = where(condition, x, 0)
     return where(chosen < tiny, chosen, tiny) * tiny

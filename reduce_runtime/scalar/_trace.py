@@ -13,7 +13,11 @@ MOST_NODES = 1_000_000
 
 
 class _Origin(tuple[Scalar, ...]):
-    """An argument's empty `args`. Its identity tells the argument, and its copies, from others."""
+    """An argument's empty `args`, as a unique object.
+
+    `with_derivative` copies a scalar but shares its `args`, so `flatten` can still tell which
+    trace the copy of an argument belongs to.
+    """
 
 
 def argument(number: int, type: Type) -> Scalar:
@@ -33,9 +37,9 @@ def flatten(
     """Nodes in the order of evaluation, and the position of each result among them."""
     nodes: dict[Node, int] = {}  # equal expressions become one node
     placed: dict[int, int] = {}
-    own = {id(x.args) for x in arguments}
+    origins = {id(x.args) for x in arguments}
     for scalar in in_order(results, lambda scalar: scalar.args):
-        if scalar.op is Op.ARG and id(scalar.args) not in own:
+        if scalar.op is Op.ARG and id(scalar.args) not in origins:
             raise TraceError(
                 "a traced value was kept from another call of a traced function; carry it in "
                 "the state, or pass it as an input"

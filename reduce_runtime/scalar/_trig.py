@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from reduce_runtime.scalar import _coefficients as fits
 from reduce_runtime.scalar._derivative import differentiable
 from reduce_runtime.scalar._ir import Type
 from reduce_runtime.scalar._math import FORMATS, horner, with_sign_of
@@ -29,32 +30,6 @@ _WORDS = 19
 
 #: How many Taylor terms follow the leading one: of sin and cos up to pi/4, of atan up to tan(pi/8).
 _TERMS = {Type.F32: (5, 8), Type.F64: (8, 19)}
-
-#: Minimax fits up to pi/4 in powers of r^2, highest first: (sin(r) / r - 1) / r^2, and
-#: (cos(r) - 1) / r^2.
-_SINE = {
-    Type.F32: (-0.000195186, 0.008332191, -0.16666655),
-    Type.F64: (
-        1.5896814252322164e-10,
-        -2.505075880551373e-08,
-        2.7557313699355766e-06,
-        -0.00019841269829841133,
-        0.008333333333322477,
-        -0.16666666666666632,
-    ),
-}
-_COSINE = {
-    Type.F32: (2.4432959e-05, -0.0013887313, 0.041666646, -0.5),
-    Type.F64: (
-        -1.1359041555082525e-11,
-        2.0875710776280632e-09,
-        -2.755731425306985e-07,
-        2.4801587289105455e-05,
-        -0.0013888888888873448,
-        0.041666666666666595,
-        -0.5,
-    ),
-}
 
 
 def _high_bits(word: Scalar, count: int) -> Scalar:
@@ -82,13 +57,13 @@ def _window(table: int, shift: Scalar, stages: range, count: int) -> list[Scalar
 
 def _turns(size: Scalar) -> Scalar:
     """The fraction of size / (2 pi) in units of 2^-64, for any finite size from 1/2 up."""
-    form = FORMATS[size.type]
-    point = form.fraction_bits
+    fmt = FORMATS[size.type]
+    point = fmt.fraction_bits
     bits = convert(raw_bitcast(size), Type.I64)
     # size = digits * 2^(shift - point - 1), and whole turns wrap out of the integer product.
-    digits, shift = (bits & (2**point - 1)) | 2**point, (bits >> point) - (form.bias - 1)
+    digits, shift = (bits & (2**point - 1)) | 2**point, (bits >> point) - (fmt.bias - 1)
     table = _TURNS_PER_RADIAN >> (point + 1) & -(2**64)  # no shift reaches the last word
-    high, low = _window(table, shift, range(form.bias.bit_length() + 1), 2)
+    high, low = _window(table, shift, range(fmt.bias.bit_length() + 1), 2)
     if size.type is Type.F32:
         return digits * high
     carry = convert(digits, Type.F64) * convert(_high_bits(low, 53), Type.F64) * 2.0**-53
@@ -146,12 +121,12 @@ def _quarter_turns(size: Scalar) -> tuple[Scalar, Scalar]:
     This is Payne and Hanek's reduction. It keeps two words of the fraction of size / (2 pi),
     because a float can lie so near a multiple of pi/2 that most of the first word cancels.
     """
-    form, width = FORMATS[size.type], 8 * size.dtype.itemsize
-    point, bits, sign = form.fraction_bits, raw_bitcast(size), -(2 ** (width - 1))
-    digits, shift = (bits & (2**point - 1)) | 2**point, (bits >> point) - (form.bias - 1)
+    fmt, width = FORMATS[size.type], 8 * size.dtype.itemsize
+    point, bits, sign = fmt.fraction_bits, raw_bitcast(size), -(2 ** (width - 1))
+    digits, shift = (bits & (2**point - 1)) | 2**point, (bits >> point) - (fmt.bias - 1)
     for step in (1, 2, 4):  # the digits have room for these shifts, which cost more in the table
         digits = where((shift & step) != 0, digits << step, digits)
-    stages = range(3, form.bias.bit_length() + 1)
+    stages = range(3, fmt.bias.bit_length() + 1)
     first, second, third = _window(_TURNS_PER_RADIAN >> (point + 1), shift, stages, 3)
     # The low word is held with a sign, so half its range is added before the carry is taken.
     inflow = _high_product(digits, third) ^ sign
@@ -178,8 +153,8 @@ def _sine(size: Scalar, quarter_turns: int) -> Scalar:
     quadrant = where(small, 0, quadrant) + quarter_turns
     r = where(small, size, where(size < math.inf, r, math.nan))
     square = r * r
-    sine = r + r * (square * horner(_SINE[r.type], square))
-    value = where((quadrant & 1) != 0, 1 + square * horner(_COSINE[r.type], square), sine)
+    sine = r + r * (square * horner(fits.SINE[r.type], square))
+    value = where((quadrant & 1) != 0, 1 + square * horner(fits.COSINE[r.type], square), sine)
     return where((quadrant & 2) != 0, -value, value)
 
 
