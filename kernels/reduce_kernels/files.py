@@ -9,13 +9,13 @@ from typing import Any
 
 import jinja2
 
+_SUFFIXES = (".h", ".cpp", ".mu", ".muh", ".asc", ".in")
+
 
 @functools.cache
 def read(folder: Path) -> Mapping[str, str]:
-    """Every file in or below a folder but Python's."""
-    paths = (
-        p for p in folder.rglob("*") if p.suffix in (".h", ".cpp", ".mu", ".muh", ".asc", ".in")
-    )
+    """The sources, headers and templates in or below a folder."""
+    paths = (path for path in folder.rglob("*") if path.suffix in _SUFFIXES)
     return {path.relative_to(folder).as_posix(): path.read_text("utf-8") for path in paths}
 
 

@@ -12,7 +12,7 @@ BLOCK_BYTES = 32
 REPEAT_LANES = 64
 
 # `Format` of device/tiling.h. Any other input is copied in as plain bits.
-_FORMATS, _COMPUTED = {torch.float16: 1, torch.bfloat16: 2}, 3
+_FORMATS, COMPUTED = {torch.float16: 1, torch.bfloat16: 2}, 3
 
 
 def round_up(n: int, unit: int) -> int:
@@ -86,7 +86,7 @@ class Output(NamedTuple):
 
 def computed_layout(offset: int) -> tuple[Input, int]:
     """For an input whose value is its offset. Nothing is copied, but no buffer may be empty."""
-    return Input(8, _COMPUTED, True, offset, 0, 0, 0, 0, False, False), BLOCK_BYTES
+    return Input(8, COMPUTED, True, offset, 0, 0, 0, 0, False, False), BLOCK_BYTES
 
 
 def input_layout(

@@ -245,7 +245,7 @@ def _lay_out(
     copied = layout.CopyAxes(kept[-1].size, reduced[-1].size, len(reduced) > 1, launch.start)
     inputs, staged_in = [], 0
     for k, dtype in enumerate(program.inputs):
-        strides: tuple[int, ...] = kept[-2].strides[k], kept[-1].strides[k], reduced[-1].strides[k]
+        strides = kept[-2].strides[k], kept[-1].strides[k], reduced[-1].strides[k]
         if k in computed:
             input, size = layout.computed_layout(staged_in)
         else:
@@ -254,8 +254,8 @@ def _lay_out(
         staged_in += size
     results, staged_out = [], 0
     for k, dtype in enumerate(program.outputs, first):
-        strides = kept[-1].strides[k], plan.outputs * dtype.itemsize
-        output, size = layout.output_layout(dtype, *strides, shape, staged_out)
+        apart = kept[-1].strides[k], plan.outputs * dtype.itemsize  # outputs, and blocks
+        output, size = layout.output_layout(dtype, *apart, shape, staged_out)
         results.append(output)
         staged_out += size
 
@@ -289,4 +289,6 @@ def _lay_out(
 
 def _gathering(input: Input) -> int:
     """The registers that device/load.h works in."""
+    if input.format == layout.COMPUTED:
+        return 3
     return 0 if input.direct else 4 if input.run_pitch else 1

@@ -64,6 +64,7 @@ _FLOATS = _fieldwise_sum(_float_arithmetic, 6)
 _INTEGERS = _fieldwise_sum(lambda a, b, c: _integer_arithmetic(a, b, c), 3)
 
 
+@functools.lru_cache(maxsize=1024)
 def failure(backend: Backend, device: torch.device, program: Program) -> str | None:
     """Why this device cannot keep the contract in a type that the program uses, or None."""
     for type in _NUMPY:

@@ -74,7 +74,10 @@ class Compiler:
 
     def _key(self, arguments: Sequence[str], sources: Mapping[str, str | bytes]) -> str:
         tool = (self.command, self.identity, platform.machine(), platform.libc_ver())
-        return disk_cache.key(tool, tuple(arguments), sorted(sources.items()))
+        # An SDK's headers are too many to read, and an update may change them but not the version
+        # that its compiler prints. It does replace the compiler's file.
+        installed = os.stat(shutil.which(self.command[0]) or self.command[0]).st_mtime_ns
+        return disk_cache.key(tool, installed, tuple(arguments), sorted(sources.items()))
 
     def _run(self, arguments: Sequence[str], folder: str | None) -> str:
         command = [*self.command, *arguments]

@@ -37,8 +37,9 @@ def vectors(
     whole = math.gcd(starts, length, axis.size if outer else 0)
     if whole == most or outer or length < 4 * most:
         return whole, False, False
-    # A ragged load is two words or more, and only the first and last row may near an edge.
-    # A contraction has no registers to spare for one.
+    # A ragged load reads past its row, so rows must lie far enough apart that only the first and
+    # the last could leave the tensor. It takes two words or more, and registers that a contraction
+    # does not have.
     loadable = most * itemsize >= 8 and min(others, default=2 * most) >= 2 * most
     if k >= job.inputs or (loadable and not job.contraction):
         return most, True, starts < most
@@ -61,10 +62,11 @@ def access(job: Job, walks: Sequence[Walk], tile: Tile, k: int) -> Access:
     moves, flat, repeats = [], [], []
     for w, walk in enumerate(walks):
         kept, axis = w != tile.reduced, walk[-1]
-        # One row alone compiles as many do.
+        # A single row counts as moving, so that it shares the kernel of several rows.
         moves.append(_moves(walk, k) or (kept and (k >= job.inputs or extent(walk) == 1)))
         flat.append(len(_flattened(walk, k)) == 1)
         shared = not flat[w] and not axis.strides[k]
         repeats.append(math.gcd(tile.run(w), axis.size, 0 if kept else job.start) if shared else 1)
-    per_walk, vector = (tuple(moves), tuple(flat), tuple(repeats)), widest(job, walks, tile, k)
-    return Access(tile, job.itemsizes[k], *per_walk, *vector, computed=k in job.computed)
+    along, vector, ragged, shifted = widest(job, walks, tile, k)
+    by_walk, computed = (tuple(moves), tuple(flat), tuple(repeats)), k in job.computed
+    return Access(tile, job.itemsizes[k], *by_walk, along, vector, ragged, shifted, computed)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import Any
 
 from reduce_backends.common.stages import Scratch, Stage, cut
@@ -16,7 +15,8 @@ from reduce_kernels.triton.lowering import signed
 from reduce_kernels.triton.variant import Variant
 from reduce_runtime.plugin import Axis, Launch, Split, ceil_div, ceil_pow2
 
-_WHOLE = Split(block=0, blocks=1, scratch_bytes=0)
+# The split of a grid that is not the stage of a launch.
+_UNSPLIT = Split(block=0, blocks=1, scratch_bytes=0)
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Grid:
     #: What the counts of its elements add up to, if those are states.
     elements: int = 0
     #: As a stage of a launch: how it cuts the launch's range, and lays out the blocks' states.
-    split: Split = _WHOLE
+    split: Split = _UNSPLIT
     blocks_first: bool = False
 
     @property
@@ -68,12 +68,13 @@ class Grid:
         return tuple(arguments.values())
 
     def scalars(self, params: Sequence[int] = ()) -> tuple[tuple[int, ...], ...]:
-        """The last argument, with these parameters for each link in turn, or the links' own."""
-        scalars, rest = [], iter(params)
-        for launch in self.job.launches:
-            values = islice(rest, len(launch.params)) if params else launch.params
-            base = launch.index_base + abs(self.job.start)
-            scalars.append(tuple(map(signed, (launch.count, base, *values))))
+        """The last argument, with these parameters for each link in turn, or else the launches'."""
+        job, scalars = self.job, []
+        rest = [*map(signed, params or [p for launch in job.launches for p in launch.params])]
+        for launch in job.launches:
+            taken = len(launch.params)
+            scalars.append((launch.count, launch.index_base + abs(job.start), *rest[:taken]))
+            del rest[:taken]
         return tuple(scalars)
 
 

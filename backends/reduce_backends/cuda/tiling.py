@@ -108,20 +108,20 @@ def _elements_per_thread(job: Job) -> int:
         held = sum(ceil_div(job.itemsizes[k], 4) for k in job.streams if k < job.inputs)
         most = min(3 * _UNROLLED // job.traits.per_element, 128 // (held + job.traits.words + 1))
     else:
-        # Narrow elements leave fewer instructions for each, so a step's own must be spread thinner.
+        # Narrow elements arrive faster, so a step's fixed cost must be shared by more of them.
         unrolled = _UNROLLED * (2 if max(job.itemsizes[: job.inputs]) < 4 else 1)
         most = min(unrolled // job.traits.per_element, 192 // job.traits.words)
     return max(2, min(floor_pow2(most), 64))
 
 
 def _rows_per_thread(job: Job) -> int:
-    """Likewise for the rows' own results. Each has a register, and so has each field."""
+    """How many rows a thread may finish. Each takes a register per result and per field."""
     most = _UNROLLED * (1 + (job.length == 1)) // job.traits.per_row
     return floor_pow2(min(most, 64 // (job.traits.words + len(job.stores))))
 
 
 def _depth(job: Job, gpu: Gpu, rows: int, registers: int = 32) -> int:
-    """The slots that fit in these registers for a thread's rows, but four if twice as many do."""
+    """The counter's slots that fit in these registers. To reach four it may take twice as many."""
     if job.traits.any_order:
         return 1
     slot = rows * job.traits.words
@@ -278,7 +278,7 @@ def choose_tile(job: Job, gpu: Gpu) -> Tiling:
     loads = [widest(job, walks, tile, k) for k in range(job.inputs)]
     vector = max([width for along, width, _, _ in loads if along == tile.reduced], default=1)
     grain = 1 if job.length % vector else vector
-    # A second copy of the code is worth its compilation if masks cost more than the clamping.
+    # "last" compiles a second, unmasked copy of a step. That gains nothing if masking is cheap.
     cheap = (
         job.traits.simple
         and not job.contraction
@@ -310,8 +310,9 @@ def choose_block(job: Job, gpu: Gpu, tiling: Tiling) -> int:
     block, limits = ceil_pow2(job.length), gpu.limits
     if job.contraction:  # bound by arithmetic, and by registers to two programs at a time
         limits = replace(limits, width=4 * gpu.multiprocessors)
-    if 8 * tiles < 3 * limits.width:  # with more, a thin last wave costs less than a launch
-        # So do a few more steps, in a merge or if every multiprocessor has work already.
+    # With more tiles than this, a half-empty last wave of programs costs less than a second launch.
+    if 8 * tiles < 3 * limits.width:
+        # In a merge, or if every multiprocessor is busy already, eight steps also cost less.
         busy = launch.program.consumes or 8 * tiles >= limits.width
         floor = 8 * tiling.shortest if busy else 1
         block = min(block, max(launch.split(limits, tiles).block, floor))

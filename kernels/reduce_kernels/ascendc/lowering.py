@@ -128,8 +128,6 @@ def lower(program: Program) -> Lowered:
         return {f"out[{2 * k + half}]": x for k, both in parts for half, x in enumerate(both)}
 
     inputs = [_widen(dtype, k) for k, dtype in enumerate(program.inputs)]
-    for k in program.offset_inputs:
-        inputs[k] = _ramp(k)
     index = _broadcast("first", Type.I64) + Wide(_register("step"), word(0))
     return Lowered(
         lift=_body(program.lift, [*inputs, index, *params], as_state),
@@ -157,15 +155,6 @@ def _widen(dtype: torch.dtype, number: int) -> Word | Wide | Mask:
     if dtype == torch.bool:
         return machine.least(low.unsigned_shift(spare), 1)
     return low >> spare if dtype.is_signed else low.unsigned_shift(spare)
-
-
-def _ramp(number: int) -> Wide:
-    """An input that is computed, as `Ramp` in device/program.h.in explains."""
-    column, row = (Wide(_register(f"in[{2 * number + k}]"), word(0)) for k in range(2))
-    first, across, down = (
-        _broadcast(f"ramps[{number}].{name}", Type.I64) for name in ("first", "across", "down")
-    )
-    return first + column * across + row * down
 
 
 def _from_words(type: Type, words: Iterator[Word]) -> Word | Wide:

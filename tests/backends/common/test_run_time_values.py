@@ -14,53 +14,11 @@ from reduce_backends.ascend.sim import ModelBackend
 from reduce_backends.cuda.sim import CudaSimBackend
 from reduce_backends.musa.sim import EmulatorBackend
 from reduce_conformance.reference import ReferenceBackend
-from reduce_runtime._compiler.program import Program
 from reduce_runtime._runtime import launch as launch_module
-from reduce_runtime.plugin import LOAD_TYPES, Chain, Groups, Launch, Link, Temporary, Type, scalar
-from reduce_runtime.scalar._dtypes import stored
-from reduce_runtime.scalar._ir import encode
-from reduce_runtime.scalar._trace import trace
+from reduce_runtime.plugin import Chain, Groups, Launch, Link, Temporary
+from run_time_values import ALONE, I64, MIXED, NOTHING, SALTED, SHIFTED, VALUES
 
 REFERENCE = ReferenceBackend()
-I64, F32 = torch.int64, torch.float32
-PARAMS = (Type.I64, Type.F32, Type.I32, Type.BOOL)
-# Triton would specialise on 1 and on multiples of 16, and choose a type by the size.
-NUMBERS = [
-    (1, -0.0, 1, True),
-    (16, math.nan, -(2**31), False),
-    (2**63 - 1, -math.inf, 2**31 - 1, True),
-    (-(2**63), 1e-45, -1, False),
-    (2**53 + 1, 0.0, 0, True),
-]
-VALUES = [tuple(map(encode, numbers, PARAMS)) for numbers in NUMBERS]
-
-
-def program(inputs, outputs, params, lift, combine=None, finish=None, **traits):
-    """Its functions take flat arguments. By default combine and finish keep the first state."""
-    lift = trace([*(LOAD_TYPES[dtype] for dtype in inputs), Type.INDEX, *params], lift)
-    state, fields = lift.result_types, len(lift.results)
-
-    def first(*arguments):
-        return arguments[:fields]
-
-    def finished(*arguments):
-        return list(map(stored, (finish or first)(*arguments), outputs))
-
-    combine = trace([*state, *state, Type.I64, Type.I64, *params], combine or first)
-    finish = trace([*state, Type.I64, *params], finished)
-    return Program("test", inputs, outputs, params, lift, combine, finish, (0,) * fields, **traits)
-
-
-#: Lift, combine and finish each show the parameters.
-SALTED = program(
-    (I64,),
-    (I64, F32),
-    PARAMS,
-    lambda x, index, whole, real, small, flag: [x ^ whole],
-    lambda a, b, na, nb, whole, real, small, flag: [a * 3 + b + small.to(I64)],
-    lambda a, count, whole, real, small, flag: [scalar.where(flag, a + whole, ~a), real],
-)
-SHIFTED = program((I64, I64), (I64,), (Type.I64,), lambda x, y, index, by: [x - y + by])
 
 
 @pytest.fixture(params=[CudaSimBackend, EmulatorBackend, ModelBackend], ids=lambda b: b.name)
@@ -159,17 +117,6 @@ def test_a_new_size_loads_no_other_kernel(backend):
     assert len(backend.loads) == (3 if backend.name == "cuda-sim" else 1)  # Triton's are kept later
 
 
-MIXED = program(
-    (I64, F32, I64),
-    (I64, F32),
-    (),
-    lambda i, x, j, index: [i * 1000003 + j, x + x],
-    offset_inputs=(0, 2),
-)
-ALONE = program((I64,), (I64,), (), lambda i, index: [i], offset_inputs=(0,))
-NOTHING = torch.full((1,), 99)
-
-
 def offsets(shape, strides):
     """What `arange(n).as_strided(shape, strides)` holds, for any n."""
     steps = torch.meshgrid([torch.arange(size) for size in shape], indexing="ij")
@@ -192,9 +139,10 @@ def test_offsets_are_those_of_a_stored_arange(backend, shape):
         assert_same_bits(outputs, [i * 1000003 + j, x + x], (x.stride(), j.stride()))
 
 
-@pytest.mark.parametrize("strides", [(70, 1), (2**32 - 3, 2**31 + 1), (1, 2**55 + 3), (0, 0)])
-def test_offsets_alone_and_past_32_bits(backend, strides):
-    y = torch.zeros(9, 70, dtype=I64)
+@pytest.mark.parametrize("shape", [(9, 70), (2, 4100)], ids=["short rows", "long rows"])
+@pytest.mark.parametrize("strides", [(70, 1), (2**32 - 3, 2**32 - 1), (1, 2**50 + 3), (0, 0)])
+def test_offsets_alone_and_past_32_bits(backend, strides, shape):
+    y = torch.zeros(shape, dtype=I64)
     launch = replace(Launch.over(ALONE, [y], [y], []), input_strides=(strides,))
     backend.prepare(launch)([NOTHING], [y])
     assert torch.equal(y, offsets(y.shape, strides))

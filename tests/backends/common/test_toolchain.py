@@ -1,3 +1,4 @@
+import os
 import shlex
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -49,6 +50,9 @@ def test_only_a_change_of_compiler_flags_or_sources_builds_again(counting, tmp_p
     (tmp_path / "version").write_text("2")
     compiler().load(ARGUMENTS, SOURCES)
     assert builds() == 4
+    os.utime(tmp_path / "cc", (0, 0))  # as after an update that prints the same version
+    compiler().load(ARGUMENTS, SOURCES)
+    assert builds() == 5
 
 
 def test_racing_threads_build_once(counting):

@@ -26,7 +26,8 @@ from reduce_backends.cuda import device as module
 from reduce_backends.cuda.device import CudaBackend
 from reduce_backends.cuda.sim import Memory
 from reduce_kernels.triton import _private
-from reduce_runtime.plugin import Unsupported, program_for
+from reduce_runtime.plugin import Launch, Unsupported, program_for
+from run_time_values import ALONE, MIXED, NOTHING, SALTED, VALUES
 
 triton = pytest.importorskip("triton", minversion="3.6")
 
@@ -168,6 +169,34 @@ def test_a_new_length_compiles_nothing(machine):
     for rows, length in ((3, 520), (9, 1000), (1, 1024)):
         machine.check(SUM, [values((rows, length))], [1])
     assert len(machine.compiled) == compiled
+
+
+def test_one_compiled_kernel_takes_any_parameters(machine):
+    x = values((2, 40), torch.int64)
+    launch, outputs = launch_of(SALTED, [x], [1])
+    kernel = machine.prepare(replace(launch, device=torch.device("cuda", 0)))
+    compiled = len(machine.compiled)
+    for params in VALUES:
+        assert_like_reference(
+            lambda *operands, params=params: kernel(*operands, *params),
+            replace(launch, params=params),
+            [x],
+            outputs,
+        )
+    assert len(machine.compiled) == compiled + 1
+
+
+@pytest.mark.parametrize("shape", [(16, 64), (3, 67)], ids=str)
+def test_compiled_offsets(machine, shape):
+    i = torch.arange(shape[0] * shape[1]).view(shape)
+    j, x = i.view(shape[::-1]).T, values(shape)
+    outputs, card = [torch.empty_like(i), torch.empty_like(x)], torch.device("cuda", 0)
+    launch = replace(Launch.over(MIXED, [i, x, j], outputs, []), device=card)
+    machine.prepare(launch)([NOTHING, x, NOTHING], outputs)
+    assert_same_bits(outputs, [i * 1000003 + j, x + x])
+    launch = replace(Launch.over(ALONE, [j], outputs[:1], []), device=card)
+    machine.prepare(launch)([NOTHING], outputs[:1])
+    assert torch.equal(outputs[0], j)
 
 
 def test_a_failed_launch_raises_and_restores_the_device(machine, monkeypatch):

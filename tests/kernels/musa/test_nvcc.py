@@ -15,6 +15,7 @@ from reduce_backends.musa.backend import NvccBackend
 from reduce_backends.musa.tiling import Card, tile
 from reduce_kernels.musa import source
 from reduce_runtime.plugin import Launch, Reduction, program_for, scalar
+from run_time_values import MIXED
 
 pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")
 
@@ -85,6 +86,7 @@ PATTERNS = {
     "matmul float64": (program_for(PRODUCT, *[torch.float64] * 2), MATRICES, [2]),
     "max-plus": (program_for(MAX_PLUS, *[torch.float32] * 2), MATRICES, [2]),
     "map": (AFFINE, [(512, 768), (512, 1), (768,)], []),
+    "offsets": (MIXED, [(512, 768), (512, 768), (768,)], []),
 }
 
 
@@ -115,6 +117,9 @@ def test_the_library_loads_and_gives_the_runtimes_own_error():
 
         def load(self, sources, device):
             return self.compiler.load(self.arguments(9, 0), sources)
+
+        def queue(self, entry, arguments, stream):
+            entry(arguments, stream)
 
         def prepare(self, launch):
             return lambda inputs, outputs: self.compile(launch)(inputs, outputs, 0, ())

@@ -1,6 +1,10 @@
 """What the kernel compiles to, for each GPU generation. This needs no GPU."""
 
 import re
+import runpy
+import shutil
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,8 +15,9 @@ import sass
 from cuda_launches import grids, planned, started
 from reduce_kernels.triton.lowering import lower
 from reduce_runtime import functional
-from reduce_runtime.plugin import program_for
+from reduce_runtime.plugin import Launch, program_for
 from reduce_runtime.scalar import sqrt
+from run_time_values import MIXED
 
 triton = pytest.importorskip("triton", minversion="3.6")
 
@@ -153,6 +158,32 @@ def test_a_contraction_is_plain_arithmetic_in_registers(compile_variant, dtype, 
     assert not re.search(r"FFMA|MMA\.[0-9]", sass.dump(compiled))
     assert "STACK:0 " in sass.dump(compiled, "-res-usage")
     assert path.count("FMUL") >= 4 * sum(opcode.startswith("LDG") for opcode in path)
+
+
+def test_offsets_cost_a_map_no_load_no_vector_and_no_shared_memory(compile_variant):
+    x = torch.empty(512, 768, device="meta")
+    launch = Launch.over(MIXED, [x] * 3, [x] * 2, [])
+    (grid,) = grids(replace(launch, input_strides=((768, 1), (768, 1), (0, 1))))
+    compiled = compile_variant(grid.variant, 90)
+    assert set(re.findall(r"LDG\S*", sass.dump(compiled))) == {"LDG.E.64"}
+    assert set(re.findall(r"STG\S*", sass.dump(compiled))) == {"STG.E.64", "STG.E.128"}
+    assert compiled.metadata.shared == 0
+
+
+def test_an_edit_of_any_kernel_file_changes_tritons_cache_key(tmp_path):
+    from reduce_kernels.triton import build
+
+    folder = shutil.copytree(Path(build.__file__).parent, tmp_path / "copy")
+
+    def key():
+        return runpy.run_path(str(folder / "build.py"))["_Constant"](build.Lowered).cache_key
+
+    keys = [key(), key()]
+    for path in folder.glob("*.py"):
+        path.write_text(path.read_text() + "# edited\n")
+        keys.append(key())
+    assert keys[0] == keys[1]
+    assert len(set(keys)) == len(keys) - 1 > 5
 
 
 def test_a_reductions_name_never_reaches_the_source():

@@ -37,7 +37,7 @@ void CopyIn(const Operand& out, const void* source, const Bursts& bursts, const 
     call.Write(out, offset, padded);
     char* to = call.core.At<char>(out.address + offset);
     const uint32_t poison[] = {kPoison, kPoison};
-    const void* filler = left + right == 0 ? from : padding.given ? padding.value : poison;
+    const void* filler = left + right == 0 ? from : padding.filled ? padding.value : poison;
     for (uint64_t at = 0; at < left; at += size) memcpy(to + at, filler, size);
     memcpy(to + left, from, bursts.bytes);
     for (uint64_t at = left + bursts.bytes; at < padded; ++at) to[at] = static_cast<const char*>(filler)[at & (size - 1)];

@@ -59,10 +59,10 @@ inline uint64_t Bytes(Type type) {
 
 // For each pipe, the latest of its calls that is certain to be over.
 struct Clock {
-  uint64_t of[kPipes];
+  uint64_t latest[kPipes];
 
   void Learn(const Clock& other) {
-    for (int p = 0; p < kPipes; ++p) of[p] = other.of[p] > of[p] ? other.of[p] : of[p];
+    for (int p = 0; p < kPipes; ++p) latest[p] = other.latest[p] > latest[p] ? other.latest[p] : latest[p];
   }
 };
 
@@ -109,7 +109,7 @@ struct Core {
 
   Clock AfterAll(Pipe pipe) const {
     Clock clock = known[pipe];
-    clock.of[pipe] = issued.of[pipe];
+    clock.latest[pipe] = issued.latest[pipe];
     return clock;
   }
 
@@ -127,19 +127,19 @@ inline thread_local Core* current;
 // One call on one pipe. Declare what it writes before what it reads.
 class Call {
  public:
-  explicit Call(Pipe on, uint64_t repeats = 0) : core(*current), pipe(on), now(++core.issued.of[on]) {
+  explicit Call(Pipe on, uint64_t repeats = 0) : core(*current), pipe(on), now(++core.issued.latest[on]) {
     Require(repeats <= kMaxRepeats, "a call has at most 255 repeats");
     core.counts->calls += 1;
     core.counts->repeats += repeats;
-    if (core.known[kVector].of[kCopyIn] < core.issued.of[kCopyIn]) core.counts->overlappedRepeats += repeats;
+    if (core.known[kVector].latest[kCopyIn] < core.issued.latest[kCopyIn]) core.counts->overlappedRepeats += repeats;
   }
 
   void Write(const Operand& x, uint64_t offset, uint64_t bytes) {
     const Clock known = core.known[pipe];
     for (Core::History *h = First(x, offset, bytes), *end = Past(x, offset, bytes); h < end; ++h) {
-      if (h->written > known.of[h->writer] && !Mine(*h)) Race("overwrites what", h->writer, "wrote");
+      if (h->written > known.latest[h->writer] && !Mine(*h)) Race("overwrites what", h->writer, "wrote");
       for (int p = 0; p < kPipes; ++p) {
-        if (h->read[p] > known.of[p] && !(p == pipe && h->read[p] == now)) Race("overwrites what", Pipe(p), "read");
+        if (h->read[p] > known.latest[p] && !(p == pipe && h->read[p] == now)) Race("overwrites what", Pipe(p), "read");
       }
       h->written = now;
       h->writer = pipe;
@@ -149,7 +149,7 @@ class Call {
   void Read(const Operand& x, uint64_t offset, uint64_t bytes) {
     const Clock known = core.known[pipe];
     for (Core::History *h = First(x, offset, bytes), *end = Past(x, offset, bytes); h < end; ++h) {
-      if (h->written > known.of[h->writer] && !Mine(*h)) Race("reads what", h->writer, "wrote");
+      if (h->written > known.latest[h->writer] && !Mine(*h)) Race("reads what", h->writer, "wrote");
       if (pipe == kCopyOut) Require(h->written, "a copy out reads part of the buffer that was never written");
       h->read[pipe] = now;
     }

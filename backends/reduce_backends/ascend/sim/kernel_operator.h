@@ -20,25 +20,18 @@ enum pipe_t { PIPE_V = model::kVector, PIPE_MTE2 = model::kCopyIn, PIPE_MTE3 = m
 
 namespace model {
 
-template <typename T>
-struct TypeOf;
-#define MODEL_TYPE(T, NAME)                   \
-  template <>                                 \
-  struct TypeOf<T> {                          \
-    static constexpr Type value = Type::NAME; \
-  };
-MODEL_TYPE(int8_t, I8)
-MODEL_TYPE(uint8_t, U8)
-MODEL_TYPE(int16_t, I16)
-MODEL_TYPE(uint16_t, U16)
-MODEL_TYPE(half, F16)
-MODEL_TYPE(bfloat16_t, BF16)
-MODEL_TYPE(int32_t, I32)
-MODEL_TYPE(uint32_t, U32)
-MODEL_TYPE(float, F32)
-MODEL_TYPE(int64_t, I64)
-MODEL_TYPE(double, F64)
-#undef MODEL_TYPE
+template <typename T> constexpr Type kTypeOf = T::is_not_a_type_of_the_chip;
+template <> inline constexpr Type kTypeOf<int8_t> = Type::I8;
+template <> inline constexpr Type kTypeOf<uint8_t> = Type::U8;
+template <> inline constexpr Type kTypeOf<int16_t> = Type::I16;
+template <> inline constexpr Type kTypeOf<uint16_t> = Type::U16;
+template <> inline constexpr Type kTypeOf<half> = Type::F16;
+template <> inline constexpr Type kTypeOf<bfloat16_t> = Type::BF16;
+template <> inline constexpr Type kTypeOf<int32_t> = Type::I32;
+template <> inline constexpr Type kTypeOf<uint32_t> = Type::U32;
+template <> inline constexpr Type kTypeOf<float> = Type::F32;
+template <> inline constexpr Type kTypeOf<int64_t> = Type::I64;
+template <> inline constexpr Type kTypeOf<double> = Type::F64;
 
 constexpr int Event(Pipe from, Pipe to) { return from * kPipes + to; }
 
@@ -61,7 +54,7 @@ template <typename T>
 class LocalTensor {
  public:
   LocalTensor() = default;
-  explicit LocalTensor(const model::Operand& at) : place{at.address, at.end, model::TypeOf<T>::value} {}
+  explicit LocalTensor(const model::Operand& at) : place{at.address, at.end, model::kTypeOf<T>} {}
 
   LocalTensor operator[](uint32_t offset) const { return LocalTensor(model::Slice(place, offset)); }
   template <typename U>
@@ -259,9 +252,9 @@ struct DataCopyExtParams {
 template <typename T>
 struct DataCopyPadExtParams {
   DataCopyPadExtParams(bool isPad, uint8_t leftPadding, uint8_t rightPadding, T paddingValue)
-      : given(isPad), left(leftPadding), right(rightPadding), value(paddingValue) {}
+      : filled(isPad), left(leftPadding), right(rightPadding), value(paddingValue) {}
 
-  bool given;
+  bool filled;
   uint8_t left, right;
   T value;
 };
@@ -269,7 +262,7 @@ struct DataCopyPadExtParams {
 template <typename T>
 void DataCopyPad(const LocalTensor<T>& dst, const GlobalTensor<T>& src, const DataCopyExtParams& params,
                  const DataCopyPadExtParams<T>& pad) {
-  model::CopyIn(dst.place, src.pointer, params.bursts, {pad.given, pad.left, pad.right, &pad.value});
+  model::CopyIn(dst.place, src.pointer, params.bursts, {pad.filled, pad.left, pad.right, &pad.value});
 }
 template <typename T>
 void DataCopyPad(const GlobalTensor<T>& dst, const LocalTensor<T>& src, const DataCopyExtParams& params) {

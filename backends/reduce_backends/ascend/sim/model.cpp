@@ -22,11 +22,11 @@ Queue& QueueOf(int handle) {
 
 // The buffer that has been in this state the longest.
 Queue::Buffer* Oldest(Queue& queue, Queue::State state) {
-  Queue::Buffer* found = nullptr;
+  Queue::Buffer* oldest = nullptr;
   for (Queue::Buffer* b = queue.buffer; b < queue.buffer + queue.size; ++b) {
-    if (b->state == state && (!found || b->since < found->since)) found = b;
+    if (b->state == state && (!oldest || b->since < oldest->since)) oldest = b;
   }
-  return found;
+  return oldest;
 }
 
 uint64_t CountOf(const Queue& queue, Queue::State state) {

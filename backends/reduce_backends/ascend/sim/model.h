@@ -27,7 +27,7 @@ struct Bursts {
 };
 
 struct Padding {
-  bool given;
+  bool filled;
   uint64_t left, right;
   const void* value;
 };

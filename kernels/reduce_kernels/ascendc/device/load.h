@@ -92,15 +92,37 @@ __aicore__ inline void GatherNarrow(Lanes v, const Reg& out, const Reg& staged, 
   }
 }
 
-// Points in[0] at each lane's column in the tile and in[1] at its row, in two of the registers `r`.
-__aicore__ inline void ColumnsAndRows(const Tiling& t, const Bank& r, const Reg& iota, Reg* in) {
+// `first + column * across + row * down` in 32 bits, for the part of those three 64-bit numbers that
+// `shift` and `mask` pick. `r` holds the lanes' columns, their rows and a spare register.
+__aicore__ inline void OffsetPart(const Tiling& t, const Tile& tile, int k, const Reg& out, const Bank& r,
+                                  uint32_t shift, uint32_t mask) {
   const Lanes v = Exactly(t.width * t.depth);
-  in[0] = r[0];
-  in[1] = r[1];
-  OutputOfLane(t, v, in[0], iota);
-  // The width of a single row need not be a power of two.
-  v.ShiftRight<uint32_t>(in[1], in[0], t.height > 1 ? t.acrossBits : 31);
-  if (t.height > 1) v.LowBits(in[0], in[0], t.acrossBits);
+  v.Mul<int32_t>(out, r[0], uint32_t(TileAxis(t).stride[k] >> shift) & mask);
+  v.Add<int32_t>(out, out, uint32_t(tile.address[k] >> shift) & mask);
+  if (t.height == 1) return;
+  v.Mul<int32_t>(r[2], r[1], uint32_t(RowAxis(t).stride[k] >> shift) & mask);
+  v.Add<int32_t>(out, out, r[2]);
+}
+
+// Puts each lane's offset by input k's strides into r[0] and r[1]. It works in three more registers.
+__aicore__ inline void ComputeOffsets(const Tiling& t, const Tile& tile, int k, const Bank& r, const Reg& iota) {
+  const Lanes v = Exactly(t.width * t.depth);
+  const Reg low = r[0], high = r[1];
+  const Bank places = r.From(2);
+  OutputOfLane(t, v, places[0], iota);
+  if (t.height > 1) {
+    v.ShiftRight<uint32_t>(places[1], places[0], t.acrossBits);
+    v.LowBits(places[0], places[0], t.acrossBits);
+  }
+  // What the low word carries into the high one. A tile has at most 2^13 lanes, so 16-bit digits fit.
+  OffsetPart(t, tile, k, high, places, 0, 0xFFFF);
+  v.ShiftRight<uint32_t>(high, high, 16);
+  OffsetPart(t, tile, k, low, places, 16, 0xFFFF);
+  v.Add<int32_t>(high, high, low);
+  v.ShiftRight<uint32_t>(high, high, 16);
+  OffsetPart(t, tile, k, low, places, 32, ~0u);
+  v.Add<int32_t>(high, high, low);
+  OffsetPart(t, tile, k, low, places, 0, ~0u);
 }
 
 // Points in[0], and for a 64-bit input in[1], at an input's lanes. Returns how many of the
