@@ -131,7 +131,7 @@ def pull_back(
 ) -> list[Scalar | None]:
     """The gradient of each wanted value, or None where none flows.
 
-    A *place* says over which dims a value varies. A seed is a value, its gradient, and that
+    A *place* is the dims along which a value is constant. A seed is a value, its gradient, and that
     gradient's place. The gradients that reach a value are added up separately for each place, and
     `gather(value, gradient, place)` sums each over the dims along which the value was broadcast.
     """
