@@ -7,16 +7,16 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
+from operator import mul
 
 import torch
 
 from reduce_backends.cpu import jit, native
 from reduce_backends.cpu.general.tiling import round_up
 from reduce_kernels.llvm.builder import CACHE_LINE, WORD
-from reduce_kernels.llvm.sequences.frame import Form, Table
+from reduce_kernels.llvm.sequences.frame import Form, Table, Tiling
 from reduce_kernels.llvm.sequences.groups import BATCH, BLOCK, grouped
 from reduce_kernels.llvm.sequences.masks import LOW_LEVELS, masked
 from reduce_kernels.llvm.sequences.scan import scan
@@ -28,6 +28,7 @@ from reduce_runtime.plugin import (
     Kernel,
     Launch,
     Plan,
+    Program,
     Scan,
     Tensors,
     ceil_div,
@@ -47,111 +48,77 @@ _AMPLE = 800_000
 _FEW = 6
 
 
-@dataclass(frozen=True)
 class _Layout:
     """A plan as the walks see it. `rows` is the kept axis that tiles are cut from."""
 
-    launch: Launch
-    dtypes: tuple[torch.dtype, ...]
-    rows: Axis
-    others: Sequence[Axis]
-    reduced: Sequence[Axis]
-    across: bool
-    lanes: int
-
-    @property
-    def outer(self) -> int:
-        return math.prod(axis.size for axis in self.others)
+    def __init__(
+        self,
+        launch: Launch,
+        dtypes: tuple[torch.dtype, ...],
+        kept: Sequence[Axis],
+        reduced: Sequence[Axis],
+        across: bool,
+        lanes: int,
+    ) -> None:
+        self.launch, self.length, self.state_bytes = (
+            launch,
+            launch.length,
+            launch.program.state_bytes,
+        )
+        self.dtypes, self.reduced, self.across, self.lanes = dtypes, reduced, across, lanes
+        *self.others, self.rows = kept
+        self.outer = math.prod([axis.size for axis in self.others])
+        strides = (self.rows if across else reduced[-1]).strides
+        self.gaps = tuple([stride if -2 < stride < 2 else None for stride in strides])
+        #: From each operand's address to its first element.
+        self.starts = [0] * len(dtypes)
 
     def threads(self, available: int, extra: int = 0) -> int:
         """How many are worth waking, for the elements and `extra` more in each row."""
-        elements = self.outer * self.rows.size * (self.launch.length + extra)
-        return max(1, min(available, elements // _TASK))
+        return min(available, self.outer * self.rows.size * (self.length + extra) // _TASK) or 1
 
     def tile(self, threads: int, shortest: int = 1) -> int:
         """The rows of a tile, which stay at least `shortest` vectors to share out the work."""
         share = ceil_div(self.rows.size, ceil_div(threads, self.outer))
         if not self.across:
-            return max(1, min(share, _TASK // 4 // self.launch.length))
-        most = max(self.lanes, _SLOT_BYTES // self.launch.program.state_bytes)
-        if any(abs(stride) > 1 for stride in self.rows.strides[: len(self.launch.program.inputs)]):
-            most = self.lanes * max(1, 64 // self.launch.length)  # each lane is its own stream
+            return min(share, _TASK // 4 // self.length) or 1
+        most = max(self.lanes, _SLOT_BYTES // self.state_bytes)
+        if None in self.gaps[: len(self.launch.program.inputs)]:
+            most = self.lanes * max(1, 64 // self.length)  # each lane is its own stream
         size = min(most, max(share, shortest * self.lanes))
         return round_up(ceil_div(self.rows.size, ceil_div(self.rows.size, size)), self.lanes)
 
     def tiles(self, tile: int) -> int:
         return self.outer * ceil_div(self.rows.size, tile)
 
-    def form(self, **rest: Any) -> Form:
-        strides = (self.rows if self.across else self.reduced[-1]).strides
-        return Form(
-            self.across, self.dtypes, tuple(s if abs(s) < 2 else None for s in strides), **rest
-        )
-
     def bind(
-        self,
-        walk: int,
-        threads: int,
-        tile: int,
-        piece: int,
-        *,
-        words: int = 0,
-        shared: int = 0,
-        private: int = 0,
-        starts: Sequence[int] = (),
-        **fields: int,
-    ) -> Callable[..., None]:
-        """The kernel. The threads share out the tiles, unless a row has several pieces."""
-        launch, tiles = self.launch, self.tiles(tile)
-        pieces = ceil_div(launch.length, piece)
-        workers = fields.pop("workers", min(threads, tiles) if pieces == 1 else 1)
+        self, walk: int, threads: int, tiling: Tiling, scratch: Sequence[int], helped: bool = False
+    ) -> Kernel:
+        """`scratch` is a worker's words, shared states and states for each helper.
+
+        The threads share out the tiles, or if `helped` all work on one tile after another.
+        """
+        tile, rows, widths = tiling.tile, self.rows, [dtype.itemsize for dtype in self.dtypes]
+        tiles, pieces = self.tiles(tile), ceil_div(self.length, tiling.piece)
+        workers = 1 if helped else min(threads, tiles)
         helpers = threads if workers == 1 else 1
-        words_bytes = round_up(WORD * words, CACHE_LINE)
-        shared, private = (round_up(n + 2 * self.lanes, CACHE_LINE) for n in (shared, private))
-        worker_bytes = words_bytes + (shared + helpers * private) * launch.program.state_bytes
-        runs = Axis(ceil_div(self.rows.size, tile), tuple(tile * s for s in self.rows.strides))
-        start = Axis(1, tuple(starts) or (0,) * len(self.dtypes))
-        axes = [start, self.rows, *self.reduced[::-1], runs, *self.others[::-1]]
-        usual = {
-            "first_index": launch.index_base,
-            "direction": 1,
-            "groups": 1,
-            "block": 0,
-            "room": 0,
-            "parts": 1,
-        }
-        table = Table(
-            reduced_rank=len(self.reduced),
-            kept_rank=1 + len(self.others),
-            tiles=tiles,
-            tile=tile,
-            length=launch.length,
-            workers=workers,
-            helpers=helpers,
-            piece=piece,
-            pieces=pieces,
-            words_bytes=words_bytes,
-            shared=shared,
-            private=private,
-            worker_bytes=worker_bytes,
-            **usual | fields,
-        )
-        numbers = [*table, *native.params(launch)]
-        for axis in axes:
-            pairs = zip(axis.strides, self.dtypes, strict=True)
-            numbers += [axis.size, *(stride * dtype.itemsize for stride, dtype in pairs)]
-        return native.bind(walk, numbers, workers * worker_bytes)
+        words_bytes = round_up(WORD * scratch[0], CACHE_LINE)
+        shared, private = [round_up(n + 2 * self.lanes, CACHE_LINE) for n in scratch[1:]]
+        worker_bytes = words_bytes + (shared + helpers * private) * self.state_bytes
+        sizes = len(self.reduced), self.length, tiles, workers, helpers, pieces
+        table = [*Table(*sizes, words_bytes, shared, private, worker_bytes), *tiling]
+        table += *native.params(self.launch), *map(mul, self.starts, widths)
+        tiles_of_rows = Axis(ceil_div(rows.size, tile), tuple([tile * s for s in rows.strides]))
+        for axis in (rows, *self.reduced[::-1], tiles_of_rows, *self.others[::-1]):
+            table += axis.size, *map(mul, axis.strides, widths)
+        return native.bind(walk, table, workers * worker_bytes)
 
 
-def _lay_out(
-    launch: Launch, plan: Plan, dtypes: Sequence[torch.dtype], lanes: int, shortest: int
-) -> _Layout:
-    """Across the rows if memory runs that way, or if a row's run is below `shortest`."""
-    (*others, rows), run = plan.kept, plan.reduced[-1]
-    inputs = len(launch.program.inputs)
+def _is_across(plan: Plan, program: Program) -> bool:
+    """Whether memory runs across the rows, or a row's run is too short to fill a vector."""
+    rows, run, inputs = plan.kept[-1], plan.reduced[-1], len(program.inputs)
     nearer = max(rows.strides[:inputs]) < max(run.strides[:inputs])
-    across = rows.size >= _FEW and (nearer or run.size < shortest)
-    return _Layout(launch, tuple(dtypes), rows, others, plan.reduced, across, lanes)
+    return rows.size >= _FEW and (nearer or run.size < _FEW)
 
 
 class Sequences(Backend):
@@ -163,39 +130,29 @@ class Sequences(Backend):
         program, lanes, length = launch.program, self.target.vector, launch.length
         # The caller's stack is one more operand, whose rows lie along the scanned dim.
         (dim,), shape = launch.dims, launch.shape
-        held = torch.empty((1, *shape[:dim], *shape[dim + 1 :]), device="meta").movedim(0, dim)
-        with_stack = replace(launch, output_strides=(*launch.output_strides, held.stride()))
-        dtypes = (*program.inputs, *program.outputs, torch.uint8)
-        layout = _lay_out(launch, with_stack.plan, dtypes, lanes, _FEW)
-        *strides, _ = layout.reduced[0].strides
-        starts = [(length - 1) * stride * reverse for stride in [*strides, 0]]
-        run = Axis(length, (*(-s if reverse else s for s in strides), held.numel()))
-        layout = replace(layout, reduced=[run])
-        cheap = len(program.combine.nodes) <= 8 and None not in layout.form().gaps[:-1]
-        unroll = 4 if cheap and not layout.across and length > 2 * lanes else 1
-        form = layout.form(unroll=unroll)
-        form = form._replace(gaps=(*form.gaps[:-1], None))
-        walk = jit.address(scan, self.target, program, form)
+        kept = (*shape[:dim], 1, *shape[dim + 1 :])
+        stack_strides = [math.prod(kept[d + 1 :]) for d in range(len(shape))]
+        stack_strides[dim] = stack_row = math.prod(kept)
+        plan = replace(launch, output_strides=(*launch.output_strides, tuple(stack_strides))).plan
+        *strides, _ = plan.reduced[0].strides
+        last, direction = (length - 1, -1) if reverse else (0, 1)
+        run = Axis(length, (*[stride * direction for stride in strides], stack_row))
+        dtypes, across = (*program.inputs, *program.outputs, torch.uint8), _is_across(plan, program)
+        layout = _Layout(launch, dtypes, plan.kept, [run], across, lanes)
+        layout.starts[:-1], gaps = [last * stride for stride in strides], layout.gaps[:-1]
+        cheap = len(program.combine.nodes) <= 8 and None not in gaps
+        unroll = 4 if cheap and not across and length > 2 * lanes else 1
+        walk = jit.address(scan, self.target, program, Form(across, dtypes, (*gaps, None), unroll))
 
         def prepare(threads: int) -> Kernel:
             threads = layout.threads(threads)
-            tile = layout.tile(threads, shortest=16)
-            piece = ceil_pow2(length)
+            tile, piece = layout.tile(threads, shortest=16), ceil_pow2(length)
             if layout.tiles(tile) < threads:
                 piece = max(floor_pow2(length // (8 * threads)), unroll * lanes)
-            slot = tile + lanes if layout.across else 2 * unroll * lanes
-            return layout.bind(
-                walk,
-                threads,
-                tile,
-                piece,
-                shared=length // piece * slot,
-                private=64 * slot,
-                starts=starts,
-                slot=slot,
-                first_index=(length - 1) * reverse,
-                direction=-1 if reverse else 1,
-            )
+            slot = tile + lanes if across else 2 * unroll * lanes
+            tiling = Tiling(tile, piece, last, direction, slot)
+            scratch = 0, length // piece * slot, 64 * slot
+            return layout.bind(walk, threads, tiling, scratch, helped=piece < length)
 
         kernel = native.by_threads(prepare)
 
@@ -211,70 +168,54 @@ class Sequences(Backend):
         if groups.key_dtype == torch.bool:
             if program.order_free or not any(axis.strides[key] for axis in plan.reduced):
                 return super().prepare_groups(groups)  # one launch that reads the mask in place
-            layout = _lay_out(launch, plan, dtypes, lanes, _FEW)
-            short = not layout.across and len(plan.reduced) == 1 and launch.length <= _BLOCK
-            walk = jit.address(masked, self.target, program, layout.form(short=short))
+            across = _is_across(plan, program)
+            layout = _Layout(launch, dtypes, plan.kept, plan.reduced, across, lanes)
+            short = not across and len(plan.reduced) == 1 and launch.length <= _BLOCK
+            form = Form(across, dtypes, layout.gaps, short=short)
+            walk = jit.address(masked, self.target, program, form)
             return native.by_threads(functools.partial(_masked, layout, walk))
 
         # Rows can be walked together only if they share their keys.
         sharing = [axis for axis in plan.kept if not axis.strides[key] and axis.size > 2]
         rows = (sharing or plan.kept)[-1]
-        others = [axis for axis in plan.kept if axis is not rows]
+        kept = [*[axis for axis in plan.kept if axis is not rows], rows]
         # A plan drops a dim of one element, but the outputs still step along it.
         strides = [s[launch.dims[0]] for s in groups.input_strides + launch.output_strides]
         run = Axis(launch.length, tuple(strides))
-        layout = _Layout(launch, dtypes, rows, others, [run], bool(sharing), lanes)
-        walk = jit.address(grouped, self.target, program, layout.form(update=groups.update))
+        layout = _Layout(launch, dtypes, kept, [run], bool(sharing), lanes)
+        form = Form(layout.across, dtypes, layout.gaps, update=groups.update)
+        walk = jit.address(grouped, self.target, program, form)
         return native.by_threads(functools.partial(_grouped, layout, walk, groups.size))
 
 
 def _masked(layout: _Layout, walk: int, threads: int) -> Kernel:
-    length, threads = layout.launch.length, layout.threads(threads)
+    length, threads, index = layout.length, layout.threads(threads), layout.launch.index_base
     tile = layout.tile(threads)
     if layout.across:
         levels, slot = max(length.bit_length(), LOW_LEVELS), tile + layout.lanes
-        words = levels * tile // layout.lanes
-        return layout.bind(
-            walk, threads, tile, length, words=words, private=levels * slot, slot=slot
-        )
+        scratch = levels * tile // layout.lanes, 0, levels * slot
+        return layout.bind(walk, threads, Tiling(tile, length, index, slot=slot), scratch)
     # A state for each block is under 1% of the input.
-    program = layout.launch.program
-    block = max(_BLOCK, ceil_pow2(128 * program.state_bytes))
+    block = max(_BLOCK, ceil_pow2(128 * layout.state_bytes))
     pieces = 4 * threads if layout.tiles(tile) < threads and length > block else 1
-    return layout.bind(
-        walk,
-        threads,
-        tile,
-        ceil_div(length, pieces),
-        words=pieces + 1,
-        shared=ceil_div(length, block),
-        private=block,
-        block=block,
-        slot=0,
-    )
+    tiling = Tiling(tile, ceil_div(length, pieces), index, block=block)
+    scratch = pieces + 1, ceil_div(length, block), block
+    return layout.bind(walk, threads, tiling, scratch, helped=pieces > 1)
 
 
 def _grouped(layout: _Layout, walk: int, size: int, threads: int) -> Kernel:
-    length, threads = layout.launch.length, layout.threads(threads, size)
-    tile = layout.rows.size if layout.across else layout.tile(threads)
-    together = layout.tiles(tile) < threads
-    slot, room = layout.tile(1) if layout.across else BATCH, BLOCK + length.bit_length()
-    # Few groups get the room that the largest could need, which saves counting them.
-    state_bytes = layout.launch.program.state_bytes
-    ample = not layout.across and size * room <= max(length, _AMPLE // state_bytes)
-    return layout.bind(
-        walk,
-        threads,
-        tile,
-        length,
-        words=2 * size + length * layout.across,
-        shared=0 if layout.across else size * room if ample else length + room,
-        private=slot * (length.bit_length() if layout.across else 1),
-        room=room * ample,
-        # Each part reads all the elements, which pays only where vectors can filter them.
-        parts=min(threads, 4) if together and layout.lanes == 16 else 1,
-        workers=1 if together else threads,
-        groups=size,
-        block=ceil_div(size, 32 * threads) if together else size,
-        slot=slot,
-    )
+    length, threads = layout.length, layout.threads(threads, size)
+    if layout.across:
+        tile, slot, room = layout.rows.size, layout.tile(1), 0
+        scratch = 2 * size + length, 0, slot * length.bit_length()
+    else:
+        tile, slot, most = layout.tile(threads), BATCH, BLOCK + length.bit_length()
+        # Few groups get the room that the largest could need, which saves counting them.
+        room = most if size * most <= max(length, _AMPLE // layout.state_bytes) else 0
+        scratch = 2 * size, size * room or length + most, slot
+    helped = layout.tiles(tile) < threads
+    block = ceil_div(size, 32 * threads) if helped else size
+    # Each part reads all the elements, which pays only where vectors can filter them.
+    parts = min(threads, 4) if helped and layout.lanes == 16 else 1
+    tiling = Tiling(tile, length, layout.launch.index_base, 1, slot, block, size, parts, room)
+    return layout.bind(walk, threads, tiling, scratch, helped)

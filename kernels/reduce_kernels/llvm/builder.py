@@ -24,6 +24,8 @@ PAGE = 4096
 I1, I8, I32, I64 = map(ir.IntType, (1, 8, 32, 64))
 
 Number: TypeAlias = "Int | int"
+#: What control flow carries in registers. Each item is a Number, a vector, or a list of such items.
+Values: TypeAlias = "Sequence[Any]"
 
 # llvmlite spells each of these objects once, and that is much of the time to compile.
 _constant = functools.cache(I64)
@@ -67,6 +69,9 @@ class Int:
     __eq__, __ne__ = _comparison("=="), _comparison("!=")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
 
+    def __divmod__(self, other: Number) -> tuple[Int, Int]:
+        return self // other, self % other
+
     def __neg__(self) -> Int:
         return 0 - self
 
@@ -84,6 +89,9 @@ class Int:
 
     def trailing_zeros(self) -> Int:
         return Int(self.code, self.code.builder.cttz(self.ir, I1(1)))
+
+    def bit_count(self) -> Int:
+        return Int(self.code, self.code.builder.ctpop(self.ir))
 
     def floor_pow2(self) -> Int:
         return Int(self.code, self.code.builder.shl(I64(1), self.log2().ir))
@@ -105,13 +113,22 @@ class Var(Int):
 
 
 class Record:
-    """The words at an address, by the field names of a NamedTuple. Each use loads or stores."""
+    """The words at an address, by the field names of a NamedTuple. Each use loads or stores.
 
-    def __init__(self, layout: Any, address: Int) -> None:
-        vars(self).update(_fields=layout._fields, at=address)
+    With a `number`, it is that record of an array of them.
+    """
+
+    def __init__(self, layout: Any, address: Int, number: Int | int | None = None) -> None:
+        at = address if number is None else address + number * size_of(layout)
+        vars(self).update(_fields=layout._fields, at=at)
+
+    @property
+    def after(self) -> Int:
+        """The address of what follows it."""
+        return self.at + WORD * len(self._fields)
 
     def __getattr__(self, name: str) -> Any:
-        return self.at.code.load(self.at + WORD * self._fields.index(name))
+        return self.at.code.load(self.at, self._fields.index(name))
 
     def __setattr__(self, name: str, value: Number) -> None:
         self.at.code.store(self.at + WORD * self._fields.index(name), value)
@@ -139,10 +156,12 @@ class Module:
         function.attributes.add("noinline")
         return function
 
-    def define(self, body: Callable[..., Any], exported: bool = False) -> ir.Function:
+    def define(
+        self, body: Callable[..., Any], exported: bool = False, arity: int = 0
+    ) -> ir.Function:
         name = body.__name__
         if name not in self.ir.globals:
-            arity = len(inspect.signature(body).parameters) - 1
+            arity = arity or len(inspect.signature(body).parameters) - 1
             function = self.declare(name, ir.FunctionType(I64, [I64] * arity), exported)
             code = Code(self, function)
             result = body(code, *(Int(code, argument) for argument in function.args))
@@ -189,11 +208,19 @@ class Code:
     def write(self, address: Int, value: ir.Value) -> None:
         self.builder.store(value, self.pointer(address, value.type), align=1)
 
-    def load(self, address: Int) -> Int:
-        return Int(self, self.read(address, I64))
+    def load(self, address: Int, word: Number | None = None) -> Int:
+        """The word at an address, or the one that lies so many words further."""
+        return Int(self, self.read(address if word is None else address + WORD * word, I64))
 
-    def store(self, address: Int, value: Number) -> None:
-        self.write(address, self.value(value))
+    def store(self, address: Int, *words: Number) -> None:
+        for k, word in enumerate(words):
+            self.write(address + WORD * k if k else address, self.value(word))
+
+    def stored(self, *words: Number) -> Int:
+        """The address of a copy of these words on the stack."""
+        address = self.allocate(WORD * len(words))
+        self.store(address, *words)
+        return address
 
     def select(self, condition: Int, a: Number, b: Number) -> Int:
         return Int(self, self.builder.select(condition.ir, self.value(a), self.value(b)))
@@ -212,7 +239,7 @@ class Code:
         elif isinstance(target, str):
             callee = module.globals.get(target) or ir.Function(module, type, target)
         else:
-            callee = self.module.define(target)
+            callee = self.module.define(target, arity=len(arguments))
         return Int(self, self.builder.call(callee, list(map(self.value, arguments))))
 
     def address_of(self, body: Callable[..., Any]) -> Int:
@@ -236,6 +263,20 @@ class Code:
     def either(self, condition: Int) -> contextlib.AbstractContextManager[Any]:
         """Yields two context managers: then, and otherwise."""
         return self.builder.if_else(condition.ir)
+
+    def branch(
+        self, condition: Int, then: Callable[[], Values], otherwise: Callable[[], Values]
+    ) -> list[Any]:
+        """`then() if condition else otherwise()`, in registers."""
+        ends = []
+        with self.either(condition) as blocks:
+            for block, body in zip(blocks, (then, otherwise), strict=True):
+                with block:
+                    ends.append((body(), self.builder.block))
+        merged = self._phis(ends[0][0])
+        for values, block in ends:
+            self._arrive(merged, values, block)
+        return merged
 
     def first_of(
         self, choices: Sequence[tuple[Int, Callable[[], None]]], otherwise: Callable[[], None]
@@ -275,76 +316,52 @@ class Code:
         self.builder.cbranch((following < stop).ir, body, after)
         self.builder.position_at_end(after)
 
-    def carry(
-        self,
-        start: Number,
-        stop: Int,
-        values: Sequence[Any],
-        body: Callable[..., Sequence[Any]],
-        step: Number = 1,
+    def repeat(
+        self, values: Values, condition: Callable[..., Int], body: Callable[..., Values]
     ) -> list[Any]:
-        """`for k in range(start, stop, step): values = body(k, *values)`, in registers.
+        """`while condition(*values): values = body(*values)`, in registers."""
+        builder, before = self.builder, self.builder.block
+        test, inside, after = (builder.append_basic_block() for _ in range(3))
+        builder.branch(test)
+        builder.position_at_end(test)
+        current = self._phis(values)
+        self._arrive(current, values, before)
+        builder.cbranch(condition(*current).ir, inside, after)
+        builder.position_at_end(inside)
+        self._arrive(current, body(*current), builder.block)
+        builder.branch(test)
+        builder.position_at_end(after)
+        return current
 
-        The values are Ints or vectors.
-        """
+    def carry(
+        self, start: Number, stop: Int, value: Any, body: Callable[..., Any], step: Number = 1
+    ) -> Any:
+        """`for k in range(start, stop, step): value = body(k, value)`, in registers."""
 
-        def merged(*sources: tuple[Sequence[Any], ir.Block]) -> list[ir.Value]:
-            nodes = [self.builder.phi(value.type) for value in sources[0][0]]
-            for incoming, block in sources:
-                for node, value in zip(nodes, incoming, strict=True):
-                    node.add_incoming(value, block)
-            return nodes
+        def turn(value: Any, k: Int) -> Values:
+            return body(k, value), k + step
 
-        def plain(values: Sequence[Any]) -> list[ir.Value]:
-            return [value.ir if isinstance(value, Int) else value for value in values]
+        return self.repeat([value, start], lambda _, k: k < stop, turn)[0]
 
-        def typed(values: Sequence[ir.Value]) -> list[Any]:
-            return [Int(self, value) if value.type == I64 else value for value in values]
+    def _phis(self, values: Any) -> Any:
+        if isinstance(values, list | tuple):
+            return list(map(self._phis, values))
+        if isinstance(values, Int | int):
+            return Int(self, self.builder.phi(I64))
+        return self.builder.phi(values.type)
 
-        entering = plain([self.constant(start), *values]), self.builder.block
-        inside, after = self.builder.append_basic_block(), self.builder.append_basic_block()
-        self.builder.cbranch((stop > start).ir, inside, after)
-        self.builder.position_at_end(inside)
-        nodes = merged(entering)
-        counter, *current = typed(nodes)
-        results = body(counter, *current)
-        following = counter + step
-        leaving = plain([following, *results]), self.builder.block
-        for node, value in zip(nodes, leaving[0], strict=True):
-            node.add_incoming(value, leaving[1])
-        self.builder.cbranch((following < stop).ir, inside, after)
-        self.builder.position_at_end(after)
-        return typed(merged(entering, leaving))[1:]
+    def _arrive(self, phis: Any, values: Any, block: ir.Block) -> None:
+        assert not isinstance(values, Var), "it would be read in the wrong block"
+        if isinstance(phis, list):
+            for phi, value in zip(phis, values, strict=True):
+                self._arrive(phi, value, block)
+        elif isinstance(phis, Int):
+            phis.ir.add_incoming(self.value(values), block)
+        else:
+            phis.add_incoming(values, block)
 
     def shuffle(self, a: ir.Value, b: ir.Value, lanes: Sequence[int]) -> ir.Value:
         return self.builder.shuffle_vector(a, b, ir.VectorType(I32, len(lanes))(list(lanes)))
-
-    def transposed(self, square: Sequence[ir.Value]) -> Sequence[ir.Value]:
-        """The columns of as many vectors of integers as each has lanes.
-
-        Shuffles within 128 bits are the cheap ones. So squares of that size are transposed first,
-        and then change places.
-        """
-        side = len(square)
-        near = min(128 // square[0].type.element.width, side)
-
-        def interleaved(rows: Sequence[ir.Value], unit: int, span: int) -> Sequence[ir.Value]:
-            half = len(rows) // 2
-            firsts = [
-                k - k % span + k % span // (2 * unit) * unit + k % unit + k // unit % 2 * side
-                for k in range(side)
-            ]
-            for _ in range(half.bit_length()):
-                rows = [
-                    self.shuffle(a, b, [lane + offset for lane in firsts])
-                    for a, b in zip(rows[:half], rows[half:], strict=True)
-                    for offset in (0, span // 2)
-                ]
-            return rows
-
-        small = [interleaved(square[k : k + near], 1, near) for k in range(0, side, near)]
-        columns = [interleaved(rows, near, side) for rows in zip(*small, strict=True)]
-        return [column for group in zip(*columns, strict=True) for column in group]
 
 
 def moved(addresses: Sequence[Int], strides: Sequence[Number], steps: Number) -> list[Int]:

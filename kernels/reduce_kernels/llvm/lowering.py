@@ -105,6 +105,10 @@ class Lowering:
     def to_memory(self, value: ir.Value) -> ir.Value:
         return self.builder.zext(value, self.vector(I8)) if value.type.element == I1 else value
 
+    def to_bits(self, value: ir.Value, dtype: torch.dtype) -> ir.Value:
+        """The inverse of `from_bits`."""
+        return self.builder.bitcast(self.to_memory(value), self.bits(dtype.itemsize))
+
     def widen(self, bits: ir.Value, dtype: torch.dtype) -> ir.Value:
         """A tensor's elements as their load type."""
         builder, type = self.builder, LOAD_TYPES[dtype]

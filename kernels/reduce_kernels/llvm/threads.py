@@ -4,22 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from llvmlite import ir
 
-from reduce_kernels.llvm.builder import (
-    CACHE_LINE,
-    I8,
-    I32,
-    I64,
-    WORD,
-    Code,
-    Int,
-    Number,
-    Record,
-    size_of,
-)
+from reduce_kernels.llvm.builder import CACHE_LINE, I8, I32, I64, WORD, Code, Int, Number
 
 _DEFAULT_MXCSR = 0x1F80
 _MXCSR_FLAGS = 0x3F
@@ -29,23 +18,20 @@ _MXCSR_RANGE, _FPSR_RANGE = 0x18, 0x0C
 RANGE_ERRORS = "reduce_range_errors"
 
 
-class _Deal(NamedTuple):
-    task: int
-    context: int
-    tasks: int
-    workers: int
-    counters: int  # a cache line for each worker, with the next task of its share
-
-
 def deal(
-    code: Code, task: Callable[..., Any], context: Number, tasks: Number, workers: Number
+    code: Code, task: Callable[..., Any], tasks: Number, workers: Number, *words: Number
 ) -> None:
-    """Run `task(code, context, worker, number)` for each number below `tasks`, which is not 0.
+    """Run `task(code, worker, number, *words)` for each number below `tasks`, which is not 0.
 
     No two threads have the same `worker`, which is below `workers`. If the pool fails, the
     calling function returns its status.
     """
-    status = code.call(_deal, code.address_of(task), context, tasks, workers)
+
+    def unpack(code: Code, context: Int, worker: Int, number: Int) -> None:
+        code.call(task, worker, number, *(code.load(context, k) for k in range(len(words))))
+
+    unpack.__name__ = f"unpack_{task.__name__}"
+    status = code.call(_deal, code.address_of(unpack), code.stored(*words), tasks, workers)
     with code.when(status != 0):
         code.leave(status)
 
@@ -56,30 +42,25 @@ def _deal(code: Code, task: Int, context: Int, tasks: Int, most: Int) -> Int:
         with code.loop(tasks) as number:
             code.call(task, context, 0, number)
         code.leave()
-    shared = Record(_Deal, code.allocate(size_of(_Deal)))
-    shared.task, shared.context, shared.tasks = task, context, tasks
-    shared.workers, shared.counters = (
-        workers,
-        code.allocate(CACHE_LINE * (workers + 1)) + CACHE_LINE,
-    )
+    counters = code.allocate(CACHE_LINE * (workers + 1)) + CACHE_LINE
     with code.loop(workers) as worker:
-        code.store(shared.counters + CACHE_LINE * worker, tasks * worker // workers)
-    status = code.call("torch_parallel_for", 0, workers, 1, code.address_of(_work), shared.at)
+        code.store(counters + CACHE_LINE * worker, tasks * worker // workers)
+    shared = code.stored(task, context, tasks, workers, counters)
+    status = code.call("torch_parallel_for", 0, workers, 1, code.address_of(_work), shared)
     return status & 0xFFFFFFFF
 
 
-def _work(code: Code, worker: Int, _end: Int, at: Int) -> None:
+def _work(code: Code, worker: Int, _end: Int, shared: Int) -> None:
     """Take the tasks of this worker's share, and then those that are left of the others'.
 
     So a repeated call finds its data in the same core's cache, and yet a thread that starts late
-    holds no one up.
+    holds no one up. `counters` has a cache line for each worker, with the next task of its share.
     """
-    shared, first = Record(_Deal, at), code.var(0)
-    task, context, tasks, workers = shared.task, shared.context, shared.tasks, shared.workers
-    grain = tasks // (workers * 32) + 1
+    task, context, tasks, workers, counters = (code.load(shared, k) for k in range(5))
+    first, grain = code.var(0), tasks // (workers * 32) + 1
     with ieee_arithmetic(code), code.loop(workers) as turn:
         owner = (worker + turn) % workers
-        counter = code.pointer(shared.counters + CACHE_LINE * owner, I64)
+        counter = code.pointer(counters + CACHE_LINE * owner, I64)
         end = tasks * (owner + 1) // workers
 
         def take() -> Int:

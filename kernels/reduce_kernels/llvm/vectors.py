@@ -1,14 +1,10 @@
-"""A program on vectors: its inputs, its three functions, buffers of its states, and its outputs.
-
-A buffer of states holds whole vectors, one field after another: states 0 to V - 1, then V to
-2V - 1, and so on.
-"""
+"""A program on vectors: its inputs, its three functions, and its outputs."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TypeAlias, TypeVar
 
 import torch
 from llvmlite import ir
@@ -51,47 +47,6 @@ class Vectors(Lowering):
         ]
         self.params = list(map(self.splat, self._params))
 
-    def repeat(
-        self,
-        values: Sequence[Any],
-        condition: Callable[..., Int],
-        body: Callable[..., Sequence[Any]],
-    ) -> list[Any]:
-        """`while condition(*values): values = body(*values)`, with the values in registers.
-
-        Each is a number, a vector, or a list of such values.
-        """
-        builder, phis = self.builder, list[Any]()
-
-        def flat(value: Any) -> list[ir.Value]:
-            if isinstance(value, list | tuple):
-                return [leaf for item in value for leaf in flat(item)]
-            return [self.code.value(value) if isinstance(value, Int | int) else value]
-
-        def carried(value: Any) -> Any:
-            if isinstance(value, list | tuple):
-                return list(map(carried, value))
-            number = isinstance(value, Int | int)
-            phis.append(builder.phi(I64 if number else value.type))
-            return Int(self.code, phis[-1]) if number else phis[-1]
-
-        def arrive(leaves: list[ir.Value], block: ir.Block) -> None:
-            for phi, leaf in zip(phis, leaves, strict=True):
-                phi.add_incoming(leaf, block)
-
-        initial, before = flat(values), builder.block
-        test, inside, after = (builder.append_basic_block() for _ in range(3))
-        builder.branch(test)
-        builder.position_at_end(test)
-        current = carried(values)
-        arrive(initial, before)
-        builder.cbranch(condition(*current).ir, inside, after)
-        builder.position_at_end(inside)
-        arrive(flat(body(*current)), builder.block)
-        builder.branch(test)
-        builder.position_at_end(after)
-        return current
-
     def widened(self: _Self, factor: int) -> _Self:
         """The same for vectors that fill `factor` times as many registers."""
         wide = copy.copy(self)
@@ -107,13 +62,24 @@ class Vectors(Lowering):
         steps = self.vector(I64)([step * lane for lane in range(self.lanes)])
         return self.builder.add(self.spread(first), steps)
 
+    def multiples(self, step: Number) -> ir.Value:
+        """The I64 vector of 0, `step`, twice that, and so on."""
+        return self.builder.mul(self.vector(I64)(list(range(self.lanes))), self.spread(step))
+
     def zero_outside(self, vector: ir.Value, mask: ir.Value | None) -> ir.Value:
         return vector if mask is None else self.builder.select(mask, vector, vector.type(None))
 
+    def spread32(self, value: Number) -> ir.Value:
+        """The low 32 bits of a number, in every lane."""
+        return self.splat(self.builder.trunc(self.code.value(value), I32))
+
     def first(self, count: Number) -> ir.Value:
         """The mask of the lanes below `count`, which must fit 32 bits."""
-        bound = self.splat(self.builder.trunc(self.code.value(count), I32))
-        return self.builder.icmp_signed("<", self.vector(I32)(list(range(self.lanes))), bound)
+        lanes = self.vector(I32)(list(range(self.lanes)))
+        return self.builder.icmp_signed("<", lanes, self.spread32(count))
+
+    def constants(self, values: Sequence[int]) -> State:
+        return list(map(self.constant, values, self.program.state))
 
     def read_bits(self, address: Int, type: ir.VectorType, mask: ir.Value = None) -> ir.Value:
         """Lanes outside `mask` are 0, and their memory is not touched."""
@@ -157,36 +123,30 @@ class Vectors(Lowering):
     def lift(self, inputs: State, index: ir.Value, *widen: Widen) -> State:
         return self.apply(self.program.lift, [*inputs, index, *self.params], *widen)
 
-    def combine(self, a: State, b: State, na: Number, nb: Number, *widen: Widen) -> State:
-        counts = [self.spread(na), self.spread(nb)] if self.program.uses_counts else [None] * 2
+    def combine(
+        self, a: State, b: State, na: Number, nb: Number | Callable[[], ir.Value], *widen: Widen
+    ) -> State:
+        """`nb` may be a function that gives each lane of `b` a count of its own."""
+        counts = [None, None]
+        if self.program.uses_counts:
+            counts = [self.spread(na), nb() if callable(nb) else self.spread(nb)]
         return self.apply(self.program.combine, [*a, *b, *counts, *self.params], *widen)
 
     def finish(self, state: State, count: ir.Value) -> list[ir.Value]:
         return self.apply(self.program.finish, [*state, count, *self.params])
 
-    def fields(self, buffer: Int, first: Number) -> Iterator[tuple[Type, Int]]:
-        """The address of each field of the vector that starts at state `first`."""
-        address = buffer + first * self.program.state_bytes
-        for type in self.program.state:
-            yield type, address
-            address += self.lanes * type.dtype.itemsize
-
     def read(self, address: Int, type: Type) -> ir.Value:
         return self.from_bits(self.code.read(address, self.bits(type.dtype.itemsize)), type)
-
-    def load(self, buffer: Int, first: Number) -> State:
-        return [self.read(address, type) for type, address in self.fields(buffer, first)]
-
-    def store(self, buffer: Int, first: Number, state: State, widen: Widen | None = None) -> None:
-        for value, (type, address) in zip(state, self.fields(buffer, first), strict=True):
-            wide = widen(value) if widen and type is Type.INDEX else value
-            self.code.write(address, self.to_memory(wide))
 
     def choose(self, condition: ir.Value, a: Sequence[ir.Value], b: Sequence[ir.Value]) -> State:
         return [self.builder.select(condition, x, y) for x, y in zip(a, b, strict=True)]
 
     def pick(self, a: State, b: State, lanes: Sequence[int]) -> State:
         return [self.shuffle(x, y, lanes) for x, y in zip(a, b, strict=True)]
+
+    def unzip(self, a: State, b: State) -> list[State]:
+        """The even lanes of two vectors, and then their odd lanes."""
+        return [self.pick(a, b, range(odd, 2 * self.lanes, 2)) for odd in (0, 1)]
 
     def shuffle(self, a: ir.Value, b: ir.Value, lanes: Sequence[int]) -> ir.Value:
         """A shuffle that LLVM cannot turn into x86's horizontal add, which takes twice as long."""

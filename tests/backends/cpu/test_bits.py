@@ -77,7 +77,7 @@ def test_transposed_views_with_long_lines(seed):
         dims = rng.choice([(1, 2, 3), (0, 1, 2, 3), (1, 3)])
         outputs = launches.outputs_for(program, inputs[0].shape, dims)
         launch = Launch.over(program, inputs, outputs, dims, index_base=7)
-        assert tiling.tile(launch, CPU.target.vector, 2).prefold.block
+        assert tiling.Tiler(launch, CPU.target.vector).tile(2).prefold
         torch.set_num_threads(rng.choice([1, 2, 3]))
         check(GENERAL, launch, inputs)
 
@@ -137,7 +137,7 @@ def test_older_instruction_sets(cpu, features):
     for program in [*sums, program_for(defs.ARGMAX, torch.float32), launches.scramble()]:
         for _ in range(30):
             launch, inputs = launches.random_launch(rng, program, most=20_000)
-            if not tiling.is_transposed(launch) or program is sums[2]:
+            if not tiling.Tiler(launch, 8).is_transposed or program is sums[2]:
                 check(backend, launch, inputs)
     halves = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16)[:, None]
     check(backend, Launch.over(sums[0], [halves], [halves[:, 0]], [1]), [halves])

@@ -14,7 +14,7 @@ import reduce_runtime as rr
 from cpu_walks import GeneralWalk
 from guard_pages import before_a_guard_page, guarded
 from helpers import assert_same_bits, values
-from reduce_backends.cpu import jit, native, steps
+from reduce_backends.cpu import general, jit, native, steps
 from reduce_backends.cpu.general import layout, tiling
 from reduce_backends.cpu.steps.schedule import Schedule
 from reduce_runtime._bench.measure import Bench
@@ -30,11 +30,11 @@ def test_no_read_or_write_strays(which, monkeypatch):
     program = [*sums, launches.scramble(), launches.scramble().consuming][which]
     cpu, rng, workspaces, gaps = GeneralWalk(), random.Random(which), [], []
 
-    class Spaced(layout._Arena):
-        def take(self, size):
-            offset = super().take(size)
-            gaps.append(super().take(64))
-            return offset
+    def spaced(sizes, arrange=layout._arrange):
+        """A gap follows each buffer. Those of the first worker lie at the workspace's start."""
+        offsets = arrange([size for wanted in sizes for size in (wanted, 64)])
+        gaps.extend(offsets[1::2])
+        return offsets[::2]
 
     class Guarded:
         def __init__(self, size):
@@ -46,7 +46,7 @@ def test_no_read_or_write_strays(which, monkeypatch):
         launch, inputs = launches.random_launch(rng, program)
         expected = launches.run(cpu, launch, inputs)
         with monkeypatch.context() as patch:
-            patch.setattr(layout, "_Arena", Spaced)
+            patch.setattr(layout, "_arrange", spaced)
             patch.setattr(native, "KEPT_BYTES", 0)
             patch.setattr(native, "Workspace", Guarded)
             outputs = [guarded(torch.zeros_like(output)) for output in expected]
@@ -93,7 +93,7 @@ def test_the_workspace_is_at_most_a_hundredth_of_the_input_and_a_mebibyte_a_thre
         x = x.permute(order) if order else x
         kept = [size for dim, size in enumerate(x.shape) if dim not in dims]
         launch = Launch.over(program, [x], [x.new_empty(kept)] * len(program.outputs), dims)
-        size = layout.lay_out(launch, tiling.tile(launch, vector, threads), vector).workspace_bytes
+        size = general.split(launch, vector, threads).scratch_bytes
         if steps.is_best(launch, target):
             schedule = Schedule(target)
             schedule.add_launch(launch, [0, 1], threads)

@@ -11,6 +11,7 @@ from reduce_kernels.llvm.entry import entry
 from reduce_kernels.llvm.fused import folds, maps, transposes, walk
 from reduce_kernels.llvm.fused.table import DENSE, SPLAT, STRIDED, Options
 from reduce_kernels.llvm.general import driver, passes
+from reduce_kernels.llvm.general.table import Passes
 from reduce_kernels.llvm.target import Target
 from reduce_runtime.plugin import program_for
 
@@ -40,8 +41,8 @@ def test_passes_use_whole_vectors_and_exact_arithmetic(name):
     ]:
         program = program_for(reduction, dtype)
         paddable = program.padding is not None
-        bodies = [body for key, body in passes.BODIES.items() if paddable or key != "fold_padded"]
-        text = "".join(assembly(body, target, program) for body in bodies)
+        names = [name for name in Passes._fields if paddable or name != "fold_padded"]
+        text = "".join(assembly(getattr(passes, name), target, program) for name in names)
         assert re.search(wide_add, text)
         assert not re.search(INEXACT, text)
         assert not re.search(r"\t(callq?|bl)\s", text), "a library call would not be linked"

@@ -2,42 +2,47 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 from reduce_backends.cpu import jit, native
-from reduce_backends.cpu.general import layout, tiling
-from reduce_kernels.llvm.general import driver
-from reduce_kernels.llvm.general.passes import BODIES
+from reduce_backends.cpu.general.layout import lay_out, may_pad
+from reduce_backends.cpu.general.tiling import Tiler
+from reduce_kernels.llvm.general import driver, passes
+from reduce_kernels.llvm.general.table import Passes
 from reduce_kernels.llvm.target import Target
-from reduce_runtime.plugin import Kernel, Launch, Split, ceil_div, ceil_pow2
+from reduce_runtime.plugin import Kernel, Launch, Program, Split, ceil_div, ceil_pow2
 
 
 def prepare(launch: Launch, target: Target, pushes: bool = False) -> Callable[..., None]:
-    walk = jit.address(driver.reduce, target, options=tiling.is_transposed(launch))
-    useful = tiling.useful_threads(launch)
+    tiler = Tiler(launch, target.vector, pushes)
+    walk = jit.address(driver.reduce, target, options=tiler.is_transposed)
 
     def bind(threads: int) -> Kernel:
-        tiled = tiling.tile(launch, target.vector, threads, pushes)
-        table, arrays, workspace = layout.lay_out(launch, tiled, target.vector, pushes)
-        called = {
-            "fold_columns": table.columns,
-            "fold_rows": not table.columns,
-            "halve": not table.columns,
-            "fold_padded": table.pads,
-            "resume": pushes,
-            **dict.fromkeys(["move", "fold_skewed", "skew"], table.prefold),
-        }
-        passes = [
-            jit.address(body, target, launch.program) if called.get(name, True) else 0
-            for name, body in BODIES.items()
-        ]
-        return native.bind(walk, (*table, *passes, *arrays), workspace, brief=useful == 1)
+        tiling = tiler.tile(threads)
+        needs = tiling.columns, may_pad(tiler, tiling), pushes, tiling.prefold > 0
+        table, workspace = lay_out(tiler, tiling, _passes(launch.program, target, *needs))
+        return native.bind(walk, table, workspace, brief=tiler.useful_threads == 1)
 
-    return bind(1) if useful == 1 else native.by_threads(bind)
+    return bind(1) if tiler.useful_threads == 1 else native.by_threads(bind)
+
+
+@functools.lru_cache(maxsize=256)
+def _passes(
+    program: Program, target: Target, columns: bool, pads: bool, pushes: bool, prefolds: bool
+) -> list[int]:
+    """Only those that the driver will call are compiled."""
+    called = {"fold_columns": columns, "fold_padded": pads, "resume": pushes}
+    called |= dict.fromkeys(["fold_rows", "halve"], not columns)
+    called |= dict.fromkeys(["move", "fold_skewed", "skew"], prefolds)
+    return [
+        jit.address(getattr(passes, name), target, program) if called.get(name, True) else 0
+        for name in Passes._fields
+    ]
 
 
 def split(launch: Launch, lanes: int, threads: int) -> Split:
-    tiled = tiling.tile(launch, lanes, threads)
-    block = tiled.block or ceil_pow2(launch.length)
-    workspace = layout.lay_out(launch, tiled, lanes).workspace_bytes
-    return Split(block, ceil_div(launch.length, block), workspace)
+    tiler = Tiler(launch, lanes)
+    tiling = tiler.tile(threads)
+    block = tiling.block or ceil_pow2(launch.length)
+    return Split(block, ceil_div(launch.length, block), lay_out(tiler, tiling, ())[1])

@@ -8,13 +8,13 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 from llvmlite import ir
 
-from reduce_kernels.llvm.builder import I32, I64, WORD, Code, Int, Number, Record, size_of
+from reduce_kernels.llvm.builder import I32, Code, Int, Number, Record
 from reduce_kernels.llvm.contraction.table import COLUMNS, MOST_ROWS, ROWS, Cursor, Reading
+from reduce_kernels.llvm.frame import Buffer, Carry, Counter
 from reduce_kernels.llvm.vectors import State, Vectors, depth_first
 from reduce_runtime.plugin import LOAD_TYPES
 
@@ -25,7 +25,7 @@ def fold(
     """Push `size` more elements of each of a tile's outputs, which hold `done` so far."""
     p, reading = Vectors(code, params), code.module.options
     inputs = [
-        _Input(p, Record(Cursor, cursors + k * size_of(Cursor)), dtype, *ways)
+        _Input(p, Record(Cursor, cursors, k), dtype, *ways)
         for k, (dtype, ways) in enumerate(zip(p.program.inputs, reading.ways, strict=True))
     ]
     stop: Number = 0
@@ -34,10 +34,13 @@ def fold(
         with code.when(stop > start), code.loop(stop, step, start) as at:
             position = done + at
             subtree = _subtree(p, inputs, reading, at, step, index + position)
-            carries, level = position & ~(position + step), (position + step).trailing_zeros()
+            carry = Carry.at(position, step)
             with code.loop(rows) as row:
-                state = _merge(p, subtree(row), step, counter, rows, row, carries)
-                p.store(counter, (level * rows + row) * p.lanes, state)
+                _counter(p, counter, rows, row).push(subtree(row), carry)
+
+
+def _counter(p: Vectors, address: Int, rows: Int, row: Int) -> Counter:
+    return Counter(Buffer(p, address), rows * p.lanes, row * p.lanes)
 
 
 def finish(
@@ -45,13 +48,10 @@ def finish(
 ) -> None:
     """Write a tile's results, once it holds all `length` elements."""
     p = Vectors(code, params)
-    records = [Record(Cursor, cursors + k * size_of(Cursor)) for k in range(len(p.program.outputs))]
+    records = [Record(Cursor, cursors, k) for k in range(len(p.program.outputs))]
     places = [(cursor.address, cursor.pitch) for cursor in records]
-    last, level = length & -length, length.trailing_zeros()
     with code.loop(rows) as row:
-        state = p.load(counter, (level * rows + row) * p.lanes)
-        state = _merge(p, state, last, counter, rows, row, length - last)
-        results = p.finish(state, p.spread(count))
+        results = p.finish(_counter(p, counter, rows, row).total(length), p.spread(count))
         for result, (address, pitch), dtype in zip(results, places, p.program.outputs, strict=True):
             p.write(address + row * pitch, result, dtype)
 
@@ -71,7 +71,7 @@ def copy(
     @contextlib.contextmanager
     def each_line() -> Iterator[tuple[Int, Int]]:
         with code.loop(lines) as line:
-            yield buffer + line * pitch, tensor + code.load(offsets + WORD * line)
+            yield buffer + line * pitch, tensor + code.load(offsets, line)
 
     def move(line: tuple[Int, Int], at: Int, mask: ir.Value = None, single: bool = False) -> None:
         type = ir.IntType(8 * width) if single else p.bits(width)
@@ -160,7 +160,7 @@ def _subtree(
         return depth_first(leaf, lambda a, b, half: p.combine(a, b, half, half), 0, step)
 
     def by_dots(row: Int) -> State:
-        indices = p.builder.add(p.spread(index), p.vector(I64)(list(range(p.lanes))))
+        indices = p.ramp(index)
         values = [
             [p.elements(x.in_row(row, at, 0), x.dtype)] * step if x.by_row else vectors
             for x, vectors in zip(inputs, held, strict=True)
@@ -193,16 +193,3 @@ def _transposed(p: Vectors, vectors: list[ir.Value]) -> list[ir.Value]:
         return [x for side in (0, 1) for x in p.pick(a, b, _halves(p.lanes, half, side))]
 
     return depth_first(lambda k: [vectors[k]], join, 0, p.lanes)
-
-
-def _merge(
-    p: Vectors, state: State, size: Number, counter: Int, rows: Int, row: Int, levels: Int
-) -> State:
-    """Put the counter's states before that of `size` elements, for each bit of `levels`."""
-
-    def step(left: Int, size: Int, state: State) -> list[Any]:
-        earlier = p.load(counter, (left.trailing_zeros() * rows + row) * p.lanes)
-        count = left & -left
-        return [left & (left - 1), size + count, p.combine(earlier, state, count, size)]
-
-    return p.repeat([levels, size, state], lambda left, *_: left != 0, step)[2]

@@ -6,15 +6,10 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from reduce_kernels.llvm import threads
 from reduce_kernels.llvm.builder import WORD, Code, Int, Number, Record, size_of
 from reduce_kernels.llvm.contraction.table import COLUMNS, REDUCED, ROWS, Cursor, Operand, Table
-
-
-class _Call(NamedTuple):
-    table: int
-    workspace: int
-    addresses: int
+from reduce_kernels.llvm.frame import Axes, runs
+from reduce_kernels.llvm.threads import deal
 
 
 class _Range(NamedTuple):
@@ -22,39 +17,32 @@ class _Range(NamedTuple):
     size: int
 
 
-def contract(code: Code, table: Int, workspace: Int, addresses: Int) -> None:
-    call = Record(_Call, code.allocate(size_of(_Call)))
-    call.table, call.workspace, call.addresses = table, workspace, addresses
-    head = Record(Table, table)
-    threads.deal(code, _task, call.at, head.tasks, head.workers)
+def contract(code: Code, at: Int, workspace: Int, addresses: Int) -> None:
+    table = Record(Table, at)
+    deal(code, _task, table.tasks, table.workers, at, workspace, addresses)
 
 
-def _task(code: Code, context: Int, worker: Int, number: Int) -> None:
-    call, lanes = Record(_Call, context), code.module.target.vector
-    table = Record(Table, call.table)
-    memory, params = call.workspace + worker * table.worker_bytes, table.at + table.params_at
+def _task(code: Code, worker: Int, number: Int, at: Int, workspace: Int, addresses: Int) -> None:
+    table, lanes = Record(Table, at), code.module.target.vector
+    memory, params = workspace + worker * table.worker_bytes, at + table.params_at
     ranges = code.allocate(3 * size_of(_Range))
-    rows, columns, reduced = (_range(ranges, way) for way in (ROWS, COLUMNS, REDUCED))
+    rows, columns, reduced = (Record(_Range, ranges, way) for way in (ROWS, COLUMNS, REDUCED))
 
     @contextlib.contextmanager
     def each(start: Number, stop: Int) -> Iterator[tuple[Int, Record, Record]]:
         with code.loop(stop, start=start) as k:
-            operand = Record(Operand, table.at + size_of(Table) + k * size_of(Operand))
-            yield k, operand, Record(Cursor, memory + k * size_of(Cursor))
+            yield k, Record(Operand, table.after, k), Record(Cursor, memory, k)
 
     def call_on(function: Callable[..., Any], operand: Record, cursor: Record) -> Int:
         return code.call(function, table.at, operand.at, cursor.at, ranges, memory)
 
-    row_blocks = table.rows.ceil_div(table.task_rows)
-    column_blocks = table.columns.ceil_div(table.task_columns)
-    rows.first = number % row_blocks * table.task_rows
+    rest, row_block = divmod(number, table.rows.ceil_div(table.task_rows))
+    batch, column_block = divmod(rest, table.columns.ceil_div(table.task_columns))
+    rows.first, left = row_block * table.task_rows, column_block * table.task_columns
     rows.size = code.min(table.task_rows, table.rows - rows.first)
-    left = number // row_blocks % column_blocks * table.task_columns
     right = code.min(left + table.task_columns, table.columns)
-    batch = number // row_blocks // column_blocks
     with each(0, table.operands) as (k, operand, cursor):
-        address = code.load(call.addresses + WORD * k)
-        cursor.base = address + _offset(code, table.at + operand.batch_at, batch)
+        (cursor.base,) = Axes(at + operand.batch_at).locate([code.load(addresses, k)], batch)
         cursor.listed = -1
 
     with code.loop(table.length, table.depth) as done:
@@ -89,55 +77,28 @@ def _task(code: Code, context: Int, worker: Int, number: Int) -> None:
             counter.set(counter + table.counter_bytes)
 
 
-def _range(ranges: Int, way: Number) -> Record:
-    return Record(_Range, ranges + way * size_of(_Range))
-
-
 def _has_columns(operand: Record) -> Int:
     return (operand.across == COLUMNS) | (operand.along == COLUMNS)
 
 
-def _offset(code: Code, axes: Int, index: Int) -> Int:
-    """Of the element at a flat index over a list of axes."""
-    axis, rest, offset = code.var(axes), code.var(index), code.var(0)
-    with code.while_(lambda: rest >= code.load(axis)):
-        size, inside = code.load(axis), rest.now()
-        offset.set(offset + inside % size * code.load(axis + WORD))
-        rest.set(inside // size)
-        axis.set(axis + 2 * WORD)
-    return offset + rest * code.load(axis + WORD)
-
-
-def _run(code: Code, axes: Int, index: Int) -> Int:
-    """How many elements from this one on are evenly spaced."""
-    size = code.load(axes)
-    return size - index % size
-
-
-@contextlib.contextmanager
-def _runs(code: Code, axes: Int, span: Record) -> Iterator[tuple[Int, Int, Int]]:
-    """Each evenly spaced part of a range: its place in the range, its size and its offset."""
-    done = code.var(0)
-    with code.while_(lambda: done < span.size):
-        index = span.first + done
-        size = code.min(_run(code, axes, index), span.size - done)
-        yield done.now(), size, _offset(code, axes, index)
-        done.set(done + size)
+def _share(table: Int, operand: Record, ranges: Int) -> tuple[Axes, Record, Axes, Record]:
+    """An operand's axes and present range from line to line, and then those along a line."""
+    across = Axes(table + operand.across_at), Record(_Range, ranges, operand.across)
+    return *across, Axes(table + operand.along_at), Record(_Range, ranges, operand.along)
 
 
 def _aim(code: Code, table: Int, at: Int, cursor_at: Int, ranges: Int, memory: Int) -> None:
     """Point a cursor into the tensor and return 1, or at the buffer if vectors do not fit there."""
     operand, cursor = Record(Operand, at), Record(Cursor, cursor_at)
-    lines, line = _range(ranges, operand.across), _range(ranges, operand.along)
-    across, along = table + operand.across_at, table + operand.along_at
+    across, lines, along, line = _share(table, operand, ranges)
     with code.when(
-        (_range(ranges, COLUMNS).size == code.module.target.vector)
-        & (code.load(along + WORD) == operand.width)
-        & (_run(code, across, lines.first) >= lines.size)
-        & (_run(code, along, line.first) >= line.size)
+        (Record(_Range, ranges, COLUMNS).size == code.module.target.vector)
+        & (along.strides[0] == operand.width)
+        & (across.left_in_run(lines.first) >= lines.size)
+        & (along.left_in_run(line.first) >= line.size)
     ):
-        offset = _offset(code, across, lines.first) + _offset(code, along, line.first)
-        cursor.address, cursor.pitch = cursor.base + offset, code.load(across + WORD)
+        (cursor.address,) = along.locate(across.locate([cursor.base], lines.first), line.first)
+        (cursor.pitch,) = across.strides
         code.leave(1)
     cursor.address, cursor.pitch = memory + operand.buffer_at, operand.pitch
 
@@ -145,14 +106,16 @@ def _aim(code: Code, table: Int, at: Int, cursor_at: Int, ranges: Int, memory: I
 def _copy(code: Code, table: Int, at: Int, cursor_at: Int, ranges: Int, memory: Int) -> None:
     """Fill an input's buffer, or empty an output's."""
     operand, cursor = Record(Operand, at), Record(Cursor, cursor_at)
-    lines, line = _range(ranges, operand.across), _range(ranges, operand.along)
-    across, along = table + operand.across_at, table + operand.along_at
-    offsets = memory + operand.offsets_at
-    with code.when(cursor.listed != lines.first):
-        cursor.listed, step = lines.first, code.load(across + WORD)
-        with _runs(code, across, lines) as (first, size, offset), code.loop(size) as k:
-            code.store(offsets + WORD * (first + k), offset + k * step)
-    with _runs(code, along, line) as (first, size, offset):
-        buffer, stride = cursor.address + first * operand.buffer_width, code.load(along + WORD)
-        tensor = cursor.base + offset
-        code.call(operand.copy, buffer, cursor.pitch, tensor, offsets, lines.size, size, stride)
+    across, lines, along, line = _share(table, operand, ranges)
+    offsets, top = memory + operand.offsets_at, lines.first
+    with code.when(cursor.listed != top), runs(top, top + lines.size, across.size) as (first, end):
+        cursor.listed = top
+        (offset,), (step,) = across.locate([code.constant(0)], first), across.strides
+        with code.loop(end - first) as k:
+            code.store(offsets + WORD * (first - top + k), offset + k * step)
+    with runs(line.first, line.first + line.size, along.size) as (first, end):
+        buffer = cursor.address + (first - line.first) * operand.buffer_width
+        (tensor,), size = along.locate([cursor.base], first), end - first
+        code.call(
+            operand.copy, buffer, cursor.pitch, tensor, offsets, lines.size, size, *along.strides
+        )

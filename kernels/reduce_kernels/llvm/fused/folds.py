@@ -11,9 +11,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import torch
-from llvmlite import ir
 
-from reduce_kernels.llvm.builder import I64, Code, Int, Number, moved
+from reduce_kernels.llvm.builder import Code, Int, Number, moved
+from reduce_kernels.llvm.frame import Buffer, Carry, Counter
 from reduce_kernels.llvm.fused.operands import Operands, Window
 from reduce_kernels.llvm.fused.table import DENSE, SPLAT
 from reduce_kernels.llvm.vectors import State, depth_first
@@ -34,9 +34,9 @@ class _Fold(Operands):
     def __init__(self, code: Code, header: Int, tile: Int) -> None:
         super().__init__(code, header, tile)
         assert self.program.padding is not None
-        self.padding = list(map(self.constant, self.program.padding, self.program.state))
+        self.padding = self.constants(self.program.padding)
         self.inputs = range(len(self.program.inputs))
-        self.stack, self.index_base = self.tile.private, self.header.index_base
+        self.stack, self.index_base = Buffer(self, self.tile.private), self.header.index_base
         self.width = self.rows.round_up(self.lanes) if self.across else self.rows * self.lanes
 
     def fold(self) -> None:
@@ -66,50 +66,38 @@ class _Fold(Operands):
     def write_states(self) -> None:
         raise NotImplementedError
 
-    def merge(self, a: State, b: State) -> State:
+    def join(self, a: State, b: State, *_counts: Number) -> State:
+        """Combine lane by lane. A combine that may be padded has no use for counts."""
         return self.combine(a, b, 0, 0)
 
-    def tree(self, leaf: Callable[[int], State], size: int) -> State:
-        return depth_first(leaf, lambda a, b, _: self.combine(a, b, 0, 0), 0, size)
+    def merge(self, a: State, b: State, *_counts: Number) -> State:
+        """Combine two levels of the stack."""
+        return self.join(a, b)
 
-    def slot(self, level: Number, lane: Int) -> Int:
-        return self.width * (level + self.items) + lane
+    def counter(self, lane: Int) -> Counter:
+        """Below its levels, the stack has room for a group that waits for its next run."""
+        return Counter(self.stack, self.width, self.width * self.items + lane, self.merge)
 
-    def top(self, position: Int, items: int) -> Int:
-        """The level at which the group of items that starts here comes to rest."""
-        return (~((position - self.start) // self.item | items - 1)).trailing_zeros()
+    def carry(self, position: Int, items: int) -> Carry:
+        """That of the group of items in which this position lies."""
+        return Carry.at((position - self.start) // self.item & -items, items)
 
-    def push(self, state: State, lane: Int, level: Number, top: Int) -> None:
-        def merge(below: Int, *state: ir.Value) -> State:
-            return self.merge(self.load(self.stack, self.slot(below, lane)), list(state))
+    def put_states(self, states: Callable[[Int], State]) -> None:
+        """Write `states(lane)` for each vector of rows."""
 
-        self.store(self.stack, self.slot(top, lane), self.code.carry(level, top, state, merge))
+        def body(lane: Int, window: Window | None) -> None:
+            for k, field in enumerate(states(lane), len(self.inputs)):
+                bits = self.to_bits(field, self.dtypes[k])
+                self.put(k, self.origins[k] + lane * self.widths[k], bits, window)
 
-    def close(self, lane: Int, least: int) -> State:
-        """Merge what the stack holds, from the lowest level up."""
-        items = (self.stop - self.start).ceil_div(self.item).round_up(least)
-        lowest = items.trailing_zeros()
-
-        def merge(level: Int, *state: ir.Value) -> State:
-            held = ((items - 1 >> level) & 1 != 0).ir
-            left = self.choose(held, self.load(self.stack, self.slot(level, lane)), state)
-            return self.merge(left, self.choose(held, state, self.padding))
-
-        state = self.load(self.stack, self.slot(lowest, lane))
-        return self.code.carry(lowest, (items * 2 - 1).log2(), state, merge)
-
-    def put_states(self, lane: Int, state: State, window: Window | None) -> None:
-        for k, field in enumerate(state, len(self.inputs)):
-            size = self.dtypes[k].itemsize
-            bits = self.builder.bitcast(self.to_memory(field), self.bits(size))
-            self.put(k, self.origins[k] + lane * size, bits, window)
+        self.sweep(self.rows, body)
 
 
 class _Across(_Fold):
     item = 1
 
     def _push(self, starts: list[Int], position: Int, items: int) -> None:
-        top = self.top(position, items)
+        carry = self.carry(position, items)
         rows = [moved(starts, self.run_strides, n) for n in range(items)]
 
         def body(lane: Int, window: Window | None) -> None:
@@ -120,7 +108,7 @@ class _Across(_Fold):
                 elements = [self.fetch(k, addresses[k], window) for k in self.inputs]
                 return self.lift(elements, self.spread(self.index_base + position + n))
 
-            self.push(self.tree(leaf, items), lane, items.bit_length() - 1, top)
+            self.counter(lane).push(depth_first(leaf, self.join, 0, items), carry)
 
         self.sweep(self.rows, body)
 
@@ -133,7 +121,8 @@ class _Across(_Fold):
         return 1
 
     def write_states(self) -> None:
-        self.sweep(self.rows, lambda lane, end: self.put_states(lane, self.close(lane, 1), end))
+        length = self.stop - self.start
+        self.put_states(lambda lane: self.counter(lane).total(length))
 
 
 class _Along(_Fold):
@@ -146,13 +135,11 @@ class _Along(_Fold):
             for k in self.inputs
         )
 
-    def merge(self, a: State, b: State) -> State:
-        left, right = (self.pick(a, b, range(odd, 2 * self.lanes, 2)) for odd in (0, 1))
-        return self.combine(left, right, 0, 0)
+    def merge(self, a: State, b: State, *_counts: Number) -> State:
+        return self.combine(*self.unzip(a, b), 0, 0)
 
     def lift_at(self, elements: State, position: Int, step: int = 1) -> State:
-        lanes = self.vector(I64)(list(range(0, step * self.lanes, step)))
-        return self.lift(elements, self.builder.add(self.spread(self.index_base + position), lanes))
+        return self.lift(elements, self.ramp(self.index_base + position, step))
 
     def groups(self, starts: list[Int], row: Int) -> Callable[[Int, Int], Callable[[int], State]]:
         """For the group at an offset and position in a row, the function that lifts each item.
@@ -188,17 +175,16 @@ class _Along(_Fold):
             evens = list(range(0, 2 * self.lanes, 2)) if packed else self.near_evens
             if not packed:
                 a, b = (self.pick(a, b, [k + odd for k in evens]) for odd in (0, 1))
-            return self.combine(a, b, 0, 0), [first + k for k in evens]
+            return self.join(a, b), [first + k for k in evens]
 
-        return self.fold_neighbours(pairs, self.items, lambda a, b, _: self.combine(a, b, 0, 0))
+        return self.fold_neighbours(pairs, self.items, self.join)
 
     def push_groups(self, addresses: list[Int], position: Int, size: Int) -> None:
         with self.code.loop(self.rows) as row:
             group = self.groups(addresses, row)
             with self.code.loop(size, self.items * self.lanes) as done:
                 state = self.fold_group(group(done, position + done), self.packed)
-                top = self.top(position + done, self.items)
-                self.push(state, row * self.lanes, self.items.bit_length() - 1, top)
+                self.counter(row * self.lanes).push(state, self.carry(position + done, self.items))
 
     def lift_window(self, addresses: list[Int], position: Int, window: Window) -> State:
         for k in self.inputs:
@@ -213,11 +199,11 @@ class _Along(_Fold):
         windows = [Window(skipped - k, skipped + size - k) for k in range(0, whole, lanes)]
         windows = [window._replace(mask=self.mask(window)) for window in windows]
         complete = (skipped + size == whole) | (end == self.stop)
-        top = self.top(position, self.items)
-        blank = code.allocate(whole * self.program.state_bytes)
+        carry = self.carry(position, self.items)
+        blank = Buffer(self, code.allocate(whole * self.program.state_bytes))
         for first in range(0, whole, lanes):
-            self.store(blank, first, self.padding)
-        others = code.select(skipped == 0, blank, self.stack)
+            blank[first] = self.padding
+        others = Buffer(self, code.select(skipped == 0, blank.address, self.stack.address))
         pitch = code.select(skipped == 0, 0, whole)
         starts = moved(addresses, self.lane_strides, -skipped)
         with code.loop(self.rows) as row:
@@ -225,20 +211,29 @@ class _Along(_Fold):
             for first, window in zip(range(0, whole, lanes), windows, strict=True):
                 at = moved(group, self.lane_strides, first)
                 lifted = self.lift_window(at, position - skipped + first, window)
-                before = self.load(others, row * pitch + first)
-                states.append(self.choose(window.mask, lifted, before))
+                states.append(self.choose(window.mask, lifted, others[row * pitch + first]))
             with code.either(complete) as (last_run, more_runs):
                 with last_run:
                     state = self.fold_group(states.__getitem__, packed=False)
-                    self.push(state, row * lanes, self.items.bit_length() - 1, top)
+                    self.counter(row * lanes).push(state, carry)
                 with more_runs:
                     for n, state in enumerate(states):
-                        self.store(self.stack, row * whole + n * lanes, state)
+                        self.stack[row * whole + n * lanes] = state
         return size
 
     def write_states(self) -> None:
+        """Merge the stack from its lowest level up. An empty level counts as padding."""
+        items = (self.stop - self.start).ceil_div(self.item).round_up(self.items)
+        lowest, levels = items.trailing_zeros(), (items * 2 - 1).log2()
         with self.code.loop(self.width, self.lanes) as lane:
-            self.store(self.stack, lane, self.close(lane, self.items))
+            at = self.counter(lane).at
+
+            def merge(level: Int, state: State) -> State:
+                held = ((items - 1 >> level) & 1 != 0).ir
+                left = self.choose(held, self.stack[at(level)], state)
+                return self.merge(left, self.choose(held, state, self.padding))
+
+            self.stack[lane] = self.code.carry(lowest, levels, self.stack[at(lowest)], merge)
         self.write_lanes()
 
     def write_lanes(self) -> None:
@@ -250,9 +245,8 @@ class _Along(_Fold):
         ):
             # Stale states beyond the last vector could overflow or underflow.
             second = code.min(lane * 2 + lanes, ((self.width >> halved) - 1) & -lanes)
-            pair = self.load(stack, lane * 2), self.load(stack, second)
-            self.store(stack, lane, self.merge(*pair))
-        self.sweep(self.rows, lambda lane, end: self.put_states(lane, self.load(stack, lane), end))
+            stack[lane] = self.merge(stack[lane * 2], stack[second])
+        self.put_states(stack.__getitem__)
 
 
 class _AnyOrder(_Along):
@@ -260,22 +254,20 @@ class _AnyOrder(_Along):
 
     def fold(self) -> None:
         with self.code.loop(self.width, self.lanes) as lane:
-            self.store(self.stack, lane, self.padding)
+            self.stack[lane] = self.padding
         code, size = self.code, self.items * self.lanes
         with self.runs() as (first, end, starts), code.loop(self.rows) as row:
             group, whole = self.groups(starts, row), (end - first) & -size
 
-            def many(done: Int, *state: ir.Value) -> State:
-                return self.combine(list(state), self.tree(group(done, first), self.items), 0, 0)
+            def many(done: Int, state: State) -> State:
+                return self.join(state, depth_first(group(done, first), self.join, 0, self.items))
 
-            def one(done: Int, *state: ir.Value) -> State:
+            def one(done: Int, state: State) -> State:
                 window = Window(0, end - first - done)
                 addresses = moved(moved(starts, self.row_strides, row), self.lane_strides, done)
                 lifted = self.lift_window(addresses, first, window)
-                combined = self.combine(list(state), lifted, 0, 0)
-                return self.choose(self.mask(window), combined, state)
+                return self.choose(self.mask(window), self.join(state, lifted), state)
 
-            state = code.carry(0, whole, self.load(self.stack, row * self.lanes), many, size)
-            state = code.carry(whole, end - first, state, one, self.lanes)
-            self.store(self.stack, row * self.lanes, state)
+            state = code.carry(0, whole, self.stack[row * self.lanes], many, size)
+            self.stack[row * self.lanes] = code.carry(whole, end - first, state, one, self.lanes)
         self.write_lanes()

@@ -8,17 +8,8 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from reduce_kernels.llvm.builder import (
-    CACHE_LINE,
-    PAGE,
-    WORD,
-    Code,
-    Int,
-    Number,
-    Record,
-    moved,
-    size_of,
-)
+from reduce_kernels.llvm.builder import CACHE_LINE, PAGE, WORD, Code, Int, Number, Record, moved
+from reduce_kernels.llvm.frame import Axes, runs
 from reduce_kernels.llvm.fused.table import DENSE, PRIVATE, SPLAT, Pass, Tile
 from reduce_kernels.llvm.vectors import Vectors
 
@@ -38,8 +29,8 @@ class Operands(Vectors):
     """
 
     def __init__(self, code: Code, header: Int, tile: Int) -> None:
-        super().__init__(code, header + size_of(Pass))
         self.header, self.tile = Record(Pass, header), Record(Tile, tile)
+        super().__init__(code, self.header.after)
         self.across, self.kinds, self.items = code.module.options
         self.dtypes = self.program.inputs + self.program.outputs
         self.offsets = self.program.offset_inputs
@@ -47,10 +38,10 @@ class Operands(Vectors):
         self.rows, self.start = self.tile.rows, self.tile.start
         self.stop = code.min(self.tile.stop, self.header.length)
 
-        self._list_bytes = size = WORD * len(self.dtypes)
-        places = header + (size_of(Pass) + WORD * len(self.params))
+        size = WORD * len(self.dtypes)
+        places = self.header.after + WORD * len(self.params)
         axes = places + 3 * size
-        self._outer_axes = axes + size * self.tile.rank
+        self._outer = Axes(axes + size * self.tile.rank, len(self.dtypes))
         self.ahead = [stride * self.header.ahead for stride in self._strides(places + size)]
         run, rows = self._strides(places + 2 * size), self._strides(axes)
         #: From one lane to the next, from one element of a run to the next, and between rows.
@@ -61,22 +52,22 @@ class Operands(Vectors):
         self.run_strides = run if self.across else self.lane_strides
         self.row_strides = rows
 
-        def advance(axis: Int, *offsets: Int) -> list[Int]:
-            coordinate = code.load(tile + size_of(Tile) + WORD * axis)
+        def advance(axis: Int, offsets: list[Int]) -> list[Int]:
+            coordinate = code.load(self.tile.after, axis)
             return moved(offsets, self._strides(axes + size * axis), coordinate)
 
-        offsets = code.carry(0, self.tile.rank, [code.constant(0)] * len(self.dtypes), advance)
+        offsets = code.carry(0, self.tile.rank, [0] * len(self.dtypes), advance)
         self.origins = [
-            offset if k in self.offsets else self._locate(code.load(places + WORD * k), offset)
+            offset if k in self.offsets else self._locate(code.load(places, k), offset)
             for k, offset in enumerate(offsets)
         ]
 
     def _strides(self, at: Int) -> list[Int]:
-        return [self.code.load(at + WORD * k) * width for k, width in enumerate(self.widths)]
+        return [self.code.load(at, k) * width for k, width in enumerate(self.widths)]
 
     def _locate(self, place: Int, offset: Int) -> Int:
         code, tile = self.code, self.tile
-        tensor = code.load(tile.arguments + WORD * code.max(place, 0))
+        tensor = code.load(tile.arguments, code.max(place, 0))
         shared = code.select(place < 0, tile.workspace + ~place, tensor) + offset
         private = (place < 0) & (~place & PRIVATE != 0)
         return code.select(private, tile.private + (~place - PRIVATE), shared)
@@ -84,27 +75,25 @@ class Operands(Vectors):
     @contextlib.contextmanager
     def runs(self) -> Iterator[tuple[Int, Int, list[Int]]]:
         """Where each run starts and stops within the row, and its addresses in the first row."""
-        code, run, rank = self.code, self.header.run, self.header.outer_rank
-
-        def advance(depth: Int, rest: Int, *addresses: Int) -> list[Int]:
-            axis = self._outer_axes + depth * (self._list_bytes + WORD)
-            size = code.load(axis)
-            return [rest // size, *moved(addresses, self._strides(axis + WORD), rest % size)]
-
-        position, ahead = code.var(self.start), list(self.ahead)
-        with code.while_(lambda: position < self.stop):
-            first = position.now()
-            skipped = first % run
-            within = moved(self.origins, self.run_strides, skipped)
-            _, *addresses = code.carry(0, rank, [first // run, *within], advance)
-            end = code.min(first - skipped + run, self.stop)
+        code, run, ahead = self.code, self.header.run, list(self.ahead)
+        zeros = [code.constant(0)] * len(self.dtypes)
+        with runs(self.start, self.stop, run) as (first, end):
+            number, skipped = divmod(first, run)
+            offsets = code.branch(
+                self.header.outer_rank == 0,
+                lambda: zeros,
+                lambda: self._outer.locate(zeros, number),
+            )
+            starts = [
+                at + n * w for at, n, w in zip(self.origins, offsets, self.widths, strict=True)
+            ]
+            addresses = moved(starts, self.run_strides, skipped)
             # Prefetching that follows runs goes on from a tile's last to the next tile's first.
             wraps = (self.header.ahead == 1) & (end == self.header.length)
             for k, next_tile in enumerate(moved(self.origins, self.row_strides, self.rows)):
                 wrapped = code.select(ahead[k] == 0, 0, next_tile - addresses[k])
                 self.ahead[k] = code.select(wraps, wrapped, ahead[k])
             yield first, end, addresses
-            position.set(end)
 
     def sweep(self, width: Int, body: Callable[[Int, Window | None], None]) -> None:
         """`body(lane, window)` for each vector of `width` elements. Only the last has a window."""
@@ -131,8 +120,7 @@ class Operands(Vectors):
         """A vector of input `k`. Lanes outside the window are 0, and so cannot overflow."""
         code, dtype, kind = self.code, self.dtypes[k], self.kinds[k]
         if k in self.offsets:
-            lanes = self.builder.mul(self.ramp(0), self.spread(self.lane_strides[k]))
-            offsets = self.builder.add(self.spread(address), lanes)
+            offsets = self.builder.add(self.spread(address), self.multiples(self.lane_strides[k]))
             return self.zero_outside(offsets, self.mask(window))
         if kind == SPLAT:
             return self.element(address, dtype)

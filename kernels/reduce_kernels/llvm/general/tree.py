@@ -3,17 +3,10 @@
 from __future__ import annotations
 
 from reduce_kernels.llvm.builder import WORD, Code, Int, Number
-from reduce_kernels.llvm.general.staging import (
-    clear_ends,
-    exchange,
-    fetch,
-    fetch_padded,
-    left_in_run,
-)
-from reduce_kernels.llvm.general.table import FOLD
-from reduce_kernels.llvm.general.worker import Worker
+from reduce_kernels.llvm.general.staging import clear_ends, exchange, fetch, fetch_padded
+from reduce_kernels.llvm.general.table import FOLD, Worker
 
-# A stretch of 64-bit positions comes down to fewer aligned blocks than this.
+#: Any range of 64-bit positions is covered by fewer aligned blocks than this.
 _MOST_BLOCKS = 128
 
 
@@ -25,15 +18,14 @@ def next_block(code: Code, start: Int, stop: Int, most: Number) -> Int:
 
 def prefolded(w: Worker) -> Int:
     """Where the tile's states from `transposed.prefold` lie."""
-    table = w.table
-    states = (table.length // table.prefold).round_up(table.vector)
-    return w.frame.workspace + table.prefold_at + w.place.tile * states * table.state_bytes
+    states = (w.table.length // w.tiling.prefold).round_up(w.vector)
+    return w.call.workspace + w.offsets.prefolded + w.place.tile * states * w.table.state_bytes
 
 
 def _element(w: Worker, position: Int) -> tuple[Int, Int]:
     """Where a tree position lies in the inputs, and the index that lift sees there."""
     element = position + w.table.start
-    return element - w.frame.position, element + w.table.index_base
+    return element - w.call.position, element + w.table.index_base
 
 
 def fold_ahead(code: Code, place: Int, start: Int, stop: Int) -> None:
@@ -42,17 +34,17 @@ def fold_ahead(code: Code, place: Int, start: Int, stop: Int) -> None:
     Doing so for several blocks at once reads a lane in address order.
     """
     w = Worker(code, place)
-    table, step = w.table, FOLD * w.table.vector
-    length = code.min(stop - start, table.chunk - (start & (table.chunk - 1))) & -step
+    table, step = w.table, FOLD * w.vector
+    length = code.min(stop - start, w.tiling.chunk - (start & (w.tiling.chunk - 1))) & -step
     w.place.folded_start, w.place.folded_stop = start, start + length
     done = code.var(0)
     with code.while_(lambda: done < length):
         element, index = _element(w, start + done)
-        in_place = code.max(left_in_run(w, element) & -step, step)
-        size = code.min(code.select(table.dense != 0, in_place, table.piece), length - done)
+        in_place = code.max(w.reduced().left_in_run(element) & -step, step)
+        size = code.min(code.select(w.tiling.dense != 0, in_place, w.tiling.piece), length - done)
         code.call(fetch, place, element, size)
-        into = place + table.folded_at + done // FOLD * table.state_bytes
-        w.run("fold_rows", w.cursor(0).at, into, length // FOLD, w.place.lanes, size, index, -1)
+        into = place + w.offsets.folded + done // FOLD * table.state_bytes
+        w.run("fold_rows", into, length // FOLD, w.place.lanes, size, index, -1)
         done.set(done + size)
 
 
@@ -62,9 +54,9 @@ def reduce_block(code: Code, place: Int, target: Int, position: Int, size: Int, 
     Returns the block's size, which is larger than was asked if it could pad the range's end.
     """
     w = Worker(code, place)
-    table, work = w.table, place + w.table.work_at
+    table, work = w.table, place + w.offsets.work
     lanes, layers, width = w.place.lanes, w.place.layers, w.place.width
-    columns, vector = table.columns != 0, table.vector
+    columns, vector = w.tiling.columns != 0, w.vector
     # Each output has `left` states of `level` elements each, in `source`. A `pitch` says that
     # they are rows with gaps between.
     source, pitch, level, left = code.var(work), code.var(0), code.var(FOLD), code.var(size // FOLD)
@@ -74,12 +66,11 @@ def reduce_block(code: Code, place: Int, target: Int, position: Int, size: Int, 
     with code.when((table.pads != 0) & (rest < FOLD * vector) & (rest > vector >> 1)):
         whole = (rest * 2 - 1).floor_pow2()
         fits = (position & (whole - 1)) == 0
-        padded.set(
-            code.select(fits & (code.call(fetch_padded, place, element, whole) != 0), whole, 0)
-        )
+        with code.when(fits):
+            padded.set(code.call(fetch_padded, place, element, whole))
 
     def from_prefolded() -> None:
-        level.set(table.prefold)
+        level.set(w.tiling.prefold)
         left.set(size // level)
         with code.either(left >= vector) as (whole_vectors, part_of_one):
             with whole_vectors:
@@ -93,30 +84,30 @@ def reduce_block(code: Code, place: Int, target: Int, position: Int, size: Int, 
         with code.when(position >= w.place.folded_stop):
             code.call(fold_ahead, place, position, stop)
         first = w.place.folded_start
-        source.set(place + table.folded_at + (position - first) // FOLD * table.state_bytes)
+        source.set(place + w.offsets.folded + (position - first) // FOLD * table.state_bytes)
         pitch.set((w.place.folded_stop - first) // FOLD)
 
     def from_ragged_end() -> None:
         left.set(padded // FOLD)
         into = code.select(left == 1, target, work)
-        w.run("fold_padded", w.cursor(0).at, into, lanes, padded, rest, index)
+        w.run("fold_padded", into, padded, rest, index)
 
     def from_inputs() -> None:
         code.call(fetch, place, element, size)
-        head = (w.cursor(0).at, code.select((size == 1) | (size == FOLD), target, work))
+        into = code.select((size == 1) | (size == FOLD), target, work)
         with code.when(size < FOLD):
             level.set(1)
             left.set(size)
             shape = (code.select(columns, size, 1), code.select(columns, width, lanes * size))
-            w.run("lift", *head, layers, *shape, index, code.select(columns, 0, size - 1))
+            w.run("lift", into, *shape, index, code.select(columns, 0, size - 1))
         with code.when((size >= FOLD) & columns):
-            w.run("fold_columns", *head, layers, left, width, index)
+            w.run("fold_columns", into, left, index)
         with code.when((size >= FOLD) & ~columns):
-            w.run("fold_rows", *head, 0, 1, lanes * size, index, size - 1)
+            w.run("fold_rows", into, 0, 1, lanes * size, index, size - 1)
 
     choices = [(padded != 0, from_ragged_end), (~columns & (size >= FOLD * vector), from_long_rows)]
     if code.module.options:
-        choices.insert(0, ((table.prefold != 0) & (size > table.prefold), from_prefolded))
+        choices.insert(0, ((w.tiling.prefold != 0) & (size > w.tiling.prefold), from_prefolded))
     code.first_of(choices, from_inputs)
 
     with code.while_(lambda: left > 1):
@@ -125,10 +116,10 @@ def reduce_block(code: Code, place: Int, target: Int, position: Int, size: Int, 
         into, count = code.select(left == 1, target, work), level * table.unit
         with code.either(columns) as (down, along):
             with down:
-                row = layers * width
-                w.run("merge", into, work, work + row * table.state_bytes, left, row, count, count)
+                odd = work + layers * width * table.state_bytes
+                w.run("merge", into, work, odd, left, count, count)
             with along:
-                w.run("halve", into, source, *rows, lanes * left, count)
+                w.run("halve", into, source, *rows, count)
         source.set(work)
         pitch.set(0)
         level.set(level * 2)
@@ -142,9 +133,8 @@ def reduce_range(code: Code, place: Int, start: Int, stop: Int, target: Int, scr
     call's whole range, and go to the outputs. `scratch` is 0, or holds the states of its blocks.
     """
     w = Worker(code, place)
-    table, states = w.table, w.place.layers * w.place.width
-    origin = code.select(target != 0, start, w.frame.origin)
-    slots, slot_bytes = place + table.slots_at, table.slot_bytes
+    table, origin = w.table, code.select(target != 0, start, w.call.origin)
+    slots, slot_bytes = place + w.offsets.slots, w.offsets.slot_bytes
     stack, depth = code.allocate(WORD * _MOST_BLOCKS), code.var(0)
 
     w.place.folded_stop = 0
@@ -156,26 +146,26 @@ def reduce_range(code: Code, place: Int, start: Int, stop: Int, target: Int, scr
         below.set(below + 1)
 
     def entry(number: Int) -> Int:
-        return code.load(stack + WORD * number)
+        return code.load(stack, number)
 
     def merge(into: Int, left: Int, right: Int, left_size: Int, middle: Int, end: Int) -> None:
         count = code.min(end * table.unit, table.total) - middle * table.unit
         count = code.select(table.consumes != 0, count, end - middle)
-        w.run("merge", into, left, right, 1, states, left_size * table.unit, count)
+        w.run("merge", into, left, right, 1, left_size * table.unit, count)
 
     at, block = code.var(start), code.var(scratch)
     with code.while_(lambda: at < stop):
         size = code.var(0)
         with code.either(scratch != 0) as (from_scratch, from_inputs):
             with from_scratch:
-                size.set(next_block(code, at, stop, table.block))
+                size.set(next_block(code, at, stop, w.tiling.block))
                 code.store(stack + WORD * depth, block)
                 block.set(block + slot_bytes)
             with from_inputs:
                 # A consumed last state may stand for fewer elements, so it is a block of its own.
                 ragged = (table.consumes != 0) & (stop == table.length) & (at + 1 < stop)
                 end = code.select(ragged, stop - 1, stop)
-                size.set(next_block(code, at, end, table.chunk))
+                size.set(next_block(code, at, end, w.tiling.chunk))
                 slot = slots + (depth + 1) * slot_bytes
                 slot = code.select((target != 0) & (depth == 0), target, slot)
                 size.set(code.call(reduce_block, place, slot, at, size, end))

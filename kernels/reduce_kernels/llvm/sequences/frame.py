@@ -1,4 +1,4 @@
-"""What the walks share: their table, the dealing of tiles, and access to operands and scratch.
+"""What scans, masks and groups share: their table, their tiles, and access to memory.
 
 A *tile* is a run of neighbouring rows. Either tiles are dealt to `workers` threads, or one tile
 after another is cut into *pieces* for `helpers` threads.
@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from llvmlite import ir
 
-from reduce_kernels.llvm.builder import I32, WORD, Code, Int, Number, Record, moved, size_of
-from reduce_kernels.llvm.sequences.states import Algebra, States
+from reduce_kernels.llvm.builder import I32, WORD, Code, Int, Number, Record, moved
+from reduce_kernels.llvm.frame import Axes
+from reduce_kernels.llvm.sequences.states import Lanes, States
 from reduce_kernels.llvm.threads import deal
 from reduce_kernels.llvm.vectors import State
 from reduce_runtime.plugin import Function
@@ -38,28 +39,17 @@ class Form(NamedTuple):
 
 
 class Table(NamedTuple):
-    """It is followed by the parameters, and then by axes: a size and each operand's bytes a step.
+    """It is followed by a Tiling, the parameters, and the bytes to each operand's first element.
 
-    The first axis is no loop, and leads to each operand's first element. Then come the rows of a
-    tile, the reduced axes, the tiles of one run of rows and the other kept axes, innermost first.
+    Last is a list of axes: the rows of a tile, the reduced axes, and those that count the tiles.
     """
 
     reduced_rank: int
-    kept_rank: int
-    tiles: int
-    tile: int  # rows
     length: int
-    first_index: int
-    direction: int  # of lift's index
-    groups: int
+    tiles: int
     workers: int
     helpers: int
-    piece: int  # elements
     pieces: int
-    block: int  # selected elements that a mask folds at once, or groups in a task
-    parts: int  # of the groups, each filled by one helper
-    room: int  # states of scratch for each group, or 0 for as many as it needs
-    slot: int  # states from one level of a stack to the next
     # A worker's scratch is words, states that its helpers share, and states for each helper.
     words_bytes: int
     shared: int
@@ -67,10 +57,18 @@ class Table(NamedTuple):
     worker_bytes: int
 
 
-class _Call(NamedTuple):
-    table: int
-    workspace: int
-    arguments: int
+class Tiling(NamedTuple):
+    """What the three walks set differently."""
+
+    tile: int  # rows
+    piece: int  # elements
+    first_index: int
+    direction: int = 1  # of lift's index
+    slot: int = 0  # states from one level of a counter to the next
+    block: int = 0  # selected elements that a mask folds at once, or groups in a task
+    groups: int = 1
+    parts: int = 1  # of the groups, each filled by one helper
+    room: int = 0  # states of scratch for each group, or 0 for as many as it needs
 
 
 class _Tile(NamedTuple):
@@ -82,87 +80,65 @@ class _Tile(NamedTuple):
     rows: int
 
 
-_START, _ROWS, _REDUCED = range(3)
+def _starts_and_axes(code: Code, table: Record) -> tuple[Int, Axes]:
+    program, operands = code.module.program, len(code.module.options.dtypes)
+    assert program is not None
+    starts = Record(Tiling, table.after).after + WORD * len(program.params)
+    return starts, Axes(starts + WORD * operands, operands)
 
 
-def each_tile(code: Code, task: Callable[..., Any], *words: Int) -> None:
-    """Be a walk of these words that calls `task(code, tile)` with the address of each tile."""
+def each_tile(code: Code, task: Callable[..., Any], at: Int, *addresses: Int) -> None:
+    """Given a walk's arguments, call `task(code, tile)` with the address of each tile."""
 
-    def enter(code: Code, context: Int, worker: Int, number: Int) -> None:
-        call, operands = Record(_Call, context), len(code.module.options.dtypes)
-        tile = Record(_Tile, code.allocate(size_of(_Tile) + WORD * operands))
-        table, arguments = Record(Table, call.table), call.arguments
-        tile.table, tile.arguments = table.at, arguments
-        tile.scratch = call.workspace + worker * table.worker_bytes
-        frame, kept = Frame(code, tile.at), table.reduced_rank + _REDUCED
-        first = number % frame.axis(kept)[0] * table.tile
-        tile.rows = code.min(table.tile, frame.axis(_ROWS)[0] - first)
-        bases = [code.load(arguments + WORD * k) + at for k, at in enumerate(frame.axis(_START)[1])]
-        for k, base in enumerate(frame.locate(bases, number, kept, table.kept_rank)):
-            code.store(tile.at + (size_of(_Tile) + WORD * k), base)
-        code.call(task, tile.at)
+    def enter(code: Code, worker: Int, number: Int, at: Int, workspace: Int, args: Int) -> None:
+        table = Record(Table, at)
+        starts, rows = _starts_and_axes(code, table)
+        tiles, most = rows.outer(table.reduced_rank + 1), Record(Tiling, table.after).tile
+        size = code.min(most, rows.size - number % tiles.size * most)
+        bases = [code.load(args, k) + code.load(starts, k) for k in rows.chosen]
+        scratch = workspace + worker * table.worker_bytes
+        code.call(task, code.stored(at, scratch, args, size, *tiles.locate(bases, number)))
 
-    call = Record(_Call, code.allocate(size_of(_Call)))
-    call.table, call.workspace, call.arguments = words
-    table = Record(Table, words[0])
-    deal(code, enter, call.at, table.tiles, table.workers)
+    table = Record(Table, at)
+    deal(code, enter, table.tiles, table.workers, at, *addresses)
 
 
-class Frame(Algebra):
+class Frame(Lanes):
     """One tile, within one function."""
 
     def __init__(self, code: Code, at: Int) -> None:
         self.at, self.tile, self.form = at, Record(_Tile, at), code.module.options
         self.table = Record(Table, self.tile.table)
-        super().__init__(code, self.table.at + size_of(Table))
+        self.tiling = Record(Tiling, self.table.after)
+        super().__init__(code, self.tiling.after)
         #: The operand after the inputs: the key, or a scan's first output.
         self.key = len(self.program.inputs)
-        self.first_index = self.table.first_index
-        self.row_strides, self.strides = self.axis(_ROWS)[1], self.axis(_REDUCED)[1]
+        self.first_index = self.tiling.first_index
+        _, rows = _starts_and_axes(code, self.table)
+        self.reduced = rows.outer()
+        self.row_strides, self.strides = rows.strides, self.reduced.strides
         self.lane_strides = self.row_strides if self.form.across else self.strides
-
-    def axis(self, number: Number) -> tuple[Int, list[Int]]:
-        words = 1 + len(self.form.dtypes)
-        first = self.table.at + (size_of(Table) + WORD * len(self.program.params))
-        at = first + number * (WORD * words)
-        size, *strides = (self.code.load(at + WORD * k) for k in range(words))
-        return size, strides
-
-    def locate(self, bases: list[Int], number: Int, first: Number, rank: Int) -> list[Int]:
-        """The addresses of step `number` over `rank` axes."""
-
-        def step(axis: Int, rest: Int, *addresses: Int) -> list[Int]:
-            size, strides = self.axis(axis)
-            return [axis + 1, rest // size, *moved(addresses, strides, rest % size)]
-
-        stop = rank + first
-        return self.repeat([first, number, *bases], lambda axis, *_: axis < stop, step)[2:]
 
     def line(self, number: Int) -> list[Int]:
         """Where a run of the innermost reduced axis starts."""
-        return self.locate(self.bases(), number, _REDUCED + 1, self.table.reduced_rank - 1)
-
-    @property
-    def run(self) -> Int:
-        return self.axis(_REDUCED)[0]
+        return self.reduced.outer().locate(self.bases(), number)
 
     def bases(self) -> list[Int]:
-        at = self.at + size_of(_Tile)
-        return [self.code.load(at + WORD * k) for k in range(len(self.form.dtypes))]
+        return [self.code.load(self.tile.after, k) for k in range(len(self.form.dtypes))]
 
     def row_by_row(self, body: Callable[[], None]) -> None:
         """Run `body` with the tile's first row set to each of its rows in turn."""
         with self.code.loop(self.tile.rows):
             body()
-            for k, base in enumerate(moved(self.bases(), self.axis(_ROWS)[1], 1)):
-                self.code.store(self.at + (size_of(_Tile) + WORD * k), base)
+            self.code.store(self.tile.after, *moved(self.bases(), self.row_strides, 1))
 
     def deal(self, task: Callable[..., Any], tasks: Number) -> None:
-        deal(self.code, task, self.at, tasks, self.table.helpers)
+        """Run `task(code, helper, number, tile)` for each number below `tasks`."""
+        deal(self.code, task, tasks, self.table.helpers, self.at)
 
     def bounds(self, piece: Int) -> tuple[Int, Int]:
-        start = piece * self.table.piece
-        return start, self.code.min(start + self.table.piece, self.table.length)
+        start = piece * self.tiling.piece
+        return start, self.code.min(start + self.tiling.piece, self.table.length)
 
     def word(self, number: Number) -> Int:
         return self.tile.scratch + WORD * number
@@ -182,13 +158,13 @@ class Frame(Algebra):
             return self.element(address, dtype)
         type, stride = self.bits(dtype.itemsize), self.lane_strides[k]
 
-        def read(mask: ir.Value) -> ir.Value:
+        def read(mask: ir.Value) -> list[ir.Value]:
             if gap is None:
-                return self.gather(address, stride, type, mask)
+                return [self.gather(address, stride, type, mask)]
             lowest = address - (self.lanes - 1) * dtype.itemsize if gap < 0 else address
-            return self._directed(self.read_bits(lowest, type, self._directed(mask, gap)), gap)
+            return [self._directed(self.read_bits(lowest, type, self._directed(mask, gap)), gap)]
 
-        return self.widen(self._masked(count, gap, read), dtype)
+        return self.widen(self._masked(count, gap, read)[0], dtype)
 
     def put(self, k: int, addresses: Sequence[Int], result: ir.Value, count: Number) -> None:
         dtype, gap, address = self.form.dtypes[k], self.form.gaps[k], addresses[k]
@@ -224,8 +200,7 @@ class Frame(Algebra):
         return bits
 
     def _pointers(self, address: Int, stride: Int, type: ir.VectorType) -> ir.Value:
-        offsets = self.builder.mul(self.spread(stride), self.ramp(0))
-        addresses = self.builder.add(self.spread(address), offsets)
+        addresses = self.builder.add(self.spread(address), self.multiples(stride))
         return self.builder.inttoptr(addresses, self.vector(ir.PointerType(type.element)))
 
     def _directed(self, vector: ir.Value, gap: int) -> ir.Value:
@@ -233,22 +208,14 @@ class Frame(Algebra):
             return vector
         return self.code.shuffle(vector, vector, range(self.lanes)[::-1])
 
-    def _masked(self, count: Number, gap: int | None, access: Callable[..., Any]) -> ir.Value:
+    def _masked(self, count: Number, gap: int | None, access: Callable[..., Any]) -> Any:
         """`access(mask)`, with None for a full vector. Only AVX-512's dense masks cost nothing."""
         assert isinstance(count, Int)
         if gap and self.lanes == 16:
             return access(self.below(count))
-        with self.code.either(count >= self.lanes) as (full, partial):
-            with full:
-                whole = access(None), self.builder.block
-            with partial:
-                part = access(self.below(count)), self.builder.block
-        if whole[0] is None:
-            return None
-        merged = self.builder.phi(whole[0].type)
-        merged.add_incoming(*whole)
-        merged.add_incoming(*part)
-        return merged
+        return self.code.branch(
+            count >= self.lanes, lambda: access(None) or [], lambda: access(self.below(count)) or []
+        )
 
     def prefetch(self, addresses: Sequence[Int], operands: int, steps: Number) -> None:
         """Ask for what the first operands hold some steps on along the reduced axis."""
@@ -265,7 +232,7 @@ class Frame(Algebra):
         index = None
         if self.program.uses_index:
             steps = self.spread(element) if self.form.across else self.ramp(element)
-            index = self.builder.mul(steps, self.spread(self.table.direction))
+            index = self.builder.mul(steps, self.spread(self.tiling.direction))
             index = self.builder.add(index, self.spread(self.first_index))
         return self.lift([self.fetch(k, addresses, count) for k in range(self.key)], index)
 
@@ -281,3 +248,8 @@ class Frame(Algebra):
             results = self.apply(self.form.update, [*held, *state, total, *self.params])
         for k, result in zip(outputs, results, strict=True):
             self.put(k, addresses, result, count)
+
+    def conclude_row(self, addresses: Sequence[Int], state: State, total: Int) -> None:
+        """The same for one row, whose state is in lane 0 unless `total` is 0."""
+        state = self.choose((total > 0).ir, state, self.nothing())
+        self.conclude(addresses, state, self.spread(total), 1)

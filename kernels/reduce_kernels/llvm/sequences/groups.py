@@ -14,8 +14,8 @@ from collections.abc import Callable
 from llvmlite import ir
 
 from reduce_kernels.llvm.builder import I64, WORD, Code, Int, moved
+from reduce_kernels.llvm.frame import Carry, Counter
 from reduce_kernels.llvm.sequences.frame import AHEAD, Frame, each_tile
-from reduce_kernels.llvm.sequences.states import Stack
 
 #: The states in a group's buffer. With 1,000 groups of float32, all buffers fit the second cache.
 BLOCK = 128
@@ -29,14 +29,14 @@ def grouped(code: Code, table: Int, workspace: Int, arguments: Int) -> None:
 
 def _count_on(code: Code, words: Int) -> tuple[Int, Int]:
     """Add one to a group's count, and give its words as they were."""
-    first, count = code.load(words), code.load(words + WORD)
+    first, count = code.load(words), code.load(words, 1)
     code.store(words + WORD, count + 1)
     return first, count
 
 
 def _enroller(f: Frame) -> Callable[[Int], tuple[Int, Int]]:
     """`_count_on`, as a function of an element's number."""
-    code, last, table = f.code, (f.table.groups - 1).ir, f.word(0)
+    code, last, table = f.code, (f.tiling.groups - 1).ir, f.word(0)
     keys, stride, width = f.bases()[f.key], f.strides[f.key], f.form.dtypes[f.key].itemsize
 
     def enrol(element: Int) -> tuple[Int, Int]:
@@ -54,51 +54,50 @@ def grouped_tile(code: Code, at: Int) -> None:
 
     def rows() -> None:
         code.call(lay_out, at)
-        tasks = f.table.groups.ceil_div(f.table.block)
+        tasks = f.tiling.groups.ceil_div(f.tiling.block)
         if f.form.across:
             code.call(list_members, at)
-            f.deal(push_groups, tasks * f.tile.rows.ceil_div(f.table.slot))
+            f.deal(push_groups, tasks * f.tile.rows.ceil_div(f.tiling.slot))
         else:
-            f.deal(fill_buffers, f.table.parts)
+            f.deal(fill_buffers, f.tiling.parts)
             f.deal(fold_groups, tasks)
 
     rows() if f.form.across else f.row_by_row(rows)
 
 
 def lay_out(code: Code, at: Int) -> None:
-    """Give each group `table.room` places, or if that is 0 count how many it needs."""
+    """Give each group `tiling.room` places, or if that is 0 count how many it needs."""
     f = Frame(code, at)
-    enrol, first, stop, room = _enroller(f), f.word(0), f.word(2 * f.table.groups), f.table.room
+    enrol, first, stop, room = _enroller(f), f.word(0), f.word(2 * f.tiling.groups), f.tiling.room
     with code.when(room == 0):
         with code.loop(stop, 2 * WORD, first) as words:
             code.store(words + WORD, 0)
         with code.loop(f.table.length) as element:
             enrol(element)
 
-    def step(words: Int, place: Int) -> list[Int]:
-        count = code.load(words + WORD)
+    def step(words: Int, place: Int) -> Int:
+        count = code.load(words, 1)
         if not f.form.across:
             count = code.min(count, (count // BLOCK | 1).log2() + (BLOCK + 1))
-        code.store(words, place)
-        code.store(words + WORD, 0)
-        return [words + 2 * WORD, place + code.select(room == 0, count, room)]
+        code.store(words, place, 0)
+        return place + code.select(room == 0, count, room)
 
-    f.repeat([first, 0], lambda words, _: words < stop, step)
+    code.carry(first, stop, 0, step, 2 * WORD)
 
 
-def _stack(f: Frame, first: Int) -> Stack:
+def _stack(f: Frame, first: Int) -> Counter:
     """It follows the buffer, and has no levels below a block's."""
-    return Stack(f.shared(), 1, first + (BLOCK - (BLOCK.bit_length() - 1)))
+    return Counter(f.shared(), 1, first + (BLOCK - (BLOCK.bit_length() - 1)))
 
 
-def fill_buffers(code: Code, at: Int, helper: Int, part: Int) -> None:
+def fill_buffers(code: Code, helper: Int, part: Int, at: Int) -> None:
     """For one part of the groups. A batch of its elements is found by vectors, and then placed."""
     f = Frame(code, at)
     bases, lifted, buffers, builder = f.bases(), f.private(helper), f.shared(), f.builder
-    length, share = f.table.length, f.table.groups.ceil_div(f.table.parts)
+    length, share = f.table.length, f.tiling.groups.ceil_div(f.tiling.parts)
     lowest = part * share
-    span, table = code.max(code.min(share, f.table.groups - lowest), 0), f.word(2 * lowest)
-    found = code.allocate(WORD * (BATCH + f.lanes))  # the address of each one's group's words
+    span, table = code.max(code.min(share, f.tiling.groups - lowest), 0), f.word(2 * lowest)
+    targets = code.allocate(WORD * (BATCH + f.lanes))  # the address of each one's group's words
 
     def find(element: Int, held: Int) -> list[Int]:
         addresses, count = moved(bases, f.strides, element), length - element
@@ -106,54 +105,56 @@ def fill_buffers(code: Code, at: Int, helper: Int, part: Int) -> None:
             f.prefetch(addresses, f.key + 1, steps)
         state, keys = f.lifted(addresses, element, count), f.fetch(f.key, addresses, count)
         groups = builder.sub(builder.sext(keys, f.vector(I64)), f.spread(lowest))
-        own = builder.and_(builder.icmp_unsigned("<", groups, f.spread(span)), f.below(count))
+        in_part = builder.and_(builder.icmp_unsigned("<", groups, f.spread(span)), f.below(count))
         words = builder.add(builder.mul(groups, f.spread(2 * WORD)), f.spread(table))
-        lifted.append(held, state, own)
-        f.pack(found + WORD * held, words, own)
-        return [element + f.lanes, held + f.ones(f.flags(own))]
+        lifted.append(held, state, in_part)
+        f.pack(targets + WORD * held, words, in_part)
+        return [element + f.lanes, held + f.flags(in_part).bit_count()]
 
     def place(number: Int, _first: Int, _count: Int) -> list[Int]:
-        first, count = _count_on(code, code.load(found + WORD * number))
+        first, count = _count_on(code, code.load(targets, number))
         buffers.copy(first + (count & BLOCK - 1), lifted, number)
         return [number + 1, first, count + 1]
 
     def batch(element: Int) -> list[Int]:
-        element, held = f.repeat(
+        element, held = code.repeat(
             [element, 0], lambda next, held: (next < length) & (held <= BATCH - f.lanes), find
         )
 
         def until_full(number: Int) -> list[Int]:
             """The call stays out of the inner loop, which then keeps its values in registers."""
-            number, first, count = f.repeat(
+            number, first, count = code.repeat(
                 [number, 0, 1], lambda n, _, count: (n < held) & ((count & BLOCK - 1) != 0), place
             )
             with code.when((count & BLOCK - 1) == 0):
                 code.call(flush, at, first, count - BLOCK)
             return [number]
 
-        f.repeat([0], lambda number: number < held, until_full)
+        code.repeat([0], lambda number: number < held, until_full)
         return [element]
 
-    f.repeat([0], lambda element: element < length, batch)
+    code.repeat([0], lambda element: element < length, batch)
 
 
 def flush(code: Code, at: Int, first: Int, position: Int) -> None:
     f = Frame(code, at)
-    _stack(f, first).push(position, f.shared().fold(first, code.constant(BLOCK)), BLOCK)
+    stack, buffers, carry = _stack(f, first), f.shared(), Carry.at(position, BLOCK)
+    state = stack.precede(carry.blocks, buffers.fold(first, code.constant(BLOCK)), BLOCK)
+    buffers.store_lane(stack.at(carry.level), state)
 
 
 def _each_group(f: Frame, task: Int, body: Callable[[list[Int], Int, Int], None]) -> None:
     """`body(addresses, first, count)` with the outputs at each group of a task."""
-    code, table = f.code, f.table
-    bases, words, start = f.bases(), f.word(0), task * table.block
-    with code.loop(code.min(start + table.block, table.groups), start=start) as group:
-        first, count = (code.load(words + (2 * group + k) * WORD) for k in range(2))
+    code, tiling = f.code, f.tiling
+    bases, words, start = f.bases(), f.word(0), task * tiling.block
+    with code.loop(code.min(start + tiling.block, tiling.groups), start=start) as group:
+        first, count = (code.load(words, 2 * group + k) for k in range(2))
         with code.when(count > (0 if f.form.update else -1)):
             outputs = moved(bases, f.strides, group)[f.key + 1 :]
             body(bases[: f.key + 1] + outputs, first, count)
 
 
-def fold_groups(code: Code, at: Int, _helper: Int, task: Int) -> None:
+def fold_groups(code: Code, _helper: Int, task: Int, at: Int) -> None:
     f = Frame(code, at)
     buffers = f.shared()
 
@@ -164,44 +165,44 @@ def fold_groups(code: Code, at: Int, _helper: Int, task: Int) -> None:
             (held == 0) & (count > 0), stack.at((count | 1 << 62).trailing_zeros()), first
         )
         state = stack.precede(count - last, buffers.fold(flushed, held), last)
-        f.conclude(addresses, f.or_nothing(state, count), f.spread(count), 1)
+        f.conclude_row(addresses, state, count)
 
     _each_group(f, task, fold)
 
 
 def list_members(code: Code, at: Int) -> None:
     f = Frame(code, at)
-    members, enrol, length = f.word(2 * f.table.groups), _enroller(f), f.table.length
+    members, enrol, length = f.word(2 * f.tiling.groups), _enroller(f), f.table.length
     with code.loop(length) as element:
         first, count = enrol(element)
         code.store(members + WORD * code.min(first + count, length - 1), element)
 
 
-def push_groups(code: Code, at: Int, helper: Int, number: Int) -> None:
+def push_groups(code: Code, helper: Int, number: Int, at: Int) -> None:
     """Some groups, for as many rows as a stack has room for."""
     f = Frame(code, at)
-    states, slot, last = f.private(helper), f.table.slot, f.table.length - 1
-    members, tasks = f.word(2 * f.table.groups), f.table.groups.ceil_div(f.table.block)
+    states, slot, last = f.private(helper), f.tiling.slot, f.table.length - 1
+    members, tasks = f.word(2 * f.tiling.groups), f.tiling.groups.ceil_div(f.tiling.block)
     start = number // tasks * slot
     rows = code.min(slot, f.tile.rows - start)
 
     def member(place: Int) -> Int:
-        return code.max(code.min(code.load(members + WORD * code.min(place, last)), last), 0)
+        return code.max(code.min(code.load(members, code.min(place, last)), last), 0)
 
     def push(addresses: list[Int], first: Int, count: Int) -> None:
         addresses, distance = moved(addresses, f.row_strides, start), AHEAD // 2
         with code.when(count > 0), code.loop(count) as position:
             element = member(first + position)
             later = member(first + position + (rows + distance) // rows)
-            line = moved(addresses, f.strides, element)
+            line, carry = moved(addresses, f.strides, element), Carry.at(position)
             with code.loop(rows, f.lanes) as row:
                 here = moved(line, f.row_strides, row)
                 f.prefetch(here, f.key, later - element)
-                Stack(states, slot, row).push(position, f.lifted(here, element, rows - row))
+                Counter(states, slot, row).push(f.lifted(here, element, rows - row), carry)
         with code.either(count > 0) as branches:
             for branch, some in zip(branches, (True, False), strict=True):
                 with branch, code.loop(rows, f.lanes) as row:
-                    state = Stack(states, slot, row).total(count) if some else f.nothing()
+                    state = Counter(states, slot, row).total(count) if some else f.nothing()
                     here = moved(addresses, f.row_strides, row)
                     f.conclude(here, state, f.spread(count), rows - row)
 

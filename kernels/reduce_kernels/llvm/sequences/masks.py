@@ -35,18 +35,16 @@ def masked_short(code: Code, at: Int) -> None:
     with code.loop(f.tile.rows) as row:
         line = moved(bases, f.row_strides, row)
 
-        def step(element: Int, held: Int) -> list[Int]:
+        def step(element: Int, held: Int) -> Int:
             addresses = moved(line, f.strides, element)
             f.prefetch(addresses, f.key + 1, AHEAD)
             mask = _selected(f, addresses, length - element)
             buffer.append(held, f.lifted(addresses, element, length - element), mask)
-            return [element + f.lanes, held + f.ones(f.flags(mask))]
+            return held + f.flags(mask).bit_count()
 
-        _, count = f.repeat([0, 0], lambda element, _: element < length, step)
+        count = code.carry(0, length, 0, step, f.lanes)
         buffer.clear(count)
-        f.conclude(
-            line, f.or_nothing(buffer.fold(0, count, cleared=True), count), f.spread(count), 1
-        )
+        f.conclude_row(line, buffer.fold(0, count, cleared=True), count)
 
 
 def masked_along(code: Code, at: Int) -> None:
@@ -58,15 +56,14 @@ def masked_along(code: Code, at: Int) -> None:
         code.store(f.word(0), 0)
         with code.either(pieces == 1) as (whole, cut):
             with whole:
-                code.store(f.word(1), code.call(pack_piece, at, 0, 0))
+                code.store(f.word(1), code.call(pack_piece, 0, 0, at))
             with cut:
                 f.deal(count_piece, pieces)
                 with code.loop(pieces) as j:
                     code.store(f.word(j + 1), code.load(f.word(j)) + code.load(f.word(j + 1)))
                 f.deal(pack_piece, pieces)
         count = code.load(f.word(pieces))
-        state = f.or_nothing(f.shared().fold(0, count, f.table.block), count)
-        f.conclude(f.bases(), state, f.spread(count), 1)
+        f.conclude_row(f.bases(), f.shared().fold(0, count, f.tiling.block), count)
 
     f.row_by_row(row)
 
@@ -79,7 +76,7 @@ def _sweep(
     `visit(addresses, element, count, mask, selected)` sees each vector. Returns the element that
     is next, and the count.
     """
-    code, run = f.code, f.run
+    code, run = f.code, f.reduced.size
 
     def line(element: Int, selected: Int) -> list[Int]:
         number = element // run
@@ -90,27 +87,27 @@ def _sweep(
             mask = _selected(f, addresses, end - element)
             visit(addresses, element, end - element, mask, selected)
             following = moved(addresses, f.strides, f.lanes)
-            return [element + f.lanes, selected + f.ones(f.flags(mask)), following]
+            return [element + f.lanes, selected + f.flags(mask).bit_count(), following]
 
         addresses = moved(f.line(number), f.strides, element - number * run)
-        element, selected, _ = f.repeat(
+        element, selected, _ = code.repeat(
             [element, selected, addresses], lambda at, n, _: (at < end) & (n < most), step
         )
         return [code.min(element, end), selected]
 
-    return f.repeat([start, selected], lambda at, n: (at < stop) & (n < most), line)
+    return code.repeat([start, selected], lambda at, n: (at < stop) & (n < most), line)
 
 
-def count_piece(code: Code, at: Int, _helper: Int, piece: Int) -> None:
+def count_piece(code: Code, _helper: Int, piece: Int, at: Int) -> None:
     f = Frame(code, at)
     _, selected = _sweep(f, *f.bounds(piece), code.constant(0), f.table.length, lambda *_: None)
     code.store(f.word(piece + 1), selected)
 
 
-def pack_piece(code: Code, at: Int, helper: Int, piece: Int) -> Int:
+def pack_piece(code: Code, helper: Int, piece: Int, at: Int) -> Int:
     """Fold the blocks that start in this piece, reading on past its end to complete the last."""
     f = Frame(code, at)
-    buffer, block, length = f.private(helper), f.table.block, f.table.length
+    buffer, block, length = f.private(helper), f.tiling.block, f.table.length
     before = code.load(f.word(piece))
     after = code.select(f.table.pieces == 1, length, code.load(f.word(piece + 1)))
 
@@ -125,27 +122,32 @@ def pack_piece(code: Code, at: Int, helper: Int, piece: Int) -> Int:
                 buffer.clear(count)
             state = buffer.fold(0, count, cleared=True)
             f.shared().store_lane(first >> block.trailing_zeros(), state)
-        buffer.store(0, buffer.load(block))
+        buffer[0] = buffer[block]
         return [element, first + count, held - count]
 
     def more(element: Int, first: Int, held: Int) -> Int:
-        return (
-            (before.round_up(block) < after) & (first < after) & ((element < length) | (held > 0))
-        )
+        unfolded = (element < length) | (held > 0)
+        return (before.round_up(block) < after) & (first < after) & unfolded
 
-    return f.repeat([f.bounds(piece)[0], before & -block, before & block - 1], more, step)[1]
+    return code.repeat([f.bounds(piece)[0], before & -block, before & block - 1], more, step)[1]
 
 
 def _level(f: Frame, place: Int, word: Int) -> list[Any]:
     """The states of one level of a vector's counters, and the lanes that hold one."""
     full = f.mask(f.code.load(word))
-    return [f.cleaned(f.private(0).load(place), full), full]
+    return [f.cleaned(f.private(0)[place], full), full]
 
 
 def masked_across(code: Code, at: Int) -> None:
     """For each vector and level, a word has a bit for each lane that holds a block there."""
     f = Frame(code, at)
-    states, slot, rows, run, builder = f.private(0), f.table.slot, f.tile.rows, f.run, f.builder
+    states, slot, rows, run, builder = (
+        f.private(0),
+        f.tiling.slot,
+        f.tile.rows,
+        f.reduced.size,
+        f.builder,
+    )
     levels = code.max(f.table.length.log2() + 1, LOW_LEVELS)
     ahead = f.steps_ahead().round_up(1 << LOW_LEVELS)
 
@@ -165,7 +167,7 @@ def masked_across(code: Code, at: Int) -> None:
             return _level(f, slot * level + row, word(row, level))
 
         def write(level: Any, held: State, full: ir.Value) -> None:
-            states.store(slot * level + row, held)
+            states[slot * level + row] = held
             code.store(word(row, level), f.flags(full))
 
         def low(element: Int, addresses: list[Int], held: list[Any], out: Any, lanes: Any) -> Any:
@@ -184,10 +186,10 @@ def masked_across(code: Code, at: Int) -> None:
             return [level + 1, size * 2, new, moving]
 
         start = [first, addresses, list(map(read, range(LOW_LEVELS))), f.nothing(), f.below(0)]
-        _, _, held, *leaving = f.repeat(start, lambda element, *_: element < stop, low)
+        _, _, held, *leaving = code.repeat(start, lambda element, *_: element < stop, low)
         for level, after in enumerate(held):
             write(level, *after)
-        f.repeat([LOW_LEVELS, 1 << LOW_LEVELS, *leaving], lambda *v: f.flags(v[-1]) != 0, high)
+        code.repeat([LOW_LEVELS, 1 << LOW_LEVELS, *leaving], lambda *v: f.flags(v[-1]) != 0, high)
 
     with code.loop(rows.ceil_div(f.lanes) * levels) as number:
         code.store(f.word(number), 0)
@@ -202,10 +204,10 @@ def masked_across(code: Code, at: Int) -> None:
         def gather(level: Int, size: Int, state: State, counts: ir.Value) -> list[Any]:
             held, full = _level(f, slot * level + row, word(row, level))
             some = builder.icmp_signed(">", counts, zero)
-            joined = f.choose(some, f.join(held, state, size, lambda: counts), held)
+            joined = f.choose(some, f.combine(held, state, size, lambda: counts), held)
             counts = builder.add(counts, builder.select(full, f.spread(size), zero))
             return [level + 1, size * 2, f.choose(full, joined, state), counts]
 
         zero = f.spread(0)
-        *_, state, counts = f.repeat([0, 1, f.nothing(), zero], lambda k, *_: k < levels, gather)
+        *_, state, counts = code.repeat([0, 1, f.nothing(), zero], lambda k, *_: k < levels, gather)
         f.conclude(moved(f.bases(), f.row_strides, row), state, counts, rows - row)
