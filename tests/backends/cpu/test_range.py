@@ -7,6 +7,7 @@ import reduce_runtime as rr
 from helpers import assert_same_bits, values
 from reduce_backends.cpu import jit, native
 from reduce_conformance.reference import ReferenceBackend
+from reduce_runtime._ops.reductions.linalg import EUCLIDEAN
 from reduce_runtime._runtime import prepared, registry
 
 
@@ -64,7 +65,7 @@ def test_a_term_that_vanishes_beside_others_costs_no_second_run(monkeypatch):
     x = values((7, 1003))
     x[:, 5] = 1e-30
     expected = rr.vector_norm(x, 2, 1, backend="reference")
-    record, seen = rr._ops.linalg.EUCLIDEAN, []
+    record, seen = EUCLIDEAN, []
     prepare = type(record).prepare
     monkeypatch.setattr(type(record), "prepare", lambda *a: seen.append(a[0]) or prepare(*a))
     assert_same_bits(rr.vector_norm(x, 2, 1), expected)
