@@ -88,16 +88,15 @@ class Accumulator:
         progress, backend = self._progress, self._backend or chosen.get()
         checked = self._check("scan", (chunk, *others), None, backend)
         spec, shape, place = checked.spec, checked.inputs[0].shape, checked.inputs[0].device
-        for refused, why in [
-            (len(spec.call.dims) > 1, f"runs along one dim, not {spec.call.dims}"),
-            (
-                progress.start,
-                f"needs every earlier position, but this stream starts at {progress.start}",
-            ),
-            (progress.counters, "cannot follow a chunk that had a mask"),
-        ]:
-            if refused:
-                raise ValueError(f"scan(): a scan {why}")
+        if len(spec.call.dims) > 1:
+            raise ValueError(f"scan(): a scan runs along one dim, not {spec.call.dims}")
+        if self.start:
+            raise ValueError(
+                "scan(): a scan needs every earlier position, but this stream starts at "
+                f"{self.start}"
+            )
+        if progress.counters:
+            raise ValueError("scan(): a scan cannot follow a chunk that had a mask")
         results = [torch.empty(shape, dtype=dtype, device=place) for dtype in spec.results]
         if shape.numel():
             inputs, outputs = operands(checked.inputs), operands(results)
@@ -131,14 +130,14 @@ class Accumulator:
         return stop
 
     def _take(self, chunk: Chunk, backend: str | None) -> None:
+        """Add a checked chunk to the counters, the stack or the separate blocks."""
         progress, (spec, inputs, mask, device, arrays) = self._progress, chunk
         stop, first = self._stop_after(chunk.length, spec), inputs[0]
         position, place = progress.stop * spec.per_position, first.device
         after = Progress(progress.start, stop, spec, device, arrays)
         if mask is not None or progress.counters:
-            counters = progress.counters or Counters.from_blocks(
-                spec, progress.blocks(place, copy=True), place
-            )
+            if (counters := progress.counters) is None:
+                counters = Counters.from_blocks(spec, progress.blocks(place, copy=True), place)
             if first.numel():
                 mask = first.new_ones((), dtype=torch.bool) if mask is None else mask
                 mask = mask.expand(first.shape)
@@ -157,13 +156,9 @@ class Accumulator:
     def _push(
         self, update: PreparedUpdate, inputs: Tensors, stop: int, device: torch.device, arrays: bool
     ) -> None:
-        progress, spec, place, errors = (
-            self._progress,
-            update.spec,
-            update.device,
-            update.range_errors,
-        )
-        each, stack = spec.per_position, progress.stack
+        """Overwrite the stack with the states up to `stop`. A failure puts the old rows back."""
+        progress, spec, place = self._progress, update.spec, update.device
+        each, stack, errors = spec.per_position, progress.stack, update.range_errors
         origin, position, end = progress.start * each, progress.stop * each, stop * each
         if stack is None or end - origin >= stack.capacity or stack.device != place:
             plain = None if errors is None else progress.plain_blocks(spec)
@@ -195,8 +190,6 @@ class Accumulator:
 
     def merge(self, following: Accumulator) -> Accumulator:
         """Take in the accumulator that starts where this one stops. That one is not changed."""
-        if not isinstance(following, Accumulator):
-            raise TypeError(f"merge(): expected an Accumulator, got {type(following).__name__}")
         mine, theirs = mergeable(self), mergeable(following)
         check_adjacent("this accumulator", mine.stop, "the other", theirs.start)
         known = mine if mine.spec else theirs
@@ -253,7 +246,9 @@ class Accumulator:
         return f"<Accumulator {what}, {self.start} to {self.stop}>"
 
 
-def mergeable(accumulator: Accumulator) -> Progress:
+def mergeable(accumulator: Any) -> Progress:
+    if not isinstance(accumulator, Accumulator):
+        raise TypeError(f"merge(): expected an Accumulator, got {type(accumulator).__name__}")
     if accumulator._progress.counters:
         raise ValueError(
             "merge(): a stream with masks cannot be merged, since an element's place in the tree "

@@ -26,7 +26,7 @@ from reduce_runtime.distributed._sharded_call import ShardedCall, Sharding, narr
 
 
 @torch.compiler.disable
-def run(call: Call, inputs: Tensors, out: Tensors | None) -> tuple[Tensor, ...]:
+def run(call: Call, inputs: Tensors, out: Sequence[Any] | None) -> tuple[Tensor, ...]:
     """A plain tensor among the inputs counts as replicated. The results are DTensors."""
     name, tensors = call.operation.name, [*inputs, *(out or ())]
     mesh, *others = {x.device_mesh for x in tensors if isinstance(x, DTensor)}
@@ -43,17 +43,18 @@ def run(call: Call, inputs: Tensors, out: Tensors | None) -> tuple[Tensor, ...]:
     if not ShardedCall.can_run(call):
         with raising_dist_errors():
             wholes = [x.full_tensor() for x in sharded]
-        results: tuple[Tensor, ...] = tuple(
-            _replicated(y, mesh) for y in dispatch.run(call, wholes)
-        )
-        if out is not None:
-            _check_out(name, out, results)
-        return results if out is None else _fill(out, results)
-    runner = _Runner(call, sharded)
-    if out is not None:
+        results: tuple[Any, ...] = tuple(_replicated(y, mesh) for y in dispatch.run(call, wholes))
+        _check_out(name, out, results)
+    else:
+        runner = _Runner(call, sharded)
         _check_out(name, out, runner.sharded.results)
-    results = record(runner, *sharded) if records else runner.run(sharded)
-    return results if out is None else _fill(out, results)
+        results = record(runner, *sharded) if records else runner.run(sharded)
+    if out is None:
+        return results
+    with raising_dist_errors():
+        for target, result in zip(out, results, strict=True):
+            target.copy_(result.redistribute(placements=target.placements))
+    return tuple(out)
 
 
 class _Runner:
@@ -142,7 +143,9 @@ def _replicated(tensor: Tensor, mesh: DeviceMesh) -> DTensor:
     return DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim, run_check=False)
 
 
-def _check_out(name: str, out: Sequence[Any], results: Tensors) -> None:
+def _check_out(name: str, out: Sequence[Any] | None, results: Tensors) -> None:
+    if out is None:
+        return
     if not all(isinstance(x, DTensor) for x in out):
         raise RuntimeError(f"{name}(): an input is a DTensor, so out must be one too")
     if [(x.shape, x.dtype) for x in out] != [(y.shape, y.dtype) for y in results]:
@@ -152,10 +155,3 @@ def _check_out(name: str, out: Sequence[Any], results: Tensors) -> None:
         raise NotImplementedError(f"{name}(): out must not have a Partial placement")
     shards = [x.to_local().detach() for x in out]
     rules_of_out.check(name, shards, [x.dtype for x in shards], shards[0].device)
-
-
-def _fill(out: Sequence[Any], results: Sequence[Any]) -> tuple[Tensor, ...]:
-    with raising_dist_errors():
-        for target, result in zip(out, results, strict=True):
-            target.copy_(result.redistribute(placements=target.placements))
-    return tuple(out)

@@ -1,7 +1,7 @@
 """What `rr.override` calls for torch's collectives, and for operators on DTensors.
 
-Here `NotImplemented` leaves a call to torch, an error passes it on and counts it, and a `DistError`
-reaches the program.
+If a function here returns `NotImplemented`, torch runs the call. If it raises, torch runs the call
+and the override counts it as passed on. Only a `DistError` reaches the program.
 """
 
 from __future__ import annotations
@@ -37,16 +37,17 @@ def _serve(outputs: list[Tensor], inputs: Any, group: Any, op: Any) -> Any:
     return _private.work_from_future(Work("", None, outputs).get_future()).boxed()
 
 
-def _beside(result: Any, work: Any) -> Any:
+def _paired(result: Any, work: Any) -> Any:
+    """Some of the operators return their outputs as well as the Work."""
     return work if work is NotImplemented else (result, work)
 
 
 #: Each takes its operator's arguments, of which the last are `async_op` and a timeout.
 COLLECTIVES: dict[str, Callable[..., Any]] = {
-    "c10d::allreduce_": lambda xs, group, op, *_: _beside(xs, _serve(xs, None, group, op)),
+    "c10d::allreduce_": lambda xs, group, op, *_: _paired(xs, _serve(xs, None, group, op)),
     "c10d::allreduce_coalesced_": lambda xs, group, op, *_: _serve(xs, None, group, op),
-    "c10d::reduce_scatter_": lambda ys, xs, group, op, *_: _beside(ys, _serve(ys, xs, group, op)),
-    "c10d::_reduce_scatter_base_": lambda y, x, group, op, *_: _beside(
+    "c10d::reduce_scatter_": lambda ys, xs, group, op, *_: _paired(ys, _serve(ys, xs, group, op)),
+    "c10d::_reduce_scatter_base_": lambda y, x, group, op, *_: _paired(
         y, _serve([y], [[x]], group, op)
     ),
     "c10d::reduce_scatter_tensor_coalesced_": lambda ys, xs, group, op, *_: _serve(

@@ -64,8 +64,6 @@ def merge(accumulator: Accumulator, group: ProcessGroup | None = None) -> Any:
     peers = Peers(group, device).drain()
 
     def describe() -> Summary:
-        if not isinstance(accumulator, Accumulator):
-            raise TypeError(f"merge(): expected an Accumulator, got {type(accumulator).__name__}")
         return _positions(peers, mergeable(accumulator), accumulator._backend or chosen.get())
 
     positions = peers.agree("merge", describe)
