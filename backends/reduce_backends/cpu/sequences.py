@@ -16,10 +16,10 @@ import torch
 from reduce_backends.cpu import jit, native
 from reduce_backends.cpu.general.tiling import round_up
 from reduce_kernels.llvm.builder import CACHE_LINE, WORD
-from reduce_kernels.llvm.sequences.frame import Form, Table, Tiling
 from reduce_kernels.llvm.sequences.groups import BATCH, BLOCK, grouped
 from reduce_kernels.llvm.sequences.masks import LOW_LEVELS, masked
 from reduce_kernels.llvm.sequences.scan import scan
+from reduce_kernels.llvm.sequences.tiles import Form, Table, Tiling
 from reduce_kernels.llvm.target import Target
 from reduce_runtime.plugin import (
     Axis,

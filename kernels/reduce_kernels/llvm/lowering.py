@@ -9,7 +9,6 @@ import torch
 from llvmlite import ir
 
 from reduce_kernels.llvm.builder import I1, I8, I32, I64, Code
-from reduce_kernels.llvm.target import Target
 from reduce_runtime.plugin import LOAD_TYPES, Function, Node, Op, Type
 
 SCALARS = {
@@ -42,11 +41,11 @@ MOST_INLINE = 400
 
 
 class _Part(NamedTuple):
-    """Nodes, and if they are to be called, the values that they take and give."""
+    """A range of nodes. If it becomes a function of its own, the nodes that go in and come out."""
 
     nodes: range
-    taken: Sequence[int] = ()
-    given: Sequence[int] = ()
+    inputs: Sequence[int] = ()
+    outputs: Sequence[int] = ()
 
 
 def _widens_index(function: Function, node: Node) -> bool:
@@ -64,8 +63,8 @@ def _parts(function: Function) -> Iterator[_Part]:
                 continue
             if start < stop:
                 part = range(start, stop)
-                taken = sorted({arg for k in part for arg in nodes[k].args if arg < start})
-                yield _Part(part, taken, [k for k in part if last_use[k] >= stop])
+                inputs = sorted({arg for k in part for arg in nodes[k].args if arg < start})
+                yield _Part(part, inputs, [k for k in part if last_use[k] >= stop])
             if only_the_caller_can:
                 yield _Part(range(stop, stop + 1))
             start = stop + only_the_caller_can
@@ -75,8 +74,9 @@ def _parts(function: Function) -> Iterator[_Part]:
 class Lowering:
     """Emits vector code into one function."""
 
-    def __init__(self, code: Code, target: Target) -> None:
-        self.code, self.builder, self.target, self.lanes = code, code.builder, target, target.vector
+    def __init__(self, code: Code) -> None:
+        self.code, self.builder, self.target = code, code.builder, code.module.target
+        self.lanes = self.target.vector
 
     def vector(self, element: ir.Type) -> ir.VectorType:
         return ir.VectorType(element, self.lanes)
@@ -155,7 +155,7 @@ class Lowering:
         """
         values = list(known or [None] * len(function.nodes))
         for part in _parts(function):
-            if part.given:
+            if part.outputs:
                 self._call(function, part, values)
                 continue
             for number in part.nodes:
@@ -174,30 +174,30 @@ class Lowering:
     def _call(self, function: Function, part: _Part, values: list[ir.Value]) -> None:
         """Evaluate these nodes in a function of their own, which every use in the module shares."""
         nodes, module = function.nodes, self.code.module
-        _, taken, given = part
-        arguments = [values[number] for number in taken]
-        if values[given[0]] is not None or any(argument is None for argument in arguments):
+        _, inputs, outputs = part
+        arguments = [values[number] for number in inputs]
+        if values[outputs[0]] is not None or any(argument is None for argument in arguments):
             return
         types = tuple(argument.type for argument in arguments)
         key = (id(function), part.nodes, self.lanes, types)
         if key not in module.parts:
             kinds = {type: self.vector(scalar) for type, scalar in SCALARS.items()}
-            kinds |= {nodes[number].type: values[number].type for number in taken}  # for indices
-            results = [kinds[nodes[number].type] for number in given]
+            kinds |= {nodes[number].type: values[number].type for number in inputs}  # for indices
+            results = [kinds[nodes[number].type] for number in outputs]
             type = ir.FunctionType(ir.LiteralStructType(results), types)
             module.parts[key] = callee = module.declare(f"part{len(module.parts)}", type)
-            inner = Lowering(Code(module, callee), self.target)
+            inner = Lowering(Code(module, callee))
             inner.lanes = self.lanes
-            local = dict(zip(taken, callee.args, strict=True))
+            local = dict(zip(inputs, callee.args, strict=True))
             for number in part.nodes:
                 node = nodes[number]
                 local[number] = inner._operation(function, node, [local[arg] for arg in node.args])
             returned = type.return_type(ir.Undefined)
-            for position, number in enumerate(given):
+            for position, number in enumerate(outputs):
                 returned = inner.builder.insert_value(returned, local[number], position)
             inner.builder.ret(returned)
         returned = self.builder.call(module.parts[key], arguments)
-        for position, number in enumerate(given):
+        for position, number in enumerate(outputs):
             values[number] = self.builder.extract_value(returned, position)
 
     def _operation(self, function: Function, node: Node, args: list[ir.Value]) -> ir.Value:

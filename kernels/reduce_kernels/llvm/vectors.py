@@ -38,7 +38,7 @@ class Vectors(Lowering):
     """The module's program within one function. `params` is the address of its parameters."""
 
     def __init__(self, code: Code, params: Int) -> None:
-        super().__init__(code, code.module.target)
+        super().__init__(code)
         assert code.module.program is not None
         self.program = code.module.program
         self._params = [
@@ -144,9 +144,10 @@ class Vectors(Lowering):
     def pick(self, a: State, b: State, lanes: Sequence[int]) -> State:
         return [self.shuffle(x, y, lanes) for x, y in zip(a, b, strict=True)]
 
-    def unzip(self, a: State, b: State) -> list[State]:
+    def unzip(self, a: State, b: State) -> tuple[State, State]:
         """The even lanes of two vectors, and then their odd lanes."""
-        return [self.pick(a, b, range(odd, 2 * self.lanes, 2)) for odd in (0, 1)]
+        both = range(2 * self.lanes)
+        return self.pick(a, b, both[::2]), self.pick(a, b, both[1::2])
 
     def shuffle(self, a: ir.Value, b: ir.Value, lanes: Sequence[int]) -> ir.Value:
         """A shuffle that LLVM cannot turn into x86's horizontal add, which takes twice as long."""

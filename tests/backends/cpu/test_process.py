@@ -203,3 +203,15 @@ def test_addresses_come_from_python_if_a_tensors_layout_is_unknown(monkeypatch):
     assert_same_bits(out, rr.sum(x, 1, backend="reference"))
     with pytest.raises(RuntimeError, match="storage"):
         kernel([x.to_sparse()], [out])
+
+
+def test_a_new_size_compiles_nothing():
+    def calls(length):
+        x = values((20, length))
+        rr.argmax(x, 0), rr.argmax(x, 1), rr.cumsum(x, 1), rr.sum(x, 1, where=x > 0)
+
+    calls(100)
+    compiled = len(jit._addresses)
+    for length in range(101, 400, 7):
+        calls(length)
+    assert len(jit._addresses) == compiled

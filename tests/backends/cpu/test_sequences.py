@@ -10,7 +10,7 @@ import torch
 from guard_pages import GuardedWorkspace, guarded
 from helpers import assert_same_bits, values
 from reduce_backends.cpu import jit, native, sequences
-from reduce_kernels.llvm.sequences.frame import Form
+from reduce_kernels.llvm.sequences.tiles import Form
 from reduce_kernels.llvm.target import Target
 from reduce_runtime._ops.core.reduce import REDUCTIONS
 from reduce_runtime._runtime import registry

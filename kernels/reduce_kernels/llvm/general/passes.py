@@ -56,9 +56,8 @@ class _Pass(Vectors):
             for dtype, cursor in zip(self.program.inputs, cursors, strict=True)
         ]
 
-    def outputs(self) -> list[Int]:
-        first = len(self.program.inputs)
-        return [self.worker.cursor(first + k).address for k in range(len(self.program.outputs))]
+    def output(self, k: int) -> Int:
+        return self.worker.cursor(len(self.program.inputs) + k).address
 
     def fetch(self, sources: list[_Source], row: Number, element: Number) -> State:
         return [self.elements(source.at(row, element).address, source.dtype) for source in sources]
@@ -106,7 +105,7 @@ def move(code: Code, place: Int, to: Int, number: Int, source: Int, source_numbe
 def resume(code: Code, place: Int, to: Int) -> None:
     """Read back the tile's states that were emitted, from one array per field."""
     p = _Pass(code, place)
-    fields = list(zip(p.outputs(), p.program.state, strict=True))
+    fields = [(p.output(k), type) for k, type in enumerate(p.program.state)]
     with code.loop(p.place.layers * p.place.width, p.lanes) as lane:
         Buffer(p, to)[lane] = [p.read(at + lane * type.dtype.itemsize, type) for at, type in fields]
 
@@ -114,10 +113,11 @@ def resume(code: Code, place: Int, to: Int) -> None:
 def finish(code: Code, place: Int, source: Int) -> None:
     """Write the tile's results to one array per output."""
     p = _Pass(code, place)
-    addresses, count = p.outputs(), p.spread(p.worker.table.total)
+    outputs = [(p.output(k), dtype) for k, dtype in enumerate(p.program.outputs)]
+    count = p.spread(p.worker.table.total)
     with code.loop(p.place.layers * p.place.width, p.lanes) as lane:
         results = p.finish(Buffer(p, source)[lane], count)
-        for result, address, dtype in zip(results, addresses, p.program.outputs, strict=True):
+        for result, (address, dtype) in zip(results, outputs, strict=True):
             p.write(address + lane * dtype.itemsize, result, dtype)
 
 
@@ -277,8 +277,7 @@ def halve(code: Code, place: Int, to: Int, at: Int, pitch: Int, width: Int, coun
     with code.loop(states >> 1, p.lanes) as lane:
         second = code.min(lane * 2 + p.lanes, last)
         a, b = (source[k + (k >> shift) * gap] for k in (lane * 2, second))
-        left, right = p.unzip(a, b)
-        target[lane] = p.combine(left, right, count, count)
+        target[lane] = p.combine(*p.unzip(a, b), count, count)
 
 
 # Vectors run across outputs, or across the lines of a transposed view.

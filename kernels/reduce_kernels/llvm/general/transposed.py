@@ -90,13 +90,13 @@ def fold_window(code: Code, place: Int, first: Int, start: Int, sheet_end: Int, 
             rows.set(code.select(reach <= w.end(k), rows, 0))
         with code.when(rows == 0):
             rows.set(FOLD)
-            code.call(stage_rows, place, at, sheet_end, lanes)
+            code.call(copy_rows, place, at, sheet_end, lanes)
         target = place + w.offsets.work + (at - start) // FOLD * width * table.state_bytes
         w.run("fold_skewed", target, rows // FOLD, width, first, table.index_base + at)
         at.set(at + rows)
 
 
-def stage_rows(code: Code, place: Int, start: Int, sheet_end: Int, lanes: Int) -> None:
+def copy_rows(code: Code, place: Int, start: Int, sheet_end: Int, lanes: Int) -> None:
     """Copy FOLD rows that are unevenly spaced or near the tensor's end, without absent lanes."""
     w = Worker(code, place)
     with code.loop(w.table.inputs) as k:

@@ -57,8 +57,8 @@ def reduce_block(code: Code, place: Int, target: Int, position: Int, size: Int, 
     table, work = w.table, place + w.offsets.work
     lanes, layers, width = w.place.lanes, w.place.layers, w.place.width
     columns, vector = w.tiling.columns != 0, w.vector
-    # Each output has `left` states of `level` elements each, in `source`. A `pitch` says that
-    # they are rows with gaps between.
+    # Each output has `left` states of `level` elements each, in `source`. If `pitch` is not 0, it
+    # is the distance from one output's states to the next's. Otherwise there is no gap.
     source, pitch, level, left = code.var(work), code.var(0), code.var(FOLD), code.var(size // FOLD)
 
     element, index = _element(w, position)

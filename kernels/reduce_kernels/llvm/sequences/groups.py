@@ -15,7 +15,7 @@ from llvmlite import ir
 
 from reduce_kernels.llvm.builder import I64, WORD, Code, Int, moved
 from reduce_kernels.llvm.frame import Carry, Counter
-from reduce_kernels.llvm.sequences.frame import AHEAD, Frame, each_tile
+from reduce_kernels.llvm.sequences.tiles import AHEAD, Tile, each_tile
 
 #: The states in a group's buffer. With 1,000 groups of float32, all buffers fit the second cache.
 BLOCK = 128
@@ -34,50 +34,50 @@ def _count_on(code: Code, words: Int) -> tuple[Int, Int]:
     return first, count
 
 
-def _enroller(f: Frame) -> Callable[[Int], tuple[Int, Int]]:
+def _enroller(t: Tile) -> Callable[[Int], tuple[Int, Int]]:
     """`_count_on`, as a function of an element's number."""
-    code, last, table = f.code, (f.tiling.groups - 1).ir, f.word(0)
-    keys, stride, width = f.bases()[f.key], f.strides[f.key], f.form.dtypes[f.key].itemsize
+    code, last, table = t.code, (t.tiling.groups - 1).ir, t.word(0)
+    keys, stride, width = t.bases()[t.key], t.strides[t.key], t.form.dtypes[t.key].itemsize
 
     def enrol(element: Int) -> tuple[Int, Int]:
         # The caller has checked the keys, but another thread could still write to them. That is
         # also why places are bounded below.
-        key = f.builder.zext(code.read(keys + element * stride, ir.IntType(8 * width)), I64)
-        group = f.builder.select(f.builder.icmp_unsigned("<", key, last), key, last)
+        key = t.builder.zext(code.read(keys + element * stride, ir.IntType(8 * width)), I64)
+        group = t.builder.select(t.builder.icmp_unsigned("<", key, last), key, last)
         return _count_on(code, table + Int(code, group) * (2 * WORD))
 
     return enrol
 
 
 def grouped_tile(code: Code, at: Int) -> None:
-    f = Frame(code, at)
+    t = Tile(code, at)
 
     def rows() -> None:
         code.call(lay_out, at)
-        tasks = f.tiling.groups.ceil_div(f.tiling.block)
-        if f.form.across:
+        tasks = t.tiling.groups.ceil_div(t.tiling.block)
+        if t.form.across:
             code.call(list_members, at)
-            f.deal(push_groups, tasks * f.tile.rows.ceil_div(f.tiling.slot))
+            t.deal(push_groups, tasks * t.place.rows.ceil_div(t.tiling.slot))
         else:
-            f.deal(fill_buffers, f.tiling.parts)
-            f.deal(fold_groups, tasks)
+            t.deal(fill_buffers, t.tiling.parts)
+            t.deal(fold_groups, tasks)
 
-    rows() if f.form.across else f.row_by_row(rows)
+    rows() if t.form.across else t.row_by_row(rows)
 
 
 def lay_out(code: Code, at: Int) -> None:
     """Give each group `tiling.room` places, or if that is 0 count how many it needs."""
-    f = Frame(code, at)
-    enrol, first, stop, room = _enroller(f), f.word(0), f.word(2 * f.tiling.groups), f.tiling.room
+    t = Tile(code, at)
+    enrol, first, stop, room = _enroller(t), t.word(0), t.word(2 * t.tiling.groups), t.tiling.room
     with code.when(room == 0):
         with code.loop(stop, 2 * WORD, first) as words:
             code.store(words + WORD, 0)
-        with code.loop(f.table.length) as element:
+        with code.loop(t.table.length) as element:
             enrol(element)
 
     def step(words: Int, place: Int) -> Int:
         count = code.load(words, 1)
-        if not f.form.across:
+        if not t.form.across:
             count = code.min(count, (count // BLOCK | 1).log2() + (BLOCK + 1))
         code.store(words, place, 0)
         return place + code.select(room == 0, count, room)
@@ -85,31 +85,32 @@ def lay_out(code: Code, at: Int) -> None:
     code.carry(first, stop, 0, step, 2 * WORD)
 
 
-def _stack(f: Frame, first: Int) -> Counter:
-    """It follows the buffer, and has no levels below a block's."""
-    return Counter(f.shared(), 1, first + (BLOCK - (BLOCK.bit_length() - 1)))
+def _stack(t: Tile, first: Int) -> Counter:
+    """A group's counter. It follows the group's buffer, and has no levels below a block's."""
+    return Counter(t.shared(), 1, first + (BLOCK - (BLOCK.bit_length() - 1)))
 
 
 def fill_buffers(code: Code, helper: Int, part: Int, at: Int) -> None:
-    """For one part of the groups. A batch of its elements is found by vectors, and then placed."""
-    f = Frame(code, at)
-    bases, lifted, buffers, builder = f.bases(), f.private(helper), f.shared(), f.builder
-    length, share = f.table.length, f.tiling.groups.ceil_div(f.tiling.parts)
+    """For one part of the groups: vectors pick out a batch of its elements, and a scalar loop
+    then moves each to its group's buffer."""
+    t = Tile(code, at)
+    bases, lifted, buffers, builder = t.bases(), t.private(helper), t.shared(), t.builder
+    length, share = t.table.length, t.tiling.groups.ceil_div(t.tiling.parts)
     lowest = part * share
-    span, table = code.max(code.min(share, f.tiling.groups - lowest), 0), f.word(2 * lowest)
-    targets = code.allocate(WORD * (BATCH + f.lanes))  # the address of each one's group's words
+    span, table = code.max(code.min(share, t.tiling.groups - lowest), 0), t.word(2 * lowest)
+    targets = code.allocate(WORD * (BATCH + t.lanes))  # the address of each one's group's words
 
     def find(element: Int, held: Int) -> list[Int]:
-        addresses, count = moved(bases, f.strides, element), length - element
-        for steps in (AHEAD, AHEAD + f.lanes // 2):
-            f.prefetch(addresses, f.key + 1, steps)
-        state, keys = f.lifted(addresses, element, count), f.fetch(f.key, addresses, count)
-        groups = builder.sub(builder.sext(keys, f.vector(I64)), f.spread(lowest))
-        in_part = builder.and_(builder.icmp_unsigned("<", groups, f.spread(span)), f.below(count))
-        words = builder.add(builder.mul(groups, f.spread(2 * WORD)), f.spread(table))
+        addresses, count = moved(bases, t.strides, element), length - element
+        for steps in (AHEAD, AHEAD + t.lanes // 2):
+            t.prefetch(addresses, t.key + 1, steps)
+        state, keys = t.lifted(addresses, element, count), t.fetch(t.key, addresses, count)
+        groups = builder.sub(builder.sext(keys, t.vector(I64)), t.spread(lowest))
+        in_part = builder.and_(builder.icmp_unsigned("<", groups, t.spread(span)), t.below(count))
+        words = builder.add(builder.mul(groups, t.spread(2 * WORD)), t.spread(table))
         lifted.append(held, state, in_part)
-        f.pack(targets + WORD * held, words, in_part)
-        return [element + f.lanes, held + f.flags(in_part).bit_count()]
+        t.pack(targets + WORD * held, words, in_part)
+        return [element + t.lanes, held + t.flags(in_part).bit_count()]
 
     def place(number: Int, _first: Int, _count: Int) -> list[Int]:
         first, count = _count_on(code, code.load(targets, number))
@@ -118,7 +119,7 @@ def fill_buffers(code: Code, helper: Int, part: Int, at: Int) -> None:
 
     def batch(element: Int) -> list[Int]:
         element, held = code.repeat(
-            [element, 0], lambda next, held: (next < length) & (held <= BATCH - f.lanes), find
+            [element, 0], lambda next, held: (next < length) & (held <= BATCH - t.lanes), find
         )
 
         def until_full(number: Int) -> list[Int]:
@@ -137,42 +138,42 @@ def fill_buffers(code: Code, helper: Int, part: Int, at: Int) -> None:
 
 
 def flush(code: Code, at: Int, first: Int, position: Int) -> None:
-    f = Frame(code, at)
-    stack, buffers, carry = _stack(f, first), f.shared(), Carry.at(position, BLOCK)
+    t = Tile(code, at)
+    stack, buffers, carry = _stack(t, first), t.shared(), Carry.at(position, BLOCK)
     state = stack.precede(carry.blocks, buffers.fold(first, code.constant(BLOCK)), BLOCK)
     buffers.store_lane(stack.at(carry.level), state)
 
 
-def _each_group(f: Frame, task: Int, body: Callable[[list[Int], Int, Int], None]) -> None:
+def _each_group(t: Tile, task: Int, body: Callable[[list[Int], Int, Int], None]) -> None:
     """`body(addresses, first, count)` with the outputs at each group of a task."""
-    code, tiling = f.code, f.tiling
-    bases, words, start = f.bases(), f.word(0), task * tiling.block
+    code, tiling = t.code, t.tiling
+    bases, words, start = t.bases(), t.word(0), task * tiling.block
     with code.loop(code.min(start + tiling.block, tiling.groups), start=start) as group:
         first, count = (code.load(words, 2 * group + k) for k in range(2))
-        with code.when(count > (0 if f.form.update else -1)):
-            outputs = moved(bases, f.strides, group)[f.key + 1 :]
-            body(bases[: f.key + 1] + outputs, first, count)
+        with code.when(count > (0 if t.form.update else -1)):
+            outputs = moved(bases, t.strides, group)[t.key + 1 :]
+            body(bases[: t.key + 1] + outputs, first, count)
 
 
 def fold_groups(code: Code, _helper: Int, task: Int, at: Int) -> None:
-    f = Frame(code, at)
-    buffers = f.shared()
+    t = Tile(code, at)
+    buffers = t.shared()
 
     def fold(addresses: list[Int], first: Int, count: Int) -> None:
-        stack, held = _stack(f, first), count & BLOCK - 1
+        stack, held = _stack(t, first), count & BLOCK - 1
         last = code.select(held > 0, held, count & -count)
         flushed = code.select(
             (held == 0) & (count > 0), stack.at((count | 1 << 62).trailing_zeros()), first
         )
         state = stack.precede(count - last, buffers.fold(flushed, held), last)
-        f.conclude_row(addresses, state, count)
+        t.conclude_row(addresses, state, count)
 
-    _each_group(f, task, fold)
+    _each_group(t, task, fold)
 
 
 def list_members(code: Code, at: Int) -> None:
-    f = Frame(code, at)
-    members, enrol, length = f.word(2 * f.tiling.groups), _enroller(f), f.table.length
+    t = Tile(code, at)
+    members, enrol, length = t.word(2 * t.tiling.groups), _enroller(t), t.table.length
     with code.loop(length) as element:
         first, count = enrol(element)
         code.store(members + WORD * code.min(first + count, length - 1), element)
@@ -180,30 +181,30 @@ def list_members(code: Code, at: Int) -> None:
 
 def push_groups(code: Code, helper: Int, number: Int, at: Int) -> None:
     """Some groups, for as many rows as a stack has room for."""
-    f = Frame(code, at)
-    states, slot, last = f.private(helper), f.tiling.slot, f.table.length - 1
-    members, tasks = f.word(2 * f.tiling.groups), f.tiling.groups.ceil_div(f.tiling.block)
+    t = Tile(code, at)
+    states, slot, last = t.private(helper), t.tiling.slot, t.table.length - 1
+    members, tasks = t.word(2 * t.tiling.groups), t.tiling.groups.ceil_div(t.tiling.block)
     start = number // tasks * slot
-    rows = code.min(slot, f.tile.rows - start)
+    rows = code.min(slot, t.place.rows - start)
 
     def member(place: Int) -> Int:
         return code.max(code.min(code.load(members, code.min(place, last)), last), 0)
 
     def push(addresses: list[Int], first: Int, count: Int) -> None:
-        addresses, distance = moved(addresses, f.row_strides, start), AHEAD // 2
+        addresses, distance = moved(addresses, t.row_strides, start), AHEAD // 2
         with code.when(count > 0), code.loop(count) as position:
             element = member(first + position)
             later = member(first + position + (rows + distance) // rows)
-            line, carry = moved(addresses, f.strides, element), Carry.at(position)
-            with code.loop(rows, f.lanes) as row:
-                here = moved(line, f.row_strides, row)
-                f.prefetch(here, f.key, later - element)
-                Counter(states, slot, row).push(f.lifted(here, element, rows - row), carry)
+            line, carry = moved(addresses, t.strides, element), Carry.at(position)
+            with code.loop(rows, t.lanes) as row:
+                here = moved(line, t.row_strides, row)
+                t.prefetch(here, t.key, later - element)
+                Counter(states, slot, row).push(t.lifted(here, element, rows - row), carry)
         with code.either(count > 0) as branches:
             for branch, some in zip(branches, (True, False), strict=True):
-                with branch, code.loop(rows, f.lanes) as row:
-                    state = Counter(states, slot, row).total(count) if some else f.nothing()
-                    here = moved(addresses, f.row_strides, row)
-                    f.conclude(here, state, f.spread(count), rows - row)
+                with branch, code.loop(rows, t.lanes) as row:
+                    state = Counter(states, slot, row).total(count) if some else t.nothing()
+                    here = moved(addresses, t.row_strides, row)
+                    t.conclude(here, state, t.spread(count), rows - row)
 
-    _each_group(f, number % tasks, push)
+    _each_group(t, number % tasks, push)

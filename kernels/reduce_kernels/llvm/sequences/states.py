@@ -52,7 +52,8 @@ class Lanes(Vectors):
 
     @property
     def multiplies(self) -> bool:
-        """Then stale states in unused lanes could underflow, and so must be zeroed."""
+        """Whether combine does. Stale states in unused lanes must then be zeroed, or they could
+        overflow or underflow and so set off a needless second run."""
         return any(node.op is Op.MUL for node in self.program.combine.nodes)
 
     def cleaned(self, state: State, valid: ir.Value) -> State:
@@ -94,7 +95,7 @@ class States(Buffer):
             self.vectors.pack(address, self.vectors.to_bits(value, type.dtype), mask)
 
     def clear(self, first: Number) -> None:
-        """Zero the two vectors from here on, which is quicker than a fold's own cleaning."""
+        """Zero the two vectors from here on, so that `fold` need not mask what it loads."""
         v = self.vectors
         for at in (0, v.lanes) if v.multiplies else ():
             self[first + at] = v.constants([0] * len(v.program.state))
@@ -131,6 +132,6 @@ class States(Buffer):
 
         start = [count if isinstance(unit, int) else count.ceil_div(unit), unit]
         left = code.repeat(start, lambda states, _: states > v.lanes, in_memory)
-        # Needless levels cost less than a mispredicted branch, unless there is nothing to combine.
+        # Always halve a whole vector's worth of times: a loop of fixed length is not mispredicted.
         last = [code.select(left[0] > 1, v.lanes, 1), *left, loaded(0, left[0])]
         return code.repeat(last, lambda width, *_: width > 1, in_registers)[3]

@@ -71,7 +71,7 @@ class Tiling(NamedTuple):
     room: int = 0  # states of scratch for each group, or 0 for as many as it needs
 
 
-class _Tile(NamedTuple):
+class _Place(NamedTuple):
     """It is followed by the address of each operand's first element in the tile."""
 
     table: int
@@ -103,12 +103,12 @@ def each_tile(code: Code, task: Callable[..., Any], at: Int, *addresses: Int) ->
     deal(code, enter, table.tiles, table.workers, at, *addresses)
 
 
-class Frame(Lanes):
+class Tile(Lanes):
     """One tile, within one function."""
 
     def __init__(self, code: Code, at: Int) -> None:
-        self.at, self.tile, self.form = at, Record(_Tile, at), code.module.options
-        self.table = Record(Table, self.tile.table)
+        self.at, self.place, self.form = at, Record(_Place, at), code.module.options
+        self.table = Record(Table, self.place.table)
         self.tiling = Record(Tiling, self.table.after)
         super().__init__(code, self.tiling.after)
         #: The operand after the inputs: the key, or a scan's first output.
@@ -124,13 +124,13 @@ class Frame(Lanes):
         return self.reduced.outer().locate(self.bases(), number)
 
     def bases(self) -> list[Int]:
-        return [self.code.load(self.tile.after, k) for k in range(len(self.form.dtypes))]
+        return [self.code.load(self.place.after, k) for k in range(len(self.form.dtypes))]
 
     def row_by_row(self, body: Callable[[], None]) -> None:
         """Run `body` with the tile's first row set to each of its rows in turn."""
-        with self.code.loop(self.tile.rows):
+        with self.code.loop(self.place.rows):
             body()
-            self.code.store(self.tile.after, *moved(self.bases(), self.row_strides, 1))
+            self.code.store(self.place.after, *moved(self.bases(), self.row_strides, 1))
 
     def deal(self, task: Callable[..., Any], tasks: Number) -> None:
         """Run `task(code, helper, number, tile)` for each number below `tasks`."""
@@ -141,15 +141,15 @@ class Frame(Lanes):
         return start, self.code.min(start + self.tiling.piece, self.table.length)
 
     def word(self, number: Number) -> Int:
-        return self.tile.scratch + WORD * number
+        return self.place.scratch + WORD * number
 
     def shared(self) -> States:
-        return States(self, self.tile.scratch + self.table.words_bytes, self.table.shared)
+        return States(self, self.place.scratch + self.table.words_bytes, self.table.shared)
 
     def private(self, helper: Number) -> States:
         table = self.table
         before = (table.shared + table.private * helper) * self.program.state_bytes
-        return States(self, self.tile.scratch + table.words_bytes + before, table.private)
+        return States(self, self.place.scratch + table.words_bytes + before, table.private)
 
     def fetch(self, k: int, addresses: Sequence[Int], count: Number) -> ir.Value:
         """Operand k's elements for the first `count` lanes."""
@@ -225,7 +225,7 @@ class Frame(Lanes):
 
     def steps_ahead(self) -> Int:
         """Across rows, how many steps on the tile's elements are about `AHEAD` further."""
-        return self.code.constant(AHEAD).ceil_div(self.tile.rows)
+        return self.code.constant(AHEAD).ceil_div(self.place.rows)
 
     def lifted(self, addresses: Sequence[Int], element: Int, count: Number) -> State:
         """The states of the vector whose first lane is this element of its row."""
