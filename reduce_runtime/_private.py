@@ -82,7 +82,6 @@ PATHS = {
     "saved_tensors_hooks": "torch:_C._autograd._top_saved_tensors_default_hooks",
     "dispatch_mode_stack": "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
     "attention_choice": "torch:_fused_sdp_choice",
-    "tree_leaves": "torch.utils._pytree:tree_leaves",
     "tree_map_only": "torch.utils._pytree:tree_map_only",
 }
 

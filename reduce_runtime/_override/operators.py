@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import marshal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,9 +23,7 @@ BELOW_AUTOGRAD = "BackendSelect"
 IMPLICIT, EXPLICIT = "CompositeImplicitAutograd", "CompositeExplicitAutograd"
 NUMBERS = frozenset([float, int, bool, complex])
 
-_BACKEND_SELECT = torch.DispatchKey.BackendSelect
-#: Batch norm updates these, though its schema does not say so.
-_STATISTICS = ("running_mean", "running_var")
+_BACKEND_SELECT, _CPU = torch.DispatchKey.BackendSelect, torch.device("cpu")
 
 
 class Operator:
@@ -69,6 +67,15 @@ class Operator:
     def outs(self) -> list[str]:
         return [argument.name for argument in self.arguments if argument.is_out]
 
+    @functools.cached_property
+    def writes(self) -> bool:
+        return self.in_place or bool(self.outs)
+
+    @functools.cached_property
+    def types(self) -> dict[str, str]:
+        """Each argument's type, by its name."""
+        return {argument.name: str(argument.real_type) for argument in self.arguments}
+
     def has_kernel(self, key: str) -> bool:
         return _private.has_kernel(self.qualified, key)
 
@@ -80,6 +87,10 @@ class Operator:
         key = getattr(torch.DispatchKey, IMPLICIT if self.has_kernel(IMPLICIT) else EXPLICIT)
         return self._overload[1](key, *args, **kwargs)
 
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        """Call it through the dispatcher, with arguments as a kernel gets them."""
+        return self._overload[0](*self._with_wrapped(args, []), **kwargs)
+
     def torch_kernel(self, key: str) -> Kernel:
         """What a call would run at this key without us. Ask before registering any of ours."""
         found = None
@@ -87,18 +98,31 @@ class Operator:
             found = torch.library.get_kernel(self.qualified, key)
 
         def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-            for at in self._operands:
-                if type(args[at]) in NUMBERS:
-                    args = (
-                        *args[:at],
-                        _wrapped(args[at], marshal.dumps(args[at], 2)),
-                        *args[at + 1 :],
-                    )
+            used: list[Any] = []
+            args = self._with_wrapped(args, used)
             if found is None:
-                return self._redispatch(keyset.remove(_BACKEND_SELECT), *args, **kwargs)
-            return found.call_boxed(keyset, *args, **kwargs)
+                result = self._redispatch(keyset.remove(_BACKEND_SELECT), *args, **kwargs)
+            else:
+                result = found.call_boxed(keyset, *args, **kwargs)
+            if used and key == BELOW_AUTOGRAD:  # higher up, autograd may have saved them
+                for spare, wrapped in used:
+                    spare.append(wrapped)
+            return result
 
         return kernel
+
+    def _with_wrapped(self, args: tuple[Any, ...], used: list[Any]) -> tuple[Any, ...]:
+        """With a tensor for each number that stands for one."""
+        for at in self._operands:
+            if (spare := _SPARE.get(kind := type(args[at]))) is not None:
+                try:
+                    tensor, memory = wrapped = spare.pop()
+                except IndexError:
+                    tensor, memory = wrapped = _new_wrapped(kind)
+                memory[()] = args[at]
+                used.append((spare, wrapped))
+                args = (*args[:at], tensor, *args[at + 1 :])
+        return args
 
     @functools.cached_property
     def _redispatch(self) -> Kernel:
@@ -109,26 +133,13 @@ class Operator:
         positional = [argument for argument in self.arguments if not argument.kwarg_only]
         return [at for at, argument in enumerate(positional) if str(argument.type) == "Tensor"]
 
-    def rehearse(self, kernel: Kernel, keyset: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Run a kernel so that the program cannot tell: it writes to copies and records nothing."""
-        args, kwargs = list(args), dict(kwargs)
-        with torch.no_grad(), self._keeping_random_state(args):
-            for at, argument in enumerate(self.arguments):
-                written = argument.alias_info and argument.alias_info.is_write
-                if written or argument.name in _STATISTICS:
-                    if at < len(args):
-                        args[at] = _copies(args[at])
-                    elif argument.name in kwargs:
-                        kwargs[argument.name] = _copies(kwargs[argument.name])
-            return kernel(keyset, *args, **kwargs)
-
     def may_draw(self, args: Any) -> bool:
         """Whether a call may draw random numbers. Attention does only for its dropout."""
         if self.name == "scaled_dot_product_attention":
             return any(args[4:5])
         return torch.Tag.nondeterministic_seeded in self.tags
 
-    def _keeping_random_state(self, args: Any) -> contextlib.AbstractContextManager[Any]:
+    def keeping_random_state(self, args: Any) -> contextlib.AbstractContextManager[Any]:
         # Restoring the generator would also take back what other threads have drawn meanwhile.
         if not self.may_draw(args):
             return contextlib.nullcontext()
@@ -142,18 +153,20 @@ def names(*texts: str) -> frozenset[str]:
     return frozenset(" ".join(texts).split())
 
 
-def tensors_in(*values: Any) -> Iterator[Tensor]:
-    return (leaf for leaf in _private.tree_leaves(values) if isinstance(leaf, Tensor))
+def tensors_in(*values: Any) -> list[Tensor]:
+    tensors = []
+    for x in values:
+        if isinstance(x, Tensor):
+            tensors.append(x)
+        elif isinstance(x, (list, tuple, dict)):
+            tensors += tensors_in(*(x.values() if isinstance(x, dict) else x))
+    return tensors
 
 
 def device_of(args: Any, kwargs: dict[str, Any]) -> torch.device:
     """A call on another device may have CPU tensors among its arguments, but not the reverse."""
-    devices = (x.device for x in tensors_in(args, kwargs) if not x.is_cpu)
-    return next(devices, kwargs.get("device") or torch.device("cpu"))
-
-
-def _copies(value: Any) -> Any:
-    return _private.tree_map_only(Tensor, Tensor.clone, value)
+    devices = [x.device for x in tensors_in(*args, *kwargs.values()) if not x.is_cpu]
+    return devices[0] if devices else kwargs.get("device") or _CPU
 
 
 def _wrapped_models() -> dict[type, Tensor]:
@@ -167,16 +180,17 @@ def _wrapped_models() -> dict[type, Tensor]:
 
 
 _WRAPPED = _wrapped_models()
+#: For each type of number, what `_new_wrapped` has made and no call is using.
+_SPARE: dict[type, list[tuple[Tensor, np.ndarray]]] = {kind: [] for kind in NUMBERS}
 
 
-@functools.lru_cache(maxsize=256)
-def _wrapped(number: Any, as_bytes: bytes) -> Tensor:
-    """The tensor that torch makes of the 0.1 in `x * 0.1`, which promotes as a number does.
+def _new_wrapped(kind: type) -> tuple[Tensor, np.ndarray]:
+    """A tensor as torch makes of the 0.1 in `x * 0.1`, which promotes as a number does; its memory.
 
     A Python kernel receives it as a number, and torch's kernels refuse to take that back. Only
-    autograd ever shows such a tensor to Python, so this copies one that it saved. The bytes keep
-    equal numbers apart in the cache, such as 0.0, -0.0 and 0.
+    autograd ever shows such a tensor to Python, so this copies one that it saved.
     """
-    model: Any = _WRAPPED[type(number)]
+    model: Any = _WRAPPED[kind]
+    memory = np.zeros((), kind)
     with torch.inference_mode(False):
-        return model.data.set_(torch.tensor(number, dtype=model.dtype, device="cpu"))
+        return model.data.set_(torch.from_numpy(memory)), memory

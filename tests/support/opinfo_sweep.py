@@ -65,24 +65,12 @@ def has_ties(case):
     return len(dense(case.tensors[0]).nan_to_num().unique()) < case.tensors[0].numel()
 
 
-def assigns_twice(case):
-    """Stretching an index repeats it."""
-    adds = case.kwargs.get("accumulate") or "reduce" in case.kwargs or case.args[-1] is True
-    return not adds and re.search(", (long|large)", case.label)
-
-
 #: Operators, the checks that they skip, for which cases, and why.
 EXCLUSIONS = [
     (r".*empty.*|resize_.*", CHECKS, always, "the result has memory that was never written"),
     (r"as_strided.*", ("layout", "alone"), always, "its arguments address the storage"),
     (r"(nan)?quantile", ("gradients",), has_ties, "it goes to whichever equal value sorts there"),
     (r"(arg|m)?sort|topk", CLOSENESS, has_ties, "equal values keep their order, unlike in torch"),
-    (
-        r"index_copy|index_put|put|scatter",
-        ("layout", "alone", "machine"),
-        assigns_twice,
-        "torch leaves undefined which of two values for one index stays",
-    ),
     (
         r"_?native_.*_norm.*",
         ("values",),

@@ -10,7 +10,7 @@ import torch
 
 from reduce_runtime._override.audit import exact, ledger
 from reduce_runtime._override.audit.ledger import RANDOM, thread
-from reduce_runtime._override.dispatch import subnormals
+from reduce_runtime._override.dispatch import rehearsal, subnormals
 from reduce_runtime._override.operators import IMPLICIT, Kernel, Operator, names, tensors_in
 
 _RANDOM = names(
@@ -33,8 +33,9 @@ _KINDS = {
     "softmax": r"softmax|cross_entropy_loss",
     "fused norm": r"(batch|layer|group|rms|weight)_?norm|renorm|powsum",
     "cumsum": r"cum(sum|prod|max|min)",
-    "scatter": r"^scatter|^index_(add|reduce)|^_index_put_impl_$|^put_?$|embedding_(bag|dense)|"
-    r"segment_reduce|bincount|hist(c|ogram)|(unfold|pad\dd)_backward|col2im|^_coalesce$",
+    "scatter": r"^scatter|^index_(add|reduce|copy)|^_index_put_impl|^put_?$|"
+    r"embedding_(bag|dense)|segment_reduce|bincount|hist(c|ogram)|(unfold|pad\dd)_backward|"
+    r"col2im|^_coalesce$",
     "pooling": r"pool|upsample|grid_sampler",
     "distance": r"cdist|pdist|euclidean_dist",
     "loss": r"loss|kl_div|cross_entropy",
@@ -42,8 +43,12 @@ _KINDS = {
     "collective": r"^(all_?)?reduce(_|$)|^_reduce_scatter",
     "ties": r"sort|topk|kthvalue|median|^mode|unique",
 }
-#: On integers these still compute in floats, saturate on some processors, or pick among ties.
-_INEXACT_ON_INTEGERS = re.compile(r"(_aa|::(l(in|og)space|_int_mm|mode|kthvalue))\b|median\.dim")
+#: On integers these still compute in floats, saturate on some processors, or pick among ties or
+#: among the values for one index.
+_INEXACT_ON_INTEGERS = re.compile(
+    r"(_aa|::(l(in|og)space|_int_mm|mode|kthvalue|_index_put_impl|put|index_copy|scatter)_?)\b|"
+    r"median\.dim"
+)
 _FUSED = "fused=True rounds as each device likes; leave it out, or pass foreach=True"
 _UNKNOWN = "it is not known to give the same bits on every device"
 _REASONS = {"optimizer": _FUSED, "convolution": f"{_UNKNOWN}, and is served in 1 and 2 dims only"}
@@ -57,7 +62,7 @@ def is_always_exact(operator: Operator) -> bool:
     family = _family(operator)
     return (
         family in exact.ALWAYS
-        or family.removesuffix("_copy") in exact.ALWAYS
+        or (family.removesuffix("_copy") in exact.ALWAYS and family != "index_copy")
         or operator.namespace in ("reduce_runtime", "profiler")
     )
 
@@ -125,8 +130,7 @@ def auditor(
         kind, floating = kind_of(operator), may_round(operator, args, kwargs)
         why = _REASONS.get(kind, _UNKNOWN)
         if floating and kind != RANDOM and ledger.refuses(operator.label, outside=True):
-            if operator.namespace == "aten":  # a call that is simply wrong gets torch's own error
-                ledger.with_serving(True, operator.rehearse, torch_kernel, keyset, args, kwargs)
+            rehearsal.check_unserved(operator, args, kwargs)
             ledger.refuse(operator.label, why)
         thread.audited = True
         try:
@@ -134,7 +138,7 @@ def auditor(
         finally:
             thread.audited = False
         if kind == RANDOM:
-            _count_draw(operator, args, kwargs, next(tensors_in(result)))
+            _count_draw(operator, args, kwargs, tensors_in(result)[0])
         elif floating or may_round(operator, result):
             ledger.count_outside(kind, operator.label, why)
         return result

@@ -7,10 +7,11 @@ never a false all-clear. A name stands for its in-place, `out=`, `_copy` and `_f
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,7 +32,7 @@ _COPIES = """
     reflection_pad3d replication_pad1d replication_pad2d replication_pad3d pixel_shuffle
     pixel_unshuffle channel_shuffle native_channel_shuffle im2col complex conj_physical
     _conj_physical embedding gather take index _unsafe_index _unsafe_masked_index index_select
-    index_copy index_fill masked_fill masked_select masked_scatter masked_scatter_backward where
+    index_fill masked_fill masked_select masked_scatter masked_scatter_backward where
     select_scatter slice_scatter diagonal_scatter as_strided_scatter select_backward slice_backward
     diagonal_backward _pack_padded_sequence
     fsdp::all_gather_copy_in fsdp::split_with_sizes fsdp::chunk_cat fsdp::copy
@@ -158,8 +159,54 @@ def _finds_its_window(dims: int, x: Tensor, *args: Any, **outs: Any) -> bool:
     return (dims == 2 and x.is_cpu) or x.ndim != dims + 2 or x.stride(1) > x.stride(-1)
 
 
-def _assigns(x: Any, where: Any, values: Any, accumulate: bool = False, *_: Any, **__: Any) -> bool:
-    return not accumulate
+def indices_by_dim(indices: Sequence[Tensor | None]) -> dict[int, Tensor]:
+    """A mask becomes the positions where it is true, along each dim that it covers."""
+    flat = [k for x in indices for k in (x.nonzero(as_tuple=True) if _is_mask(x) else [x])]  # type: ignore[union-attr]
+    return {dim: index for dim, index in enumerate(flat) if index is not None}
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+def _are_distinct(indices: list[Tensor], sizes: Sequence[int]) -> bool:
+    """Whether no two name one element. A device is never waited for, so there they may."""
+    if all(index.numel() < 2 for index in indices):
+        return True
+    if not all(index.is_cpu for index in indices):
+        return False
+    try:
+        keys = np.ravel_multi_index([index.numpy() for index in indices], sizes, "wrap").ravel()
+    except (TypeError, ValueError):
+        return True  # torch raises its own error
+    keys.sort()
+    return not np.count_nonzero(keys[1:] == keys[:-1])
+
+
+def _index_put(
+    x: Tensor, indices: Any, values: Tensor, adds: bool = False, *_: Any, **__: Any
+) -> bool:
+    if adds:
+        return integers(x)
+    if values.numel() == 1 or all(index is None or _is_mask(index) for index in indices):
+        return True
+    if not x.is_cpu and any(map(_is_mask, indices)):
+        return False
+    by_dim = indices_by_dim(indices)
+    return _are_distinct([*by_dim.values()], [n for dim, n in enumerate(x.shape) if dim in by_dim])
+
+
+def _put(x: Tensor, index: Tensor, source: Tensor, adds: bool = False, **outs: Any) -> bool:
+    return integers(x) if adds else _are_distinct([index], [x.numel()])
+
+
+def _scatter(
+    x: Tensor, dim: int, index: Tensor, source: Any, reduce: Any = None, **outs: Any
+) -> bool:
+    """A CPU walks along the dim in order, on one thread."""
+    if reduce is not None:
+        return integers(x)
+    return x.is_cpu or not isinstance(source, Tensor) or index.shape[dim:][:1] in ((), (1,))
 
 
 def _unreduced(at: int) -> Callable[..., bool]:
@@ -171,7 +218,11 @@ SOMETIMES: dict[str, Callable[..., bool]] = {
     **dict.fromkeys(["add", "sub", "rsub", "mul"], arithmetic),
     "div": division,
     **dict.fromkeys(["abs", "sgn", "reciprocal"], _real),
-    **dict.fromkeys(["_index_put_impl", "put"], _assigns),
+    # Of two values for one element, either may stay.
+    "_index_put_impl": _index_put,
+    "put": _put,
+    "index_copy": lambda x, dim, index, source, **outs: _are_distinct([index], x.shape[dim:][:1]),
+    "scatter": _scatter,
     **dict.fromkeys(["nll_loss_forward", "nll_loss2d_forward"], _unreduced(3)),
     **dict.fromkeys(["nll_loss_backward", "nll_loss2d_backward"], lambda *a, **outs: a[4] != 1),
     **dict.fromkeys(["hardtanh", "addcmul"], _no_floats),
@@ -182,6 +233,5 @@ SOMETIMES: dict[str, Callable[..., bool]] = {
     ),
     **{f"max_pool{n}d_with_indices": partial(_finds_its_window, n) for n in (2, 3)},
     "round": lambda x, decimals=0, **outs: decimals == 0,
-    "scatter": lambda *args, reduce=None, **outs: reduce is None,
     "sort": _keeps_order,
 }

@@ -12,8 +12,7 @@ _BY_HAND = (
 )
 _UNSEEN = (
     "Not seen: what ran outside the override or bypassed torch's operators, NumPy's and Python's "
-    "random numbers, a seed taken from the clock or the system, and two assignments to one index "
-    "in one call."
+    "random numbers, and a seed taken from the clock or the system."
 )
 
 

@@ -15,7 +15,7 @@ import torch
 from reduce_runtime import _private
 from reduce_runtime._override.audit import auditor, exact, watch
 from reduce_runtime._override.audit.ledger import Ledger, active, thread
-from reduce_runtime._override.dispatch import serving, subnormals
+from reduce_runtime._override.dispatch import calling, dtensors, serving, subnormals
 from reduce_runtime._override.operators import BELOW_AUTOGRAD, EXPLICIT, IMPLICIT, Kernel, Operator
 from reduce_runtime._override.routes import BUILT_FROM_PARTS, find, routes_of
 from reduce_runtime._runtime import registry
@@ -98,7 +98,7 @@ def device_keys() -> list[str]:
     accelerator = torch.accelerator.current_accelerator()
     devices = {"cpu", accelerator.type} if accelerator else {"cpu"}
     others = {backend.device_type for backend in registry.backends()} - devices
-    devices |= {device for device in others if device and serving.backend_for(device)}
+    devices |= {device for device in others if device and calling.backend_for(device)}
     return [_private.key_for_device(device) for device in devices]
 
 
@@ -136,7 +136,7 @@ def _interceptor(groups: frozenset[str], audited: bool) -> Interceptor:
             for key in above_autograd if route.around and not operator.outs else ():
                 layers.setdefault(key, []).append(functools.partial(_around, route.around))
             if not route.by_shard and operator.namespace == "aten" and not composite:
-                layers["Python"] = [functools.partial(serving.dtensor_server, operator, route)]
+                layers["Python"] = [functools.partial(dtensors.server, operator, route)]
         loop = "elementwise" in groups and operator.name.startswith("_foreach_")
         loop = loop and not auditor.is_always_exact(operator)
         if (loop or operator.family in from_parts) and (composite or operator.has_kernel(EXPLICIT)):

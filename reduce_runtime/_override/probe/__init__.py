@@ -20,7 +20,9 @@ from reduce_runtime import _private
 from reduce_runtime._override.audit import auditor, exact
 from reduce_runtime._override.audit.callers import caller
 from reduce_runtime._override.audit.ledger import GROUPS, RANDOM, thread, with_serving
-from reduce_runtime._override.dispatch import install, serving
+from reduce_runtime._override.dispatch import install
+from reduce_runtime._override.dispatch.miniature import describe
+from reduce_runtime._override.dispatch.rehearsal import ERRORS, is_watched
 from reduce_runtime._override.operators import (
     BELOW_AUTOGRAD,
     IMPLICIT,
@@ -112,18 +114,22 @@ class Probe:
 
         def watch(keyset: Any, args: Any, kwargs: dict[str, Any]) -> str | None:
             """Rerun the call if it is among the first of its kind, and tell the group for it."""
-            kind = serving.describe((*args, *kwargs.items()))
+            kind = None
+            with contextlib.suppress(RuntimeError):
+                kind = tuple(describe((*args, *kwargs.items())))
             reruns = kind and self.calls[operator, kind] < _CALLS and _can_rerun(operator, args)
             if reruns and routes and not self.calls[operator, kind]:
                 takes = functools.partial(_is_served, operator, routes.values())
-                if not with_serving(True, operator.rehearse, takes, keyset, args, kwargs):
+                if not with_serving(True, _on_copies, operator, takes, args, kwargs):
                     declined.add(kind)
             group = None if kind in declined else next(iter(routes), self._group_of(operator))
             if reruns:
                 self.calls[operator, kind] += 1
-                rerun = functools.partial(operator.rehearse, torch_kernel, keyset)
+                rerun = functools.partial(
+                    _on_copies, operator, functools.partial(torch_kernel, keyset)
+                )
                 # A wrong call raises later, as it would without the probe.
-                with torch.no_grad(), contextlib.suppress(*serving.DECLINING):
+                with torch.no_grad(), contextlib.suppress(*ERRORS):
                     with_serving(True, self._examine, operator, group, rerun, args, kwargs)
             return group
 
@@ -160,7 +166,7 @@ class Probe:
                 compare("threads", results, rerun(args, kwargs))
         finally:
             torch.set_num_threads(threads)
-        for first in list(tensors_in(results))[:1]:
+        for first in tensors_in(results)[:1]:
             for place in _PLACES:
                 if cut := rows.alone(operator, args, kwargs, first, place):
                     compare("batch", cut[1], rerun(cut[0], kwargs))
@@ -196,12 +202,22 @@ class Probe:
         return [*lines, "Other operators may still move on another device."]
 
 
-def _is_served(
-    operator: Operator, routes: Iterable[Route], keyset: Any, /, *args: Any, **kwargs: Any
-) -> bool:
+def _on_copies(operator: Operator, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call a function so that the program cannot tell: it writes to copies and records nothing."""
+    named = dict(zip(operator.types, args, strict=False), **kwargs)
+    with torch.no_grad():
+        for argument in operator.arguments:
+            name, written = argument.name, argument.alias_info and argument.alias_info.is_write
+            # Batch norm updates its statistics, though its schema does not say so.
+            if name in named and (written or name in ("running_mean", "running_var")):
+                named[name] = _private.tree_map_only(torch.Tensor, torch.clone, named[name])
+        return function(*list(named.values())[: len(args)], **{k: named[k] for k in kwargs})
+
+
+def _is_served(operator: Operator, routes: Iterable[Route], /, *args: Any, **kwargs: Any) -> bool:
     kwargs = {name: x for name, x in kwargs.items() if name not in operator.outs}
     for route in routes:
-        with contextlib.suppress(*serving.DECLINING):
+        with contextlib.suppress(*ERRORS):
             if route.leaves is not None and route.leaves(*args, **kwargs):
                 return True
             serve = route.serve(*args, **kwargs) if route.prepares else route.serve
@@ -217,7 +233,7 @@ def _draws(operator: Operator, args: Any) -> bool:
 
 def _can_rerun(operator: Operator, args: Any) -> bool:
     """Only aten's operators are rerun, since others may have effects that cannot be seen."""
-    if operator.namespace != "aten" or _private.dispatch_modes() or _private.transforms_active():
+    if operator.namespace != "aten" or is_watched():
         return False
     return auditor.has_floats(args) and not (operator.may_draw(args) or _draws(operator, args))
 

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from reduce_runtime._override.operators import Operator, names
 from reduce_runtime._override.routes import (
     absent_terms,
+    assignments,
     derivatives,
     elementwise,
     indexing,
@@ -30,7 +31,7 @@ _TABLES = {
     "softmax": layers.SOFTMAX,
     "norms": norms.ROUTES,
     "scans": indexing.SCANS,
-    "scatter": indexing.SCATTER | resampling.SCATTER,
+    "scatter": indexing.SCATTER | assignments.ROUTES | resampling.SCATTER,
     "matmul": layers.MATMUL,
     "attention": layers.ATTENTION,
 }

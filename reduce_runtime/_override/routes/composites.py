@@ -68,6 +68,8 @@ def _lstm(x: Tensor, states: Sequence[Tensor], weights: Sequence[Tensor], *optio
     orders = (1, -1) if bidirectional else (1,)
     count, last = len(weights) // (layers * len(orders)), list[Any]()
     by_layer = [weights[at : at + count] for at in range(0, len(weights), count)]
+    if not len(states[0]) == len(states[1]) == len(by_layer):
+        raise RuntimeError(f"lstm(): it needs {len(by_layer)} states, one for each set of weights")
     starts = list(zip(states[0].unbind(), states[1].unbind(), by_layer, strict=True))
     x = x.transpose(0, 1) if batch_first else x
     for layer in range(layers):

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from functools import partial
-from marshal import dumps
 from typing import Any
 
 import torch
@@ -18,21 +16,22 @@ from reduce_runtime._override.audit.ledger import with_serving
 from reduce_runtime._override.operators import NUMBERS
 from reduce_runtime._override.routes import functions
 from reduce_runtime._override.routes.functions import Function
-from reduce_runtime._override.routes.route import MEAN, NONE, Check, Route
+from reduce_runtime._override.routes.route import MEAN, NONE, Check, Route, Serve, edited
 from reduce_runtime._reduction import accumulator
 from reduce_runtime._runtime.out import fill
 
 aten = torch.ops.aten
-Serve = Callable[..., Any]
 
 #: What an argument is to a formula, unless it is None or text, which the function gets as it is.
 _INPUT, _PARAMETER = range(2)
 
 
 @functools.cache
-def _formula(
+def _serving(
     name: str, function: Function, keywords: tuple[str, ...], roles: tuple[Any, ...], dtype: Any
-) -> Formula:
+) -> Serve:
+    """A formula for arguments in these roles, and the function that applies it to them."""
+
     def with_atens_arguments(*inputs: Any, **params: Any) -> Any:
         sources = {_INPUT: iter(inputs), _PARAMETER: iter(params.values())}
         values = [next(sources[role]) if role in sources else role for role in roles]
@@ -40,9 +39,21 @@ def _formula(
         named = dict(zip(keywords, values[positional:], strict=True))
         return function(*values[:positional], **named)
 
-    params = tuple(f"number {k}" for k in range(roles.count(_PARAMETER)))
-    key = f"aten::{name}{keywords}{roles}{dtype}"
-    return Formula(name, with_atens_arguments, key, params, (), lambda *_: dtype, whole=True)
+    inputs, numbers = ([k for k, r in enumerate(roles) if r == x] for x in (_INPUT, _PARAMETER))
+    key, names = f"aten::{name}{keywords}{roles}{dtype}", tuple(f"number {k}" for k in numbers)
+    formula = Formula(name, with_atens_arguments, key, names, (), lambda *_: dtype, whole=True)
+    compute = accumulator(dtype)
+
+    def serve(*args: Any, out: Any = None, **kwargs: Any) -> Tensor:
+        values = (*args, *kwargs.values()) if kwargs else args
+        tensors = tuple([values[k] for k in inputs])
+        params = tuple([float(values[k]) for k in numbers]) if numbers else ()
+        if out is None or out.dtype is dtype:
+            return apply(formula, tensors, (), True, compute, params, out)[0]
+        (result,) = apply(formula, tensors, (), True, compute, params)
+        return fill(name, [out], [_rounded(result, out.dtype)])[0]
+
+    return serve
 
 
 def _promoted(tensors: list[Tensor]) -> torch.dtype:
@@ -62,48 +73,19 @@ def prepare(name: str, function: Function, closed: bool, /, *args: Any, **kwargs
     dtype = _promoted(tensors)
     if dtype.is_complex or complex in map(type, values):
         return _COMPLEX.get(name, _decline_complex)
-    if dtype.is_floating_point:
-        return _bind(name, function, dtype, args, kwargs)
-    if closed and float not in map(type, values):
+    if not dtype.is_floating_point and closed and float not in map(type, values):
         return not_ours
-
-    def with_default_dtype(*args: Any, out: Any = None, **kwargs: Any) -> Tensor:
-        dtype = torch.get_default_dtype()
-        return _bind(name, function, dtype, args, kwargs)(*args, **kwargs, out=out)
-
-    return with_default_dtype
-
-
-def _bind(name: str, function: Function, dtype: torch.dtype, args: Any, kwargs: Any) -> Serve:
-    values = (*args, *kwargs.values())
-    on_cpu = all(x.is_cpu for x in values if isinstance(x, Tensor))
+    on_cpu = all(x.is_cpu for x in tensors)
 
     def role(x: Any) -> Any:
         if isinstance(x, Tensor):  # beside a device's tensors, one on the CPU is a number
             return _PARAMETER if x.is_cpu and not on_cpu else _INPUT
-        # A call is prepared anew for each value of a parameter, and a step size changes with
-        # every step. On the CPU it is cheaper as a tensor.
-        return (_INPUT if on_cpu else _PARAMETER) if type(x) in NUMBERS else x
+        return _PARAMETER if type(x) in NUMBERS else x
 
-    roles = tuple(map(role, values))
-    formula, compute = _formula(name, function, tuple(kwargs), roles, dtype), accumulator(dtype)
-    inputs, numbers = ([k for k, r in enumerate(roles) if r == x] for x in (_INPUT, _PARAMETER))
-    has_numbers = any(type(values[k]) in NUMBERS for k in inputs)
-
-    def serve(*args: Any, out: Any = None, **kwargs: Any) -> Tensor:
-        values = (*args, *kwargs.values()) if kwargs else args
-        tensors = tuple([values[k] for k in inputs])
-        if has_numbers:
-            tensors = tuple(
-                [_tensor(x, dumps(x, 2), compute) if type(x) in NUMBERS else x for x in tensors]
-            )
-        params = tuple([float(values[k]) for k in numbers]) if numbers else ()
-        if out is None or out.dtype is dtype:
-            return apply(formula, tensors, (), True, compute, params, out)[0]
-        (result,) = apply(formula, tensors, (), True, compute, params)
-        return fill(name, [out], [_rounded(result, out.dtype)])[0]
-
-    return serve
+    giving = partial(_serving, name, function, tuple(kwargs), tuple(map(role, values)))
+    if dtype.is_floating_point:
+        return giving(dtype)
+    return lambda *args, out=None, **kw: giving(torch.get_default_dtype())(*args, **kw, out=out)
 
 
 def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -112,15 +94,7 @@ def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _copy(x: Tensor, source: Tensor, non_blocking: bool = False, out: Any = None) -> Tensor:
-    result = (x if out is x else x.clone()).copy_(_rounded(source, x.dtype), non_blocking)
-    return result if out is None or out is x else fill("copy", [out], [result])[0]
-
-
-@functools.lru_cache(maxsize=256)
-def _tensor(number: float, as_bytes: bytes, dtype: torch.dtype) -> Tensor:
-    """The bytes keep 0.0 and -0.0 apart in the cache."""
-    with torch.inference_mode(False):
-        return torch.tensor(float(number), dtype=dtype, device="cpu")
+    return edited(x, out, aten.copy_, _rounded(source, x.dtype), non_blocking)
 
 
 def not_ours(*args: Any, out: Any = None, **kwargs: Any) -> Any:
@@ -183,12 +157,19 @@ def _polar(size: Tensor, angle: Tensor) -> Tensor:
     return torch.complex(size * cos, size * sin)
 
 
+def _halves(x: Tensor, dim: int) -> tuple[Tensor, ...]:
+    if x.shape[dim] % 2:
+        raise RuntimeError(f"glu(): dim {dim} must have an even size, got {x.shape[dim]}")
+    return x.chunk(2, dim)
+
+
 def _glu(x: Tensor, dim: int = -1) -> Tensor:
-    return _now("glu", functions.gated, *x.chunk(2, dim))
+    return _now("glu", functions.gated, *_halves(x, dim))
 
 
 def _glu_backward(grad: Tensor, x: Tensor, dim: int) -> Tensor:
-    value, gate = x.chunk(2, dim)
+    value, gate = _halves(x, dim)
+    grad = grad.expand_as(gate)
     halves = (
         _now("glu", functions.gated, grad, gate),
         _now("glu_backward", functions.gate_gradient, grad, value, gate),
@@ -222,9 +203,9 @@ def _loss_routes(name: str, loss: Function, slope: Function) -> dict[str, Route]
         if reduction != NONE:
             return NotImplemented
         if name == "binary_cross_entropy":
-            p, target = rest[:2]
-            if not ((p >= 0) & (p <= 1) & (target >= 0) & (target <= 1)).all():
-                raise ValueError("its input or target is not between 0 and 1")
+            for what, p in zip(("input", "target"), rest, strict=False):
+                if not ((p >= 0) & (p <= 1)).all():
+                    raise RuntimeError(f"{name}(): all of {what} should be between 0 and 1")
         losses = _now(name, loss, *rest)
         # Unlike the other losses, torch's does not take on the dtype of a wider target.
         return _rounded(losses, rest[0].dtype) if name == "huber_loss" else losses

@@ -13,7 +13,7 @@ from torch import Tensor
 import reduce_runtime as rr
 from reduce_runtime._ops.sequences import scatter
 from reduce_runtime._override.audit import exact
-from reduce_runtime._override.routes.route import Route
+from reduce_runtime._override.routes.route import Route, check_shape
 from reduce_runtime._reduction import accumulator
 
 aten = torch.ops.aten
@@ -45,19 +45,6 @@ def _adds_no_floats(x: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: An
     return exact.integers(x) or index.numel() == 0
 
 
-def _scatter(
-    x: Tensor, dim: int, index: Tensor, source: Any, *, reduce: str, out: Any = None
-) -> Any:
-    if not isinstance(source, Tensor):
-        source = x.new_full((), source).expand(index.shape)
-    kind = {"add": "sum", "multiply": "prod"}[reduce]
-    return scatter.scatter_reduce(x, dim, index, source, kind, out=out)
-
-
-def _index_put(x: Tensor, indices: Any, values: Tensor, *flags: bool, out: Any = None) -> Tensor:
-    return scatter.index_put(x, indices, values, out=out)
-
-
 def _bincount(index: Tensor, weights: Tensor, least: int = 0) -> Tensor:
     weights = weights if weights.dtype == torch.float32 else weights.double()
     totals = weights.new_zeros(index.bincount(minlength=least).shape)
@@ -71,7 +58,7 @@ def _histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tenso
     if low == high:
         low, high = low - 1, high + 1
     if not 0 < high - low < math.inf:
-        raise ValueError("its range is empty or not finite")
+        raise RuntimeError(f"histc(): the range from {low} to {high} is empty or not finite")
     wide = x.to(accumulator(x.dtype))
     scaled = (wide[(wide >= low) & (wide <= high)] - low) * bins / wide.new_full((1,), high - low)
     return scaled.long().clamp(max=bins - 1).bincount(minlength=bins).to(x.dtype)
@@ -81,8 +68,13 @@ def _max_pool(name: str, x: Tensor, *window: Any) -> Any:
     return getattr(aten, name)(x.clone(memory_format=torch.contiguous_format), *window)
 
 
-def _max_pool_backward(dims: int, grad: Tensor, x: Tensor, *rest: Any) -> Tensor:
-    planes, indices = x.new_zeros(x.shape).flatten(-dims), rest[-1].flatten(-dims)
+def _max_pool_backward(name: str, dims: int, grad: Tensor, x: Tensor, *rest: Any) -> Tensor:
+    *window, indices = rest
+    if window:  # pooling no images gives the result's size
+        pooled = getattr(aten, name)(x.new_empty(0, 1, *x.shape[-dims:]), *window)[0].shape[2:]
+        check_shape(f"{name}_backward(): the gradient", grad, (*x.shape[:-dims], *pooled))
+    check_shape(f"{name}_backward(): indices", indices, grad.shape)
+    planes, indices = x.new_zeros(x.shape).flatten(-dims), indices.flatten(-dims)
     return scatter.scatter_add(planes, -1, indices, grad.flatten(-dims), out=planes).view(x.shape)
 
 
@@ -91,12 +83,14 @@ def sent_back(grad: Tensor, shape: Sequence[int], dims: int, copy: Callable[...,
 
     Copying the positions, counted from 1, tells where each element came from. 0 is padding.
     """
-    plane = shape[len(shape) - dims :]
+    leading, plane = shape[: len(shape) - dims], shape[len(shape) - dims :]
     positions = torch.arange(1, math.prod(plane) + 1, dtype=torch.float64, device="cpu")
-    origins = copy(positions.view(1, 1, *plane)).flatten().long().to(grad.device)
-    rows = grad.reshape(math.prod(shape[: len(shape) - dims]), len(origins))
-    totals = rows.new_zeros(len(rows), len(positions) + 1)
-    return scatter.index_add(totals, 1, origins, rows, out=totals)[:, 1:].reshape(shape).clone()
+    origins = copy(positions.view(1, 1, *plane))[0, 0]
+    check_shape("the gradient", grad, (*leading, *origins.shape))
+    rows = grad.reshape(math.prod(leading), origins.numel())
+    totals, keys = rows.new_zeros(len(rows), len(positions) + 1), origins.flatten().long()
+    scatter.index_add(totals, 1, keys.to(grad.device), rows, out=totals)
+    return totals[:, 1:].reshape(shape).clone()
 
 
 def _pad_backward(name: str, grad: Tensor, x: Tensor, padding: list[int]) -> Tensor:
@@ -104,12 +98,15 @@ def _pad_backward(name: str, grad: Tensor, x: Tensor, padding: list[int]) -> Ten
 
 
 def _unfold_backward(grad: Tensor, shape: list[int], *window: int) -> Tensor:
-    return sent_back(grad, shape, len(shape), lambda y: y[0, 0].unfold(*window))
+    return sent_back(grad, shape, len(shape), lambda y: y[0, 0].unfold(*window)[None, None])
 
 
 def _fold(x: Tensor, size: list[int], kernel: list[int], *window: Any) -> Tensor:
-    shape = (*x.shape[:-2], x.shape[-2] // math.prod(kernel), *size)
-    return sent_back(x, shape, 2, lambda y: aten.im2col(y, kernel, *window))
+    if min(kernel) < 1 or x.shape[-2] % math.prod(kernel):
+        raise RuntimeError(f"fold(): {x.shape[-2]} rows are not whole windows of {kernel}")
+    windows = x.unflatten(-2, (-1, math.prod(kernel)))
+    shape = (*windows.shape[:-2], *size)
+    return sent_back(windows, shape, 2, lambda y: aten.im2col(y, kernel, *window)[None])
 
 
 _of_floats = partial(Route, leaves=exact.integers)
@@ -129,8 +126,6 @@ SCATTER = {
         for name in ("index_add", "index_reduce", "scatter_add", "scatter_reduce")
     },
     "embedding_dense_backward": Route(scatter.embedding_dense_backward),
-    "scatter": Route(_scatter, leaves=exact.SOMETIMES["scatter"]),
-    "_index_put_impl": Route(_index_put, leaves=exact.SOMETIMES["_index_put_impl"]),
     "bincount": Route(_bincount, leaves=lambda index, weights=None, *rest, **out: weights is None),
     "histc": _of_floats(_histc),
     "unfold_backward": Route(_unfold_backward),
@@ -140,7 +135,7 @@ SCATTER = {
         for name in ("max_pool2d_with_indices", "max_pool3d_with_indices")
     },
     **{
-        f"{name.format(dims)}_backward": Route(partial(_max_pool_backward, dims))
+        f"{name.format(dims)}_backward": Route(partial(_max_pool_backward, name.format(dims), dims))
         for name in ("max_pool{}d_with_indices", "adaptive_max_pool{}d")
         for dims in (2, 3)
     },

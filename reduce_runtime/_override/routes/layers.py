@@ -31,7 +31,7 @@ from reduce_runtime._override.audit.ledger import (
 )
 from reduce_runtime._override.operators import Operator
 from reduce_runtime._override.routes import composites
-from reduce_runtime._override.routes.route import Route, from_parts
+from reduce_runtime._override.routes.route import Route, check_shape, from_parts
 from reduce_runtime._reduction import accumulator
 from reduce_runtime._runtime.modes import is_unwatched
 
@@ -183,8 +183,16 @@ def _transposed_convolution(
     """A matmul gives each element's window, and `fold` adds the windows that overlap."""
     dims, wide, kernel = weight.ndim - 2, accumulator(x.dtype), weight.shape[2:]
     options = [[*one] * (dims // len(one)) for one in (dilation, padding, stride, extra)]
+    for gap, _, step, more in zip(*options, strict=True):
+        if more >= step:  # torch allows that within a dilation
+            error = NotImplementedError if more < gap else RuntimeError
+            raise error(f"output_padding must be less than the stride of {step}, got {more}")
+    if bias is not None:
+        check_shape("conv_transpose(): the bias", bias, [weight.shape[1] * groups])
     sizes = zip(x.shape[-dims:], kernel, *options, strict=True)
     size = [(n - 1) * s - 2 * p + d * (k - 1) + e + 1 for n, k, d, p, s, e in sizes]
+    if 0 in size:
+        raise NotImplementedError("its result is empty")
     by_group = weight.flatten(1).unflatten(0, (groups, -1)).mT.to(wide)
     windows = by_group @ x.flatten(-dims).unflatten(-2, (groups, -1)).to(wide)
     # To `fold`, a line is an image of one row.

@@ -162,9 +162,9 @@ ROUTES = {
         for function, record in REDUCTIONS.items()
         for name in record.aten
     },
-    **{name: _route(_loss(name)) for name in _LOSSES},
+    **{name: Route(_loss(name)) for name in _LOSSES},
     **{
-        f"{name}_forward": _route(
+        f"{name}_forward": Route(
             partial(_nll_loss, getattr(aten, f"{name}_forward").default), above_vmap=True
         )
         for name in ("nll_loss", "nll_loss2d")
@@ -176,11 +176,11 @@ ROUTES = {
         )
         for name in ("nll_loss", "nll_loss2d")
     },
-    "_fused_cross_entropy_loss_2d_forward": _route(_fused_cross_entropy),
+    "_fused_cross_entropy_loss_2d_forward": Route(_fused_cross_entropy),
     "linalg_vector_norm": _route(_norm),
     "norm": _route(_norm),
-    "dot": _route(_dot, above_vmap=True),
-    "vdot": _route(_vdot, above_vmap=True),
+    "dot": Route(_dot, above_vmap=True),
+    "vdot": Route(_vdot, above_vmap=True),
     "trace": _route(_trace),
     "_foreach_norm.Scalar": Route(_foreach_norm),
     "_foreach_max.default": Route(_foreach_max),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from reduce_runtime import _private
+from reduce_runtime._cache import memoized
 from reduce_runtime._ops.core.dispatch import apply
 from reduce_runtime._ops.core.formulas import Formula
 from reduce_runtime._override.routes.indexing import sent_back
@@ -29,7 +29,7 @@ def _axes(x: Tensor, size: Sequence[int], scales: Sequence[Any]) -> list[tuple[i
     return [(old, new, 1 / scale if scale and scale > 0 else old / new) for old, new, scale in dims]
 
 
-@functools.lru_cache(maxsize=64)
+@memoized
 def _nearest_indices(
     old: int, new: int, step: float, centred: bool, small: bool, device: torch.device
 ) -> Tensor:

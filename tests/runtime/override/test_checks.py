@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import reduce_runtime as rr
 from helpers import needs_override
+from reduce_runtime import _cache
 
 pytestmark = [needs_override, pytest.mark.usefixtures("on_the_reference")]
 aten = torch.ops.aten
@@ -81,10 +82,8 @@ def test_the_check_is_made_under_a_mode_or_a_transform(watcher):
 
 def test_a_rehearsal_of_attention_does_not_rewind_the_generator(monkeypatch):
     """That would take back what another thread drew meanwhile."""
-    from reduce_runtime._override.dispatch import serving
-
     restored, x = [], torch.ones(1, 2, 3)
-    monkeypatch.setattr(serving, "known", {})
+    _cache.clear()
     monkeypatch.setattr(torch, "set_rng_state", restored.append)
     with rr.override():
         F.scaled_dot_product_attention(x, x, x)
@@ -94,12 +93,12 @@ def test_a_rehearsal_of_attention_does_not_rewind_the_generator(monkeypatch):
 
 
 def test_a_new_learning_rate_is_not_rehearsed(monkeypatch):
-    from reduce_runtime._override.operators import Operator
+    from reduce_runtime._override.dispatch import rehearsal
 
     x = torch.ones(3)
     with rr.override():
         x.add_(x, alpha=-0.1).addcdiv_(x, x, value=-0.1)
-        monkeypatch.delattr(Operator, "rehearse")
+        monkeypatch.delattr(rehearsal, "shrink")
         for step in range(1, 20):
             x.add_(x, alpha=-(0.1**step)).addcdiv_(x, x, value=-(0.1**step))
     assert 0 < x[0] < 1

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import reduce_runtime as rr
 from helpers import assert_same_bits, needs_override, values
+from reduce_runtime import _cache
 
 pytestmark = [
     needs_override,
@@ -236,14 +237,15 @@ def test_what_is_not_served_goes_to_torch_and_is_counted():
 
 
 def test_a_device_with_no_backend_is_counted(monkeypatch):
-    from reduce_runtime._override.dispatch import install, serving
+    from reduce_runtime._override.dispatch import calling, install
 
     # The others only show that their dispatch keys can be registered.
     monkeypatch.setattr(install, "device_keys", lambda: ["CPU", "CUDA", "MPS", "PrivateUse1"])
-    monkeypatch.setattr(serving, "known", {})
-    monkeypatch.setattr(serving, "backend_for", lambda device: None)
+    _cache.clear()
+    monkeypatch.setattr(calling, "backend_for", lambda device: None)
     with rr.override(ops="reductions", audit=True) as handle:
         total = contextvars.Context().run(WITNESS.sum)  # outside use_backend
+    _cache.clear()
     assert total == WITNESS.sum()
     assert handle.passed_on == {("sum", "no backend serves cpu tensors"): 1}
 
