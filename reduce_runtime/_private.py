@@ -59,6 +59,7 @@ PATHS = {
     "operator_names": "torch:_C._dispatch_get_all_op_names",
     "has_kernel": "torch:_C._dispatch_has_kernel_for_dispatch_key",
     "key_for_device": "torch:_C._dispatch_key_for_device",
+    "ForceDispatchKeyGuard": "torch:_C._ForceDispatchKeyGuard",
     "find_overload": "torch:_C._get_operation_overload",
     "find_handle": "torch:_C._dispatch_find_schema_or_throw",
     "redispatch": "torch:_C._DispatchOperatorHandle.redispatch_boxed",

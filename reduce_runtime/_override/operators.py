@@ -192,5 +192,7 @@ def _new_wrapped(kind: type) -> tuple[Tensor, np.ndarray]:
     """
     model: Any = _WRAPPED[kind]
     memory = np.zeros((), kind)
-    with torch.inference_mode(False):
+    no_keys = _private.DispatchKeySet(torch.DispatchKey.Undefined)
+    # A fake tensor's kernel would otherwise send even these calls to the meta device.
+    with torch.inference_mode(False), _private.ForceDispatchKeyGuard(no_keys, no_keys):
         return model.data.set_(torch.from_numpy(memory)), memory
