@@ -66,6 +66,7 @@ class Int:
     __floordiv__, __mod__ = _binary("udiv"), _binary("urem")
     __and__, __or__, __rshift__ = _binary("and_"), _binary("or_"), _binary("lshr")
     __rand__, __rrshift__ = __and__, _binary("lshr", swapped=True)
+    __rlshift__ = _binary("shl", swapped=True)
     __eq__, __ne__ = _comparison("=="), _comparison("!=")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
 
@@ -94,7 +95,7 @@ class Int:
         return Int(self.code, self.code.builder.ctpop(self.ir))
 
     def floor_pow2(self) -> Int:
-        return Int(self.code, self.code.builder.shl(I64(1), self.log2().ir))
+        return 1 << self.log2()
 
 
 class Var(Int):

@@ -108,7 +108,8 @@ class Buffer:
 class Carry(NamedTuple):
     """What pushing one aligned block does to a counter. It is the same for every row."""
 
-    size: Number
+    #: The level of the block itself.
+    lowest: Number
     #: The sizes of the blocks that it merges with, as bits.
     blocks: Int
     #: The level that they reach together.
@@ -117,7 +118,8 @@ class Carry(NamedTuple):
     @classmethod
     def at(cls, position: Int, size: Number = 1) -> Carry:
         after = position + size
-        return cls(size, position & ~after, after.trailing_zeros())
+        lowest = size.bit_length() - 1 if isinstance(size, int) else size.trailing_zeros()
+        return cls(lowest, position & ~after, after.trailing_zeros())
 
 
 class Counter:
@@ -150,7 +152,13 @@ class Counter:
 
     def push(self, state: State, carry: Carry) -> State:
         """Add a block, and return the larger one that it completes."""
-        state = self.buffer[self.at(carry.level)] = self.precede(carry.blocks, state, carry.size)
+
+        def step(level: Int, state: State) -> State:
+            return self.merge(self.buffer[self.at(level)], state, 1 << level, 1 << level)
+
+        # The levels are consecutive, so this loop needs fewer instructions than `precede`.
+        state = self.buffer.code.carry(carry.lowest, carry.level, state, step)
+        self.buffer[self.at(carry.level)] = state
         return state
 
     def total(self, count: Int) -> State:

@@ -381,7 +381,7 @@ def skew(code: Code, place: Int, width: Int, position: Int, size: Int) -> None:
     """Halve a window's skewed rows of states of `size` elements, in the work buffer."""
     p = _Skewed(code, place, position)
     states, carry = Buffer(p, place + p.worker.offsets.work), size.log2() * width
-    rows = p.worker.tiling.prefold // (size * 2)
+    rows = p.worker.tiling.prefold >> size.log2() + 1
     with code.loop(rows * width, width) as row, code.loop(width, p.lanes) as lane:
         before = p.carries[carry + lane]
         a, b = states[row * 2 + lane], states[row * 2 + width + lane]

@@ -65,7 +65,7 @@ def prefold(code: Code, worker: Int, task: Int, call: Int) -> None:
             start = (line_start & -block) + window * block
             in_line = (start >= line_start) & (start < line_start + line)
             with code.when(in_line & (start + block <= sheet_end)):
-                w.run("move", states, start // block, work, lane)
+                w.run("move", states, start >> block.log2(), work, lane)
 
     # No lane is beside the last line of a sheet, so the block across its end is gathered.
     across = sheet_end & -block
