@@ -29,6 +29,7 @@ from reduce_runtime._runtime.planner import (
     floor_pow2,
 )
 from reduce_runtime._runtime.registry import Unsupported, hookimpl
+from reduce_runtime._runtime.replay import replayed
 from reduce_runtime.scalar._ir import BITS_DTYPES, CONVERSIONS, LOAD_TYPES, Function, Node, Op, Type
 
 __all__ = [
@@ -63,6 +64,7 @@ __all__ = [
     "floor_pow2",
     "hookimpl",
     "program_for",
+    "replayed",
     "scalar",
     "unselected",
 ]

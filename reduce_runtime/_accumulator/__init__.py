@@ -16,11 +16,10 @@ from reduce_runtime._accumulator.counters import Counters
 from reduce_runtime._accumulator.progress import Progress, Stack, rows_at_risk
 from reduce_runtime._accumulator.request import Spec, bind, difference, parse
 from reduce_runtime._reduction import Reduction
-from reduce_runtime._runtime.execute import launch_of
+from reduce_runtime._runtime.execute import launch_of, prepare_scan
 from reduce_runtime._runtime.launch import Tensors
 from reduce_runtime._runtime.memory import operands
 from reduce_runtime._runtime.registry import chosen, find
-from reduce_runtime._runtime.sequences import prepare_scan
 
 
 class Accumulator:

@@ -45,7 +45,7 @@ _FIELDS = tuple(Call.__annotations__)
 class Outline(NamedTuple):
     """What is remembered of a tensor whose values are not needed."""
 
-    shape: torch.Size
+    shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
 
@@ -74,7 +74,7 @@ class Plain(NamedTuple):
 
     operation: Operation
     #: See `Ranged.least_trusted`.
-    least_trusted: float | None = None
+    least_trusted: Callable[..., float] | None = None
 
 
 class Operation(abc.ABC):
@@ -84,8 +84,14 @@ class Operation(abc.ABC):
     name: str
     #: What graphs call it. Exported programs store this, so it never changes.
     key: str
-    #: The names of its run-time numbers.
+    #: The names of its numbers.
     params: tuple[str, ...] = ()
+    #: Its kernels may be given other values of `params` after their tensors, and nothing but its
+    #: check depends on those. Otherwise it is prepared again for each value.
+    takes_params: bool = False
+    #: What its check finds holds for all inputs of one `signature`, and all numbers. So it is left
+    #: to `allocate` and `outlines` to refuse sizes that do not fit.
+    checks_once: bool = False
 
     @abc.abstractmethod
     def check(self, call: Call, inputs: Tensors, out: Tensors | None) -> Call:
@@ -97,6 +103,10 @@ class Operation(abc.ABC):
     @abc.abstractmethod
     def allocate(self, call: Call, inputs: Tensors) -> tuple[Tensor, ...]:
         """Empty results. The inputs may be fake tensors, with symbolic sizes."""
+
+    def outlines(self, call: Call, inputs: Tensors) -> list[Outline]:
+        """Those of the results. One that can work `in_place` tells them without taking memory."""
+        return [Outline(y.shape, y.dtype, y.device) for y in self.allocate(call, inputs)]
 
     @abc.abstractmethod
     def prepare(self, call: Call, inputs: Tensors, results: Tensors) -> Kernel:

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 
 from reduce_runtime._runtime.defaults.views import views
 from reduce_runtime._runtime.launch import Kernel, Launch, Tensors
+
+_FORM = ("program", "device", "dims")
+_NUMBERS = tuple(name for name in Launch.__annotations__ if name not in _FORM)
+_form_of, _numbers_of = attrgetter(*_FORM), attrgetter(*_NUMBERS)
 
 
 class Link(NamedTuple):
@@ -57,19 +63,60 @@ class Chain:
     def device(self) -> torch.device:
         return self.links[0].launch.device
 
+    @property
+    def params(self) -> tuple[int, ...]:
+        """Those of each link in turn."""
+        return tuple([value for link in self.links for value in link.launch.params])
+
+    def param_slices(self) -> list[slice]:
+        """Each link's part of `params`."""
+        ends = itertools.accumulate([len(link.launch.params) for link in self.links], initial=0)
+        return list(itertools.starmap(slice, itertools.pairwise(ends)))
+
+    def with_params(self, params: Sequence[Any]) -> Chain:
+        pairs = zip(self.links, self.param_slices(), strict=True)
+        links = [x._replace(launch=x.launch.with_params(params[own])) for x, own in pairs]
+        return replace(self, links=tuple(links))
+
+    def as_data(self) -> tuple[Hashable, Any]:
+        """Its form, and apart from that all its sizes, strides and parameters, for `replayed`."""
+        dtypes, elements = zip(*self.temporaries, strict=True) if self.temporaries else ((), ())
+        links = tuple([(_form_of(x), reads, writes) for x, reads, writes in self.links])
+        numbers = tuple([_numbers_of(link[0]) for link in self.links])
+        return (self.dims, links, self.inputs, self.outputs, dtypes), (
+            self.shape,
+            numbers,
+            elements,
+        )
+
+    @classmethod
+    def from_data(cls, form: Any, numbers: Any) -> Chain:
+        (dims, forms, inputs, outputs, dtypes), (shape, of_links, elements) = form, numbers
+        links = [
+            Link(Launch(**dict(zip(_FORM + _NUMBERS, fixed + own, strict=True))), reads, writes)
+            for (fixed, reads, writes), own in zip(forms, of_links, strict=True)
+        ]
+        temporaries = tuple(map(Temporary, dtypes, elements))
+        return cls(shape, dims, tuple(links), inputs, outputs, temporaries)
+
 
 def link_by_link(chain: Chain, prepare: Callable[[Launch], Kernel]) -> Kernel:
     """The definition of a chain: each launch in turn, on whole tensors."""
     device, kernels = chain.device, [prepare(link.launch) for link in chain.links]
+    links = list(zip(kernels, chain.links, chain.param_slices(), strict=True))
 
-    def kernel(inputs: Tensors, outputs: Tensors) -> None:
+    def kernel(inputs: Tensors, outputs: Tensors, *params: int) -> None:
         scratch = [torch.empty(n, dtype=dtype, device=device) for dtype, n in chain.temporaries]
         slots = [*inputs, *outputs, *scratch]
-        for run, (launch, reads, writes) in zip(kernels, chain.links, strict=True):
+        for run, (launch, reads, writes), own in links:
             kept = [1 if dim in launch.dims else size for dim, size in enumerate(launch.shape)]
+            strides = list(launch.input_strides)
+            for k in launch.program.offset_inputs:  # their tensors have one element
+                strides[k] = (0,) * len(launch.shape)
             run(
-                views([slots[k] for k in reads], launch.shape, launch.input_strides),
+                views([slots[k] for k in reads], launch.shape, strides),
                 views([slots[k] for k in writes], kept, launch.output_strides),
+                *params[own],
             )
 
     return kernel

@@ -2,37 +2,53 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
+from reduce_runtime._cache import entry, memoized
+from reduce_runtime._compiler.derived import selecting
 from reduce_runtime._compiler.program import Program, extremes
 from reduce_runtime._runtime import registry
 from reduce_runtime._runtime.backend import Backend
 from reduce_runtime._runtime.call import Call
 from reduce_runtime._runtime.chain import Chain, link_by_link
+from reduce_runtime._runtime.defaults.groups import Groups, size_by_size
+from reduce_runtime._runtime.defaults.masks import packed
+from reduce_runtime._runtime.defaults.scans import Scan
 from reduce_runtime._runtime.launch import Kernel, Launch, Tensors
 from reduce_runtime._runtime.memory import operands
 from reduce_runtime._runtime.planner import contiguous_strides
 from reduce_runtime._warn import warn
-from reduce_runtime.scalar._ir import encode
+from reduce_runtime.scalar._ir import Type, encode
 
 _warned: set[tuple[str, str]] = set()
 
 
 def encode_params(program: Program, params: Sequence[float]) -> tuple[int, ...]:
-    for value, type in zip(params, program.params, strict=True):
-        if not type.is_float:
-            limit = min(extremes(type)[1], 2**53 - 1)  # it came here as a float
-            if not (abs(value) <= limit and value == int(value)):
+    return encode_numbers(program.name, program.params, params)
+
+
+def encode_numbers(
+    name: str, types: Sequence[Type | None], numbers: Sequence[float]
+) -> tuple[int, ...]:
+    """As `Node.value` is encoded. A number that has no type is not used."""
+    encoded = []
+    for value, type in zip(numbers, types, strict=True):
+        if type is not None and not type.is_float:
+            least, most = extremes(type)
+            if isinstance(value, float):  # a larger one may have been rounded already
+                least, most = max(least, 1 - 2**53), min(most, 2**53 - 1)
+            if not (least <= value <= most and value == int(value)):
                 raise ValueError(
-                    f"{program.name}(): computes in {type.dtype}, so a parameter must be a whole "
-                    f"number within ±{limit}, got {value}; pass a floating dtype"
+                    f"{name}(): computes in {type.dtype}, so a parameter must be a whole number "
+                    f"within ±{most}, got {value}; pass a floating dtype"
                 )
-    return tuple(map(encode, params, program.params))
+        encoded.append(0 if type is None else encode(value, type))
+    return tuple(encoded)
 
 
 def warn_of_fallback(name: str, device: torch.device, why: str) -> None:
@@ -52,6 +68,7 @@ def select(name: str | None, device: torch.device, program: Program) -> tuple[Ba
     return backend, why is not None and device.type != "cpu"
 
 
+@memoized
 def backend_for(name: str | None, device: torch.device, program: Program) -> Backend:
     """The backend for a program on its own device. With none, the whole call moves to the CPU."""
     backend, why = registry.choose(name, device, program)
@@ -60,30 +77,88 @@ def backend_for(name: str | None, device: torch.device, program: Program) -> Bac
     return backend
 
 
-@functools.lru_cache(maxsize=1024)
-def prepare(launch: Launch, name: str | None = None) -> Kernel:
+def _for_any_params(
+    backend: Backend, prepare: Callable[..., Kernel], work: Any, *options: Any, arguments: int = 2
+) -> Kernel:
+    """A function that takes parameters after so many arguments, even if the backend's do not."""
+    kernel = prepare(work, *options)
+    if backend.takes_params or not work.params:
+        return kernel
+
+    def preparing_again(*given: Any) -> None:
+        params = given[arguments:]
+        if params and not (kept := entry(kernel, params)):
+            kept.append(prepare(work.with_params(params), *options))
+        (kept[0] if params else kernel)(*given[:arguments])
+
+    return preparing_again
+
+
+def _nothing(*arguments: Any) -> None:
+    """The kernel of a launch that has no results."""
+
+
+def _has_no_results(launch: Launch) -> bool:
+    shape = launch.shape
+    return 0 in shape and any(n == 0 for dim, n in enumerate(shape) if dim not in launch.dims)
+
+
+def prepare_launch(launch: Launch, name: str | None = None) -> Kernel:
     """The kernel for any launch, even one with no elements."""
     backend = backend_for(name, launch.device, launch.program)
-    if 0 in launch.shape and any(
-        n == 0 for d, n in enumerate(launch.shape) if d not in launch.dims
-    ):
-        return lambda inputs, outputs: None
-    return backend.prepare(launch) if launch.length else _finish_identity(launch, name)
+    if _has_no_results(launch):
+        return _nothing
+    if not launch.length:
+        return _finish_identity(launch, name)
+    return _for_any_params(backend, backend.prepare, launch)
+
+
+#: For callers that keep no kernel themselves.
+prepare = memoized(prepare_launch)
 
 
 def prepare_chain(chain: Chain, name: str | None = None) -> Kernel:
     """The kernel for any chain. Its tensors give only addresses."""
-    first, *others = {backend_for(name, chain.device, link.launch.program) for link in chain.links}
+    device = chain.device
+    first, *others = {backend_for(name, device, link.launch.program) for link in chain.links}
     if others or 0 in chain.shape:
-        return link_by_link(chain, functools.partial(prepare, name=name))
-    return first.prepare_chain(chain)
+        return link_by_link(chain, lambda launch: prepare(launch, name))
+    return _for_any_params(first, first.prepare_chain, chain)
+
+
+@memoized
+def prepare_scan(launch: Launch, reverse: bool = False, name: str | None = None) -> Scan:
+    backend = backend_for(name, launch.device, launch.program)
+    if 0 in launch.shape:
+        return _nothing
+    return _for_any_params(backend, backend.prepare_scan, launch, reverse, arguments=4)
+
+
+@memoized
+def prepare_groups(groups: Groups, name: str | None = None) -> Kernel:
+    launch = groups.launch
+    backend = backend_for(name, launch.device, selecting(launch.program))
+    if not groups.size or _has_no_results(launch):
+        return _nothing
+    if not launch.length:
+        composed = packed if groups.key_dtype == torch.bool else size_by_size
+        return composed(groups, lambda launch: prepare(launch, name))
+    return _for_any_params(backend, backend.prepare_groups, groups)
 
 
 def on_operands(kernel: Kernel, inputs: Tensors, results: Tensors) -> Kernel:
     """A kernel of real operands as one of tensors like these, which may be complex or negated."""
-    if not any(x.is_complex() or x.is_neg() for x in (*inputs, *results)):
+    for x in (*inputs, *results):
+        if x.is_complex() or x.is_neg():
+            return lambda xs, ys, *params: kernel(operands(xs), operands(ys), *params)
+    return kernel
+
+
+def on_numbers(kernel: Kernel, program: Program) -> Kernel:
+    """A kernel of a program's encoded parameters as one of Python's numbers."""
+    if not program.params:
         return kernel
-    return lambda inputs, results: kernel(operands(inputs), operands(results))
+    return lambda xs, ys, *numbers: kernel(xs, ys, *numbers and encode_params(program, numbers))
 
 
 def _finish_identity(launch: Launch, name: str | None) -> Kernel:
@@ -94,9 +169,9 @@ def _finish_identity(launch: Launch, name: str | None) -> Kernel:
         replace(launch, program=program, shape=shape, input_strides=strides, start=0, stop=1), name
     )
 
-    def kernel(inputs: Tensors, outputs: Tensors) -> None:
+    def kernel(inputs: Tensors, outputs: Tensors, *params: int) -> None:
         unread = [torch.empty((), dtype=dtype, device=launch.device) for dtype in program.inputs]
-        finish([x.expand(shape) for x in unread], outputs)
+        finish([x.expand(shape) for x in unread], outputs, *params)
 
     return kernel
 

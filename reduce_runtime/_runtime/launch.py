@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeAlias
 
@@ -90,6 +90,9 @@ class Launch:
             unit=unit,
             params=params,
         )
+
+    def with_params(self, params: Sequence[int]) -> Launch:
+        return replace(self, params=tuple(params))
 
     @property
     def length(self) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from dataclasses import dataclass
@@ -82,7 +81,6 @@ class Plan:
         return Contraction(rows, columns, *(tuple(sorted(constant[i])) for i in (columns, rows)))
 
 
-@functools.lru_cache(maxsize=1024)
 def make_plan(
     shape: tuple[int, ...],
     dims: tuple[int, ...],

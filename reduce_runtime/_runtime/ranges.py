@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 
 from reduce_runtime._runtime import registry
@@ -9,27 +11,33 @@ from reduce_runtime._runtime.call import Call
 from reduce_runtime._runtime.launch import Kernel, Tensors
 
 
-def prepare_in_range(call: Call, inputs: Tensors, results: Tensors) -> Kernel:
-    """The operation's kernel. The whole definition is compiled only once some input needs it."""
+def in_range(call: Call, inputs: Tensors) -> Callable[[Call, Tensors, Tensors], Kernel]:
+    """The operation's `prepare`. The whole definition is compiled only once some input needs it."""
     operation = call.operation
     errors = range_errors(call.backend, inputs[0].device)
     if errors is None or (plain := operation.plain(call, inputs)) is None:
-        return operation.prepare(call, inputs, results)
-    attempt = plain.operation.prepare(call.but(operation=plain.operation), inputs, results)
-    least, whole = plain.least_trusted, None
+        return operation.prepare
     in_place = operation.in_place(call, inputs)  # then an attempt could destroy its own input
 
-    def kernel(inputs: Tensors, results: Tensors) -> None:
-        nonlocal whole
-        before = errors[0]
-        if not (in_place and inputs[0].data_ptr() == results[0].data_ptr()):
-            attempt(inputs, results)
-            if errors[0] == before or (least is not None and _trusted(results, least)):
-                return
-        whole = whole or operation.prepare(call, inputs, results)
-        whole(inputs, results)
+    def prepare(call: Call, inputs: Tensors, results: Tensors) -> Kernel:
+        attempt = plain.operation.prepare(call.but(operation=plain.operation), inputs, results)
+        least, whole = plain.least_trusted, None
 
-    return kernel
+        def kernel(inputs: Tensors, results: Tensors, *params: float) -> None:
+            nonlocal whole
+            before = errors[0]
+            if not (in_place and inputs[0].data_ptr() == results[0].data_ptr()):
+                attempt(inputs, results, *params)
+                if errors[0] == before:
+                    return
+                if least is not None and _trusted(results, least(*params or call.params)):
+                    return
+            whole = whole or operation.prepare(call, inputs, results)
+            whole(inputs, results, *params)
+
+        return kernel
+
+    return prepare
 
 
 def range_errors(name: str | None, device: torch.device) -> memoryview | None:

@@ -6,7 +6,8 @@ operator's kernel here records one level of derivative and dispatches on, as tor
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -26,15 +27,18 @@ class _Recording(NamedTuple):
     call: Call
     inputs: int
     outlines: list[Outline]
-    kept: list[int]
+    kept: Collection[int]
     #: Stand-ins for the rest, if many nodes will share them.
     blanks: dict[int, Tensor]
 
     @classmethod
-    def of(cls, call: Call, inputs: Tensors, results: Tensors, shared: bool) -> _Recording:
+    def of(cls, runner: Prepared | _Dispatched, inputs: Tensors, results: Tensors) -> _Recording:
+        call, checked, shared = runner.call, runner.checked, type(runner) is Prepared
         outlines = [Outline(x.shape, x.dtype, x.device) for x in (*inputs, *results)]
-        flows = any(map(_differentiable, results)) and any(x.requires_grad for x in inputs)
-        kept = sorted(call.operation.saves(call, inputs, results)) if flows else []
+        if checked.saves is None:
+            flows = any(map(_differentiable, results)) and any(x.requires_grad for x in inputs)
+            checked.saves = sorted(call.operation.saves(call, inputs, results)) if flows else []
+        kept = checked.saves
         blanks = {k: o.blank() for k, o in enumerate(outlines) if shared and k not in kept}
         return cls(call, len(inputs), outlines, kept, blanks)
 
@@ -45,6 +49,7 @@ class _Dispatched:
     def __init__(self, call: Call, options: Sequence[Any], forward_mode: bool) -> None:
         self.call, self.options, self.forward_mode = call, options, forward_mode
         self.recording, self.grad_enabled = None, torch.is_grad_enabled()
+        self.checked = SimpleNamespace(saves=None)
 
     def run(self, inputs: Tensors) -> tuple[Tensor, ...]:
         values, mask = (inputs[:-1], inputs[-1]) if self.call.masked else (inputs, None)
@@ -64,12 +69,15 @@ _Node: Any = _private.OneLevel if _private.has("OneLevel") else torch.autograd.F
 
 class Reduce(_Node):
     @staticmethod
-    def forward(ctx: Any, runner: Prepared | _Dispatched, *inputs: Tensor) -> tuple[Tensor, ...]:
-        results = runner.run(inputs)
+    def forward(
+        ctx: Any, runner: Prepared | _Dispatched, params: tuple[float, ...], *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        results = runner.run(inputs, *params)
         if (recording := runner.recording) is None:
-            recording = _Recording.of(runner.call, inputs, results, type(runner) is Prepared)
-            runner.recording = recording
-        ctx.recording = recording
+            recording = runner.recording = _Recording.of(runner, inputs, results)
+        ctx.recording = (
+            recording._replace(call=runner.call.but(params=params)) if params else recording
+        )
         ctx.set_materialize_grads(False)
         # As in torch, a tensor that the derivative does not read may be freed or changed in place.
         if recording.kept:
@@ -83,10 +91,10 @@ class Reduce(_Node):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         call, inputs, outlines, kept, blanks = ctx.recording
         if grads[0] is None and all(grad is None for grad in grads):
-            return (None,) * (1 + inputs)
+            return (None,) * (2 + inputs)
         tensors = blanks | dict(zip(kept, ctx.saved_tensors, strict=True)) if kept else blanks
         saved = Saved(call, inputs, outlines, tensors)
-        return None, *call.operation.gradients(saved, grads, ctx.needs_input_grad[1:])
+        return None, None, *call.operation.gradients(saved, grads, ctx.needs_input_grad[2:])
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -97,10 +105,10 @@ class Reduce(_Node):
             if not any(map(_differentiable, tensors[inputs:])):
                 return (None,) * (len(tensors) - inputs)
             saved = Saved(call, inputs, outlines, dict(enumerate(tensors)))
-            return tuple(call.operation.tangents(saved, tangents[1:]))
+            return tuple(call.operation.tangents(saved, tangents[2:]))
 
 
-#: `record(runner, *inputs)`
+#: `record(runner, params, *inputs)`
 record: Callable[..., tuple[Tensor, ...]] = Reduce.apply
 
 
@@ -124,7 +132,7 @@ def _record(inputs: list[Tensor], mask: Tensor | None, *options: Any) -> list[Te
     call, tensors = parse(inputs, mask, *options)
     _private.require("OneLevel")
     with _private.single_level():
-        return list(record(_Dispatched(call, options, forward), *tensors))
+        return list(record(_Dispatched(call, options, forward), (), *tensors))
 
 
 def register() -> None:

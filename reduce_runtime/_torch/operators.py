@@ -20,9 +20,10 @@ from reduce_runtime._torch.frames import untraced
 #: backend of None leaves the choice to whatever `use_backend` is in force when the kernel runs.
 OPTIONS = "str key, int[] dims, bool keepdim, ScalarType? dtype, float[] params, str? backend"
 
+# `integers` has pairs of a place in `params` and its value, for those that a float would round.
 LIBRARY = torch.library.Library("reduce_runtime", "DEF")
 LIBRARY.define(
-    f"reduce(Tensor[] inputs, Tensor? mask, {OPTIONS}) -> Tensor[]",
+    f"reduce(Tensor[] inputs, Tensor? mask, {OPTIONS}, int[] integers=[]) -> Tensor[]",
     tags=[torch.Tag.pt2_compliant_tag],
 )
 REDUCE = torch.ops.reduce_runtime.reduce.default
@@ -44,8 +45,15 @@ def dispatch(call: Call, inputs: Tensors, given: Call | None = None) -> list[Ten
             key = f"{_GIVEN}{text} {given.operation.key_for(call.dtype, *dtypes)}"
         key = f"{_RANK}{','.join([str(x.ndim) for x in values])} {key}"
     mask = inputs[-1] if call.masked else None
-    options = (list(call.dims), call.keepdim, call.dtype, list(call.params), call.backend)
-    return REDUCE(values, mask, key, *options)
+    params, integers = list(call.params), []
+    for place, value in enumerate(call.params):
+        if isinstance(value, int) and not -(2**53) < value < 2**53:
+            params[place] = 0.0
+            integers += [place, value]
+        else:
+            params[place] = float(value)
+    options = (list(call.dims), call.keepdim, call.dtype, params, call.backend)
+    return REDUCE(values, mask, key, *options, *([integers] if integers else []))
 
 
 def _as_number(value: Any) -> float:
@@ -54,7 +62,9 @@ def _as_number(value: Any) -> float:
 
 def parse(inputs: Tensors, mask: Tensor | None, key: str, *options: Any) -> tuple[Call, Tensors]:
     """The inverse of `dispatch`. A graph may meet other tensors than it was traced with."""
-    dims, keepdim, dtype, params, backend = options
+    dims, keepdim, dtype, floats, backend, *optional = options
+    integers = dict(zip(optional[0][::2], optional[0][1::2], strict=True)) if optional else {}
+    params = [integers.get(place, value) for place, value in enumerate(floats)]
     ranks = traced = [x.ndim for x in inputs]
     if key.startswith(_RANK):
         _, numbers, key = key.split(" ", 2)

@@ -10,19 +10,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from reduce_runtime._compiler.formula import Count, Dims, Param
-from reduce_runtime._compiler.schedule import Schedule, Step
-from reduce_runtime._ops.core.reduce import Reduce
+from reduce_runtime._compiler.formula import Count, Dims
+from reduce_runtime._compiler.schedule import Step
 from reduce_runtime._ops.core.traced import Traced, with_dims
 from reduce_runtime._runtime import execute, prepared
 from reduce_runtime._runtime.call import Call
 from reduce_runtime._runtime.defaults.blocks import Tree
 from reduce_runtime._runtime.defaults.groups import Groups
+from reduce_runtime._runtime.execute import prepare_groups
 from reduce_runtime._runtime.launch import Launch, Tensors
 from reduce_runtime._runtime.memory import operands
 from reduce_runtime._runtime.planner import contiguous_strides
 from reduce_runtime._runtime.registry import chosen
-from reduce_runtime._runtime.sequences import prepare_groups
 from reduce_runtime._runtime.steps import step_params
 from reduce_runtime.distributed._exchange import exchange
 from reduce_runtime.distributed._peers import Peers
@@ -51,10 +50,7 @@ class ShardedCall:
         self.shape = torch.broadcast_tensors(*wholes)[0].shape
         #: Meta tensors too.
         self.results = call.operation.allocate(call, wholes)
-        if isinstance(call.operation, Reduce):
-            self._schedule = _one_step(call, wholes, len(self.shape))
-        else:
-            self._schedule = call.operation._compiled(call, wholes).schedule
+        self._schedule = call.operation.schedule(call, wholes)
         slots, steps = self._schedule
         on_cpu = any(execute.select(self.call.backend, device, step.program)[1] for step in steps)
         self._place = torch.device("cpu") if on_cpu else device
@@ -68,7 +64,7 @@ class ShardedCall:
     @staticmethod
     def can_run(call: Call) -> bool:
         """Other operations, such as scans and convolutions, make their launches themselves."""
-        return type(call.operation).prepare in (Traced.prepare, Reduce.prepare)
+        return isinstance(call.operation, Traced)
 
     def allows(self, sharded: int) -> bool:
         """Whether a dim can stay sharded: each rank must hold one range of each tree."""
@@ -118,7 +114,7 @@ class ShardedCall:
         self, step: Step, inputs: Tensors, mask: Tensor | None, outputs: Tensors, cuts: Shardings
     ) -> None:
         call, shape, program = self.call, self.shape, step.program
-        params = step_params(step, call, shape)
+        params = execute.encode_params(program, step_params(step, call.params, shape))
         dims = [dim + len(shape) for dim in sorted(step.dims)]
         launch = Launch.over(program, inputs, outputs, dims, params=params)
         dims = [dim for dim in dims if shape[dim] != 1]
@@ -148,14 +144,3 @@ def narrowed(tensor: Tensor, shardings: Shardings) -> Tensor:
         if tensor.ndim >= -dim and tensor.shape[dim] != 1:
             tensor = tensor.narrow(dim, sharding.mine.start, len(sharding.mine))
     return tensor
-
-
-def _one_step(call: Call, wholes: Tensors, rank: int) -> Schedule:
-    program = call.operation.specialized(call, wholes).program
-    inputs, dims = len(program.inputs), frozenset(dim - rank for dim in call.dims)
-    writes = tuple(range(inputs + call.masked, inputs + call.masked + len(program.outputs)))
-    params = tuple(map(Param, range(len(program.params))))
-    mask = inputs if call.masked else None
-    return Schedule(
-        (), (Step(program, dims, frozenset(), (*range(inputs),), writes, mask, params),)
-    )

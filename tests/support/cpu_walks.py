@@ -1,8 +1,10 @@
 """The CPU backend, held to one of its walks."""
 
-from reduce_backends.cpu import CpuBackend, general
+from functools import partial
+
+from reduce_backends.cpu import CpuBackend, general, native
 
 
 class GeneralWalk(CpuBackend):
     def prepare(self, launch):
-        return general.prepare(launch, self.target)
+        return native.kernel(partial(general.table, launch, self.target))

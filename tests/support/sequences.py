@@ -7,8 +7,8 @@ import torch
 import reduce_runtime as rr
 from reduce_runtime._ops.core.reduce import REDUCTIONS
 from reduce_runtime._runtime import registry
+from reduce_runtime._runtime.execute import prepare_groups, prepare_scan
 from reduce_runtime._runtime.planner import aligned_blocks
-from reduce_runtime._runtime.sequences import prepare_groups, prepare_scan
 from reduce_runtime.plugin import Groups, Launch, Reduction, program_for
 
 #: Wrapping integers in which any change of order, shape, index or count shows.

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import platform
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
-from reduce_backends.cpu import contraction, general, jit, native, pool, steps
+from reduce_backends.cpu import contraction, fused, general, jit, native, pool
 from reduce_backends.cpu.general import tiling
 from reduce_backends.cpu.sequences import Sequences
 from reduce_kernels.llvm.target import Target
@@ -20,6 +21,7 @@ from reduce_runtime.plugin import (
     Push,
     Split,
     Tensors,
+    replayed,
 )
 
 
@@ -27,7 +29,7 @@ class CpuBackend(Sequences):
     api_version = 1
     name = "cpu"
     device_type = "cpu"
-    maps_in_place = True
+    maps_in_place = takes_params = computes_offsets = True
     range_errors = jit.range_errors
 
     @functools.cached_property
@@ -58,41 +60,55 @@ class CpuBackend(Sequences):
         return tiling.limits(pool.threads(), self.target.vector)
 
     def split(self, launch: Launch) -> Split:
-        walk = steps if steps.is_best(launch, self.target) else general
+        walk = fused if fused.is_best(launch, self.target) else general
         return walk.split(launch, self.target.vector, pool.threads())
 
     def prepare(self, launch: Launch) -> Kernel:
-        if steps.is_best(launch, self.target):
-            return steps.prepare(launch, self.target)
-        return self._without_steps(launch)
-
-    def _without_steps(self, launch: Launch) -> Kernel:
-        return contraction.prepare(launch, self.target) or general.prepare(launch, self.target)
+        return self.prepare_chain(Chain.of(launch))
 
     def prepare_chain(self, chain: Chain) -> Kernel:
-        target, (launch, reads, writes) = self.target, chain.links[0]
-        best = steps.is_best(launch, target)
-        if len(chain.links) > 1:
-            if not best and (kernel := contraction.prepare_chain(chain, target, self.prepare)):
-                return kernel
-            if all(steps.can_run(link.launch) for link in chain.links):
-                return steps.prepare_chain(chain, target)
-            return super().prepare_chain(chain)
-        if best:
-            return steps.prepare(launch, target, reads + writes)
-        kernel = self._without_steps(launch)
-        if reads + writes == tuple(range(chain.inputs + chain.outputs)):
-            return kernel
+        target, (form, numbers) = self.target, chain.as_data()
+        kernel = native.kernel(lambda threads: replayed(_table, target, threads, form)(numbers))
+        return kernel or self._link_by_link(chain)
 
-        def reordered(inputs: Tensors, outputs: Tensors) -> None:
-            kernel([inputs[k] for k in reads], [outputs[k - chain.inputs] for k in writes])
+    def _link_by_link(self, chain: Chain) -> Kernel:
+        """Unlike the default it makes no views, since these kernels read only addresses."""
+        kernels = [self.prepare(link.launch) for link in chain.links]
+        links = list(zip(kernels, chain.links, chain.param_slices(), strict=True))
 
-        return reordered
+        def kernel(inputs: Tensors, outputs: Tensors, *params: int) -> None:
+            scratch = [torch.empty(n, dtype=dtype, device="cpu") for dtype, n in chain.temporaries]
+            at = [*inputs, *outputs, *scratch].__getitem__
+            for run, (_, reads, writes), own in links:
+                run(tuple(map(at, reads)), tuple(map(at, writes)), *params[own])
+
+        return kernel
 
     def prepare_push(self, launch: Launch) -> Push:
-        kernel, most = general.prepare(launch, self.target, pushes=True), launch.length
+        kernel = native.kernel(functools.partial(general.table, launch, self.target, pushes=True))
+        most, params = launch.length, launch.params
 
         def push(inputs: Tensors, stack: Tensors, origin: int, position: int, length: int) -> None:
-            kernel(inputs, stack, origin, position, most - length)
+            kernel(inputs, stack, *params, origin, position, most - length)
 
         return push
+
+
+def _table(target: Target, threads: int, form: Any, numbers: Any) -> native.Table | None:
+    """The choice of a walk, and its table. None if each link is to have a walk of its own."""
+    chain = Chain.from_data(form, numbers)
+    chain = chain.with_params([native.Param(value, k) for k, value in enumerate(chain.params)])
+    (first, reads, writes), *others = chain.links
+    fused_is_best = fused.is_best(first, target)
+    if not others and not fused_is_best:
+        if reads + writes != tuple(range(chain.inputs + chain.outputs)):
+            return None
+        walk = contraction if contraction.suits(first, target) else general
+        return walk.table(first, target, threads)
+    # After a contraction there may be maps of its results, such as a bias.
+    only_maps = not any(link.launch.dims or link.launch.shape == chain.shape for link in others)
+    if only_maps and not fused_is_best and contraction.suits(first, target):
+        return None
+    if all(fused.can_run(link.launch) for link in chain.links):
+        return fused.table(chain, target, threads)
+    return None

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
-
-import torch
 
 from reduce_backends.cpu import jit, native
 from reduce_backends.cpu.general.tiling import round_up
@@ -24,16 +22,7 @@ from reduce_kernels.llvm.contraction.table import (
 )
 from reduce_kernels.llvm.contraction.walk import contract
 from reduce_kernels.llvm.target import Target
-from reduce_runtime.plugin import (
-    LOAD_TYPES,
-    Axis,
-    Chain,
-    Kernel,
-    Launch,
-    Tensors,
-    ceil_div,
-    floor_pow2,
-)
+from reduce_runtime.plugin import LOAD_TYPES, Axis, Launch, ceil_div, floor_pow2
 
 #: Up to this many rows, shuffling each row's products is cheaper than transposing the inputs.
 _DOT_ROWS = 2
@@ -68,45 +57,21 @@ class Roles(NamedTuple):
     columns: list[Axis]
 
 
-def prepare(launch: Launch, target: Target) -> Kernel | None:
-    """The register-blocked kernel, or None if the general walk serves this launch better."""
+def suits(launch: Launch, target: Target) -> bool:
+    """Whether the register-blocked walk serves a launch better than the general one."""
     program = launch.program
-    if len(program.inputs) < 2 or program.consumes or not launch.dims:
-        return None
+    possible = len(program.inputs) > 1 and launch.dims and not program.consumes
+    return bool(possible and _roles(launch, target.vector))
+
+
+def table(launch: Launch, target: Target, threads: int) -> native.Table:
     roles = _roles(launch, target.vector)
-    if roles is None:
-        return None
+    assert roles is not None
     work = launch.length * launch.plan.outputs
     work += _LOAD_WORK * work // _size(roles.rows)
     useful = ceil_div(work, _THREAD_WORK)
-
-    def bind(threads: int) -> Kernel:
-        table, workspace = _lay_out(launch, roles, target, min(threads, useful))
-        return native.bind(jit.address(contract, target), table, workspace, brief=useful == 1)
-
-    return bind(1) if useful == 1 else native.by_threads(bind)
-
-
-def prepare_chain(
-    chain: Chain, target: Target, prepare_other: Callable[[Launch], Kernel]
-) -> Kernel | None:
-    """For a contraction and then only maps of its results, such as a bias. Otherwise None."""
-    first, *others = chain.links
-    if any(link.launch.dims or link.launch.shape == chain.shape for link in others):
-        return None
-    contracted = prepare(first.launch, target)
-    if contracted is None:
-        return None
-    kernels = [contracted, *(prepare_other(link.launch) for link in others)]
-    steps = list(zip(kernels, chain.links, strict=True))
-
-    def kernel(inputs: Tensors, outputs: Tensors) -> None:
-        scratch = [torch.empty(n, dtype=dtype, device="cpu") for dtype, n in chain.temporaries]
-        at = [*inputs, *outputs, *scratch].__getitem__
-        for run, (_, reads, writes) in steps:
-            run(tuple(map(at, reads)), tuple(map(at, writes)))
-
-    return kernel
+    words, workspace = _lay_out(launch, roles, target, min(threads, useful))
+    return native.Table.of(jit.address(contract, target), words, workspace, brief=useful == 1)
 
 
 def _size(axes: Sequence[Axis]) -> int:
@@ -225,7 +190,7 @@ def _lay_out(launch: Launch, roles: Roles, target: Target, threads: int) -> tupl
 
     # A tile that is folded in one go leaves nothing behind, so all share one counter.
     apart = counter if launch.length > depth else 0
-    table = Table(
+    fields = Table(
         fold=jit.address(loops.fold, target, program, reading),
         finish=jit.address(loops.finish, target, program),
         params_at=params_at,
@@ -246,4 +211,4 @@ def _lay_out(launch: Launch, roles: Roles, target: Target, threads: int) -> tupl
         counters_at=used,
         counter_bytes=apart,
     )
-    return [*table, *operands, *rest], table.workers * table.worker_bytes
+    return [*fields, *operands, *rest], fields.workers * fields.worker_bytes

@@ -7,12 +7,12 @@ import functools
 import struct
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from reduce_backends.cpu import jit, pool
-from reduce_kernels.llvm.entry import entry, stores
+from reduce_kernels.llvm.entry import Header, entry, stores
 from reduce_runtime import _private
 from reduce_runtime.plugin import Launch
 
@@ -77,34 +77,67 @@ def storage_guard() -> Callable[..., bool] | None:
     return _builtin(stores) if possible else None
 
 
-def params(launch: Launch) -> list[int]:
-    """A launch's parameters as words of a table."""
-    return [value - (value >> 63 > 0) * (1 << 64) for value in launch.params]
+class Param(NamedTuple):
+    """A word of a table that holds a parameter, so that a call can give it another value."""
+
+    value: int
+    #: Its place among the parameters that a call passes.
+    number: int
 
 
-def bind(
-    walk: int, table: Sequence[int], workspace_bytes: int, brief: bool = False
-) -> Callable[..., Any]:
-    """`kernel(inputs, outputs, *numbers) -> status`, for a walk and a table of signed words.
+def params(launch: Launch) -> list[Any]:
+    """A launch's parameters as words of a table. Those of a chain are numbered already."""
+    return [x if type(x) is Param else Param(x, k) for k, x in enumerate(launch.params)]
 
-    A `brief` walk takes microseconds on one thread, so it keeps the GIL.
+
+class Table(NamedTuple):
+    """All that a walk is told of a launch."""
+
+    #: Its `Header` and signed words, and where the parameters are used.
+    words: tuple[int, ...]
+    workspace_bytes: int
+    #: It takes microseconds on one thread, however many there are, so it keeps the GIL.
+    brief: bool
+
+    @classmethod
+    def of(
+        cls, walk: int, words: Sequence[Any], workspace_bytes: int, brief: bool = False
+    ) -> Table:
+        words, uses = list(words), list[int]()
+        for index in [k for k, word in enumerate(words) if type(word) is Param]:
+            value, number = words[index]
+            words[index] = (value + 2**63) % 2**64 - 2**63
+            uses += index, number
+        on_stack = workspace_bytes if workspace_bytes <= KEPT_BYTES // 64 else 0
+        count = max(uses[1::2], default=-1) + 1
+        header = Header(walk, brief, on_stack, count, len(words), len(uses) // 2)
+        return cls((*header, *words, *uses), workspace_bytes, brief)
+
+    def bind(self) -> Callable[..., Any]:
+        """`kernel(inputs, outputs, *params, *numbers) -> status`."""
+        words, workspace_bytes, _ = self
+        packed, call = struct.pack(f"{len(words)}q", *words), _builtin(entry)
+        if workspace_bytes <= KEPT_BYTES:
+            return functools.partial(call, packed, _kept)
+        return lambda *arguments: call(packed, Workspace(workspace_bytes), *arguments)
+
+
+def kernel(table_for: Callable[[int], Any]) -> Any:
+    """The kernel that runs `table_for(threads)`, for torch's thread count at each call.
+
+    It is None if the table is.
     """
-    on_stack = workspace_bytes if workspace_bytes <= KEPT_BYTES // 64 else 0
-    words, call = struct.pack(f"{len(table) + 3}q", walk, brief, on_stack, *table), _builtin(entry)
-    if workspace_bytes <= KEPT_BYTES:
-        return functools.partial(call, words, _kept)
-    return lambda *arguments: call(words, Workspace(workspace_bytes), *arguments)
+    first = pool.threads()
+    table = table_for(first)
+    if table is None or table.brief:
+        return table and table.bind()
+    kernels = {first: table.bind()}
 
-
-def by_threads(bound: Callable[[int], Callable[..., Any]]) -> Callable[..., None]:
-    """The kernel that runs `bound(threads)` for torch's thread count at the time of each call."""
-    kernels = {pool.threads(): bound(pool.threads())}
-
-    def kernel(*arguments: Any) -> None:
+    def on_present_threads(*arguments: Any) -> None:
         threads = pool.threads()
         if threads not in kernels:
-            kernels[threads] = bound(threads)
+            kernels[threads] = table_for(threads).bind()
         if kernels[threads](*arguments):
             raise RuntimeError("torch's thread pool failed to run a kernel")
 
-    return kernel
+    return on_present_threads

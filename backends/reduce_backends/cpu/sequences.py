@@ -91,9 +91,9 @@ class _Layout:
     def tiles(self, tile: int) -> int:
         return self.outer * ceil_div(self.rows.size, tile)
 
-    def bind(
+    def table(
         self, walk: int, threads: int, tiling: Tiling, scratch: Sequence[int], helped: bool = False
-    ) -> Kernel:
+    ) -> native.Table:
         """`scratch` is a worker's words, shared states and states for each helper.
 
         The threads share out the tiles, or if `helped` all work on one tile after another.
@@ -111,7 +111,7 @@ class _Layout:
         tiles_of_rows = Axis(ceil_div(rows.size, tile), tuple([tile * s for s in rows.strides]))
         for axis in (rows, *self.reduced[::-1], tiles_of_rows, *self.others[::-1]):
             table += axis.size, *map(mul, axis.strides, widths)
-        return native.bind(walk, table, workers * worker_bytes)
+        return native.Table.of(walk, table, workers * worker_bytes)
 
 
 def _is_across(plan: Plan, program: Program) -> bool:
@@ -144,7 +144,7 @@ class Sequences(Backend):
         unroll = 4 if cheap and not across and length > 2 * lanes else 1
         walk = jit.address(scan, self.target, program, Form(across, dtypes, (*gaps, None), unroll))
 
-        def prepare(threads: int) -> Kernel:
+        def prepare(threads: int) -> native.Table:
             threads = layout.threads(threads)
             tile, piece = layout.tile(threads, shortest=16), ceil_pow2(length)
             if layout.tiles(tile) < threads:
@@ -152,12 +152,15 @@ class Sequences(Backend):
             slot = tile + lanes if across else 2 * unroll * lanes
             tiling = Tiling(tile, piece, last, direction, slot)
             scratch = 0, length // piece * slot, 64 * slot
-            return layout.bind(walk, threads, tiling, scratch, helped=piece < length)
+            return layout.table(walk, threads, tiling, scratch, helped=piece < length)
 
-        kernel = native.by_threads(prepare)
+        kernel = native.kernel(prepare)
 
-        def run_scan(inputs: Tensors, outputs: Tensors, stack: Tensors, position: int) -> None:
-            kernel(inputs, outputs, 0, position, *[field.data_ptr() for field in stack])
+        def run_scan(
+            inputs: Tensors, outputs: Tensors, stack: Tensors, position: int, *params: int
+        ) -> None:
+            fields = [field.data_ptr() for field in stack]
+            kernel(inputs, outputs, *(params or launch.params), 0, position, *fields)
 
         return run_scan
 
@@ -173,7 +176,7 @@ class Sequences(Backend):
             short = not across and len(plan.reduced) == 1 and launch.length <= _BLOCK
             form = Form(across, dtypes, layout.gaps, short=short)
             walk = jit.address(masked, self.target, program, form)
-            return native.by_threads(functools.partial(_masked, layout, walk))
+            return native.kernel(functools.partial(_masked, layout, walk))
 
         # Rows can be walked together only if they share their keys.
         sharing = [axis for axis in plan.kept if not axis.strides[key] and axis.size > 2]
@@ -185,25 +188,25 @@ class Sequences(Backend):
         layout = _Layout(launch, dtypes, kept, [run], bool(sharing), lanes)
         form = Form(layout.across, dtypes, layout.gaps, update=groups.update)
         walk = jit.address(grouped, self.target, program, form)
-        return native.by_threads(functools.partial(_grouped, layout, walk, groups.size))
+        return native.kernel(functools.partial(_grouped, layout, walk, groups.size))
 
 
-def _masked(layout: _Layout, walk: int, threads: int) -> Kernel:
+def _masked(layout: _Layout, walk: int, threads: int) -> native.Table:
     length, threads, index = layout.length, layout.threads(threads), layout.launch.index_base
     tile = layout.tile(threads)
     if layout.across:
         levels, slot = max(length.bit_length(), LOW_LEVELS), tile + layout.lanes
         scratch = levels * tile // layout.lanes, 0, levels * slot
-        return layout.bind(walk, threads, Tiling(tile, length, index, slot=slot), scratch)
+        return layout.table(walk, threads, Tiling(tile, length, index, slot=slot), scratch)
     # A state for each block is under 1% of the input.
     block = max(_BLOCK, ceil_pow2(128 * layout.state_bytes))
     pieces = 4 * threads if layout.tiles(tile) < threads and length > block else 1
     tiling = Tiling(tile, ceil_div(length, pieces), index, block=block)
     scratch = pieces + 1, ceil_div(length, block), block
-    return layout.bind(walk, threads, tiling, scratch, helped=pieces > 1)
+    return layout.table(walk, threads, tiling, scratch, helped=pieces > 1)
 
 
-def _grouped(layout: _Layout, walk: int, size: int, threads: int) -> Kernel:
+def _grouped(layout: _Layout, walk: int, size: int, threads: int) -> native.Table:
     length, threads = layout.length, layout.threads(threads, size)
     if layout.across:
         tile, slot, room = layout.rows.size, layout.tile(1), 0
@@ -218,4 +221,4 @@ def _grouped(layout: _Layout, walk: int, size: int, threads: int) -> Kernel:
     # Each part reads all the elements, which pays only where vectors can filter them.
     parts = min(threads, 4) if helped and layout.lanes == 16 else 1
     tiling = Tiling(tile, length, layout.launch.index_base, 1, slot, block, size, parts, room)
-    return layout.bind(walk, threads, tiling, scratch, helped)
+    return layout.table(walk, threads, tiling, scratch, helped)

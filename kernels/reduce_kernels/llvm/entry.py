@@ -21,14 +21,20 @@ class Header(NamedTuple):
     brief: int
     #: The bytes of a workspace that is small enough for the stack, or 0.
     on_stack: int
+    #: How many parameters a call may pass, before its other numbers.
+    params: int
+    #: The table's words. After them come `uses` pairs: a word's index, and the parameter in it.
+    words: int
+    uses: int
 
 
 def entry(code: Code, helpers: Int, objects: Int, count: Int) -> Int:
-    """METH_FASTCALL: `entry(table, workspace, inputs, outputs, *numbers) -> status`.
+    """METH_FASTCALL: `entry(table, workspace, inputs, outputs, *params, *numbers) -> status`.
 
     `table` is bytes, and `workspace` has an attribute `address`. `helpers` is the tuple
     `(torch.Tensor.data_ptr, "address")`. In Python, fetching these addresses would take longer
-    than a small reduction does.
+    than a small reduction does. Parameters go into a copy of the table, which threads may share. A
+    call that has no other numbers may leave them out.
 
     The module's option is where a Python tensor holds its C++ one, or 0 to call `data_ptr`.
     """
@@ -41,9 +47,12 @@ def entry(code: Code, helpers: Int, objects: Int, count: Int) -> Int:
     def helper(k: int) -> Int:
         return code.call("PyTuple_GetItem", helpers, k)
 
-    def consume(number: Int) -> Int:
-        value = code.call("PyLong_AsVoidPtr", checked(number))
-        code.call("Py_DecRef", number)
+    def number(k: Int) -> Int:
+        return code.call("PyLong_AsVoidPtr", code.load(objects + WORD * k))
+
+    def consume(result: Int) -> Int:
+        value = code.call("PyLong_AsVoidPtr", checked(result))
+        code.call("Py_DecRef", result)
         return value
 
     table, holder, *groups = (code.load(objects + WORD * k) for k in range(4))
@@ -64,18 +73,27 @@ def entry(code: Code, helpers: Int, objects: Int, count: Int) -> Int:
                     to, consume(code.call("PyObject_VectorcallDict", helper(0), tensor, 1, 0))
                 )
             to.set(to + WORD)
-    with code.when(count > 4), code.loop(count, start=4) as k:
-        code.store(to, code.call("PyLong_AsVoidPtr", code.load(objects + WORD * k)))
-        to.set(to + WORD)
-
     header, thread = Record(Header, code.call("PyBytes_AsString", table)), code.var(0)
+    with code.when(count > 4 + header.params), code.loop(count, start=4 + header.params) as k:
+        code.store(to, number(k))
+        to.set(to + WORD)
+    words = code.var(header.at + size_of(Header))
+    with code.when((header.params > 0) & (count >= 4 + header.params)):
+        copy = code.allocate(header.words * WORD)
+        with code.loop(header.words) as k:
+            code.store(copy + WORD * k, code.load(words + WORD * k))
+        with code.loop(header.uses) as k:
+            use = words + WORD * (header.words + 2 * k)
+            code.store(copy + WORD * code.load(use), number(4 + code.load(use + WORD)))
+        words.set(copy)
+
     workspace = code.var(code.allocate(header.on_stack + CACHE_LINE).round_up(CACHE_LINE))
     with code.when(header.on_stack == 0):
         workspace.set(consume(code.call("PyObject_GetAttr", holder, helper(1))))
     with code.when(header.brief == 0):
         thread.set(code.call("PyEval_SaveThread"))
     with ieee_arithmetic(code):
-        status = code.call(header.walk, header.at + size_of(Header), workspace, arguments)
+        status = code.call(header.walk, words, workspace, arguments)
     with code.when(thread != 0):
         code.call("PyEval_RestoreThread", thread)
     return code.call("PyLong_FromLong", status)

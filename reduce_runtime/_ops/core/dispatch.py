@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from marshal import dumps
 from typing import Any
 
@@ -12,18 +13,37 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.overrides import has_torch_function_unary
 
 from reduce_runtime import _private, _torch
-from reduce_runtime._ops.core.arguments import check_tensors
+from reduce_runtime._cache import entry
+from reduce_runtime._ops.core.arguments import check_number, check_tensors
 from reduce_runtime._ops.core.arrays import NotATensor, call_on_arrays, has_arrays
 from reduce_runtime._private import in_dual_level
-from reduce_runtime._runtime import prepared as preparing
 from reduce_runtime._runtime.call import Call, Operation
+from reduce_runtime._runtime.guards import guard
 from reduce_runtime._runtime.launch import Tensors
+from reduce_runtime._runtime.memory import has_memory, is_addressed
 from reduce_runtime._runtime.modes import dispatch_modes, is_plain, is_unwatched
-from reduce_runtime._runtime.prepared import Prepared, cache
+from reduce_runtime._runtime.prepared import Checked, Prepared, find, signature, with_memory
 from reduce_runtime._runtime.registry import chosen
 from reduce_runtime._torch.autograd import record
 
-_chosen, _cached, _numel = chosen.get, cache.get, Tensor.numel
+#: How many shortcuts one key has at most. They differ in strides, dtypes or flags.
+_MOST_SHORTCUTS = 16
+
+_chosen, _numel = chosen.get, Tensor.numel
+
+
+class _Shortcut:
+    """From a call as its user wrote it to its kernel. It is made when a layout comes again."""
+
+    __slots__ = ("allocate", "guards", "kernel", "params", "prepared", "spelled")
+
+    def __init__(self, prepared: Prepared, inputs: Tensors, spelled: Any, params: Any) -> None:
+        self.prepared, self.spelled, self.params = prepared, spelled, params
+        self.guards = [guard(k, x, prepared.call.backend) for k, x in enumerate(inputs)]
+        #: With these two, all that is left to do is `kernel(inputs, (allocate(),))`.
+        self.allocate: Any = None
+        if len(prepared.allocators or ()) == 1 and not (prepared.checked.requires_grad or params):
+            (self.allocate,), self.kernel = prepared.allocators, prepared.kernel  # type: ignore[misc]
 
 
 def apply(
@@ -40,8 +60,7 @@ def apply(
     """Check and run a call, as its user wrote it. One seen before skips to its kernel."""
     if where is not None:
         inputs = (*inputs, where)
-    key: Any = None
-    found: Sequence[Prepared] = ()
+    shortcuts = arguments = spelled = None
     try:
         # The guards cover torch's tracers and transforms, but not these. They are dynamo's, and so
         # overlook a dispatch mode that lets compiled code run, such as DebugMode.
@@ -53,51 +72,97 @@ def apply(
         ):
             # As bytes, True and 1.0 cannot pass for 1, nor -0.0 for 0.0. The commonest call
             # skips that, since it takes a tenth of the time.
-            common = keepdim is False and type(dims) is int and not params and where is None
-            numbers = dims if common else dumps((dims, keepdim, params, where is None), 2)
-            sizes = _numel(inputs[0]) if len(inputs) == 1 else tuple(map(_numel, inputs))
-            key = (operation, numbers, dtype, _chosen() if backend is None else backend, sizes)
+            common = keepdim is False and type(dims) is int and where is None
+            arguments = dims if common else dumps((dims, keepdim, where is None), 2)
+            if params:
+                spelled = dumps(params, 2)
+                if not operation.checks_once:
+                    arguments = arguments, spelled
             if out is not None:
-                key += (out.dtype if isinstance(out, Tensor) else out[0].dtype,)
-            found = _cached(key, ())
+                arguments = arguments, out.dtype if isinstance(out, Tensor) else out[0].dtype
+            backend = _chosen() if backend is None else backend
+            sizes = _numel(inputs[0]) if len(inputs) == 1 else tuple(map(_numel, inputs))
+            shortcuts = entry(operation, arguments, dtype, backend, sizes)
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
-        key = None  # the checks will tell what is wrong, if anything is
-    # `Prepared.accepts` and `run` are spelled out, since a frame costs 3% of a small sum.
-    for prepared in found:
-        for k, is_like, width, reach in prepared.guards:
-            if not (is_like(inputs[k]) and prepared.stores(inputs[k], width, reach)):
+        pass  # the checks will tell what is wrong, if anything is
+    for shortcut in shortcuts or ():
+        for k, is_like, stores, width, reach in shortcut.guards:
+            if not (is_like(inputs[k]) and stores(inputs[k], width, reach)):
                 break
         else:
-            if out is not None or prepared.requires_grad or not (allocate := prepared.allocate):
-                return _run(prepared, inputs, None if out is None else _listed(out))
-            results = (allocate(),)
-            prepared.kernel(inputs, results)
+            if spelled != shortcut.spelled:
+                return _run(shortcut.prepared, inputs, out, _numbers(operation, params))
+            if out is not None or not shortcut.allocate:
+                return _run(shortcut.prepared, inputs, out, shortcut.params)
+            results = (shortcut.allocate(),)
+            shortcut.kernel(inputs, results)
             return results
-    return _first(
-        Call(operation, dims, keepdim, dtype, params, backend, where is not None), inputs, out, key
-    )
+
+    given = Call(operation, dims, keepdim, dtype, params, backend, where is not None)
+    if shortcuts is None or not all(map(_is_ordinary, inputs)):
+        return _without_shortcut(given, inputs, out)
+    return _on_new_layout(given, inputs, out, arguments, spelled, shortcuts)
 
 
-def _first(given: Call, inputs: tuple[Any, ...], out: Any, key: Any) -> tuple[Tensor, ...]:
-    """A call that the cache lacks. If it can skip torch's dispatcher, it is kept under `key`."""
+def _is_ordinary(x: Any) -> bool:
+    return is_unwatched(x) and x.layout is torch.strided and not x.is_nested and has_memory(x)
+
+
+def _on_new_layout(
+    given: Call, inputs: Tensors, out: Any, arguments: Any, spelled: Any, shortcuts: list[_Shortcut]
+) -> tuple[Tensor, ...]:
+    """A call on plain tensors that has no shortcut. It is checked once for their signature."""
     operation = given.operation
-    outs = None if out is None else _listed(out)
+    if given.dtype is not None and any(x.is_complex() for x in inputs):
+        return _without_shortcut(given, inputs, out)  # its check may warn, and must do so each time
+    kept = entry(operation, arguments, given.dtype, given.backend, signature(inputs), Checked)
+    if kept and operation.checks_once:
+        checked, params = kept[0], given.params and _numbers(operation, given.params)
+    else:
+        call = _check(given, inputs, out)
+        checked, params = Checked.of(call, inputs), call.params
+        kept[:] = [checked]
+    prepared = checked.prepared(inputs, params)
+    params = prepared.changed(params) if prepared.has_run else ()
+    if prepared.has_run and is_addressed(inputs[0]):
+        shortcuts[:] = (
+            _Shortcut(prepared, inputs, spelled, params),
+            *shortcuts[: _MOST_SHORTCUTS - 1],
+        )
     try:
-        check_tensors(operation.name, inputs, outs, given.masked)
+        return _run(prepared, inputs, out, params)
+    except RuntimeError as error:
+        unfit = error
+    _check(given, inputs, out)  # it knows better how to say that sizes do not fit
+    raise unfit
+
+
+def _check(given: Call, inputs: Sequence[Any], out: Any) -> Call:
+    outs = _listed(out)
+    check_tensors(given.operation.name, inputs, outs, given.masked)
+    return given.operation.check(given, inputs, outs)
+
+
+def _numbers(operation: Operation, params: tuple[Any, ...]) -> tuple[float, ...]:
+    """What the check of an operation that `checks_once` makes of its parameters."""
+    for value in params:
+        if type(value) is not float:
+            return tuple(map(partial(check_number, operation.name), operation.params, params))
+    return params
+
+
+def _without_shortcut(given: Call, inputs: Sequence[Any], out: Any) -> tuple[Tensor, ...]:
+    """A call on arrays, one that torch must see, or one whose arguments make no key."""
+    # A compiled graph asks for the chosen backend each time it runs.
+    if given.backend is None and not is_compiling() and (backend := _chosen()):
+        given = given.but(backend=backend)
+    try:
+        call = _check(given, inputs, out)
     except NotATensor:
         if not has_arrays(inputs, out):
             raise
         return call_on_arrays(lambda *tensors, out: _again(given, tensors, out), *inputs, out=out)
-    # A compiled graph asks for the chosen backend each time it runs.
-    if given.backend is None and not is_compiling() and (backend := _chosen()):
-        given = given.but(backend=backend)
-    call = operation.check(given, inputs, outs)
-    if not all(map(is_unwatched, inputs)):
-        return _torch.run(call, inputs, outs, given)
-    # A conversion from complex warns, and must go on doing so.
-    if call.dtype is not None and any(x.is_complex() for x in inputs):
-        return run(call, inputs, outs)
-    return _run(*preparing.prepare(call, inputs, key), outs)
+    return run(call, inputs, _listed(out), given)
 
 
 def _again(given: Call, tensors: tuple[Tensor, ...], out: Any) -> tuple[Tensor, ...]:
@@ -106,13 +171,17 @@ def _again(given: Call, tensors: tuple[Tensor, ...], out: Any) -> tuple[Tensor, 
     return apply(given.operation, inputs, *options, out, given.backend, where)
 
 
-def run(call: Call, inputs: Tensors, out: Tensors | None = None) -> tuple[Tensor, ...]:
-    """Run a call that is checked already, as a derivative's is."""
+def run(
+    call: Call, inputs: Tensors, out: Tensors | None = None, given: Call | None = None
+) -> tuple[Tensor, ...]:
+    """Run a call that is checked already, as a derivative's is. `given` is it before its check."""
     if not all(map(is_unwatched, inputs)):
-        return _torch.run(call, inputs, out)
+        return _torch.run(call, inputs, out, given)
     if call.backend is None and (backend := _chosen()):
         call = call.but(backend=backend)
-    return _run(*preparing.find(call, inputs), out)
+    inputs = with_memory(call.operation.name, inputs)
+    prepared = find(call, inputs)
+    return _run(prepared, inputs, out, prepared.changed(call.params))
 
 
 def reshaped(result: Tensor, shape: Sequence[int]) -> Tensor:
@@ -135,17 +204,22 @@ def ending_in(x: Tensor, sizes: Sequence[int]) -> Tensor:
     return x
 
 
-def _listed(out: Any) -> tuple[Any, ...]:
-    return tuple(out) if isinstance(out, (tuple, list)) else (out,)
+def _listed(out: Any) -> tuple[Any, ...] | None:
+    return out if out is None else tuple(out) if isinstance(out, (tuple, list)) else (out,)
 
 
-def _run(prepared: Prepared, inputs: Tensors, out: Tensors | None) -> tuple[Tensor, ...]:
-    records = prepared.requires_grad and is_grad_enabled()
+def _run(
+    prepared: Prepared, inputs: Tensors, out: Any, params: tuple[float, ...]
+) -> tuple[Tensor, ...]:
+    """`params` replace those that it was prepared with, unless there are none."""
+    records = prepared.checked.requires_grad and is_grad_enabled()
     if out is None:
-        return record(prepared, *inputs) if records else prepared.run(inputs)
+        return record(prepared, params, *inputs) if records else prepared.run(inputs, *params)
+    out = _listed(out)
     if records or not all(
         is_plain(x) and x.layout is torch.strided and not x.is_nested for x in out
     ):
-        check_tensors(prepared.call.operation.name, inputs, out, prepared.call.masked)
-        return _torch.run(prepared.call, inputs, out)
-    return prepared.write(inputs, out)
+        call = prepared.call.but(params=params or prepared.call.params)
+        check_tensors(call.operation.name, inputs, out, call.masked)
+        return _torch.run(call, inputs, out)
+    return prepared.write(inputs, out, *params)

@@ -16,21 +16,18 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from reduce_runtime import _private
+from reduce_runtime._cache import memoized
 from reduce_runtime._compiler import formula
 from reduce_runtime._compiler.formula import Dims, Value, current, is_integral, selected, total
+from reduce_runtime._compiler.program import Program
+from reduce_runtime._compiler.schedule import Schedule, Step
 from reduce_runtime._compiler.specialize import Source, Specialized, Tracer, parts_of, specialize
 from reduce_runtime._ops.core.arguments import check_dims, check_dtype, check_keepdim, check_number
 from reduce_runtime._ops.core.ranges import is_plain
 from reduce_runtime._ops.core.traced import Result, Traced, Typing, broadcast_shape
 from reduce_runtime._reduction import Ranged, Reduction
-from reduce_runtime._runtime import execute
-from reduce_runtime._runtime.call import OPERATIONS, READERS, Call, Plain
-from reduce_runtime._runtime.chain import Chain
-from reduce_runtime._runtime.defaults.groups import Groups
-from reduce_runtime._runtime.launch import Kernel, Tensors, spread
-from reduce_runtime._runtime.memory import operands
-from reduce_runtime._runtime.sequences import prepare_groups
-from reduce_runtime._runtime.steps import broadcast_strides
+from reduce_runtime._runtime.call import OPERATIONS, READERS, Call, Outline, Plain
+from reduce_runtime._runtime.launch import Tensors
 from reduce_runtime._warn import warn
 from reduce_runtime.scalar import Complex, Scalar
 from reduce_runtime.scalar._dtypes import cast
@@ -123,6 +120,12 @@ class Reduce(Traced):
     masked: Reduction | None = None
     #: From the dtypes of the input and of `out` to the `dtype=` that they imply, if any.
     out_dtype: Callable[[torch.dtype, torch.dtype], torch.dtype | None] | None = None
+
+    contiguous = True
+
+    @functools.cached_property
+    def checks_once(self) -> bool:  # type: ignore[override]
+        return not (self.params and (self.choose or self.needs_elements))
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -229,36 +232,19 @@ class Reduce(Traced):
         sources = [Source(x.dtype, x.is_conj(), x.is_neg(), call.dtype) for x in values]
         return specialize((call.masked and self.masked) or self.reduction, tuple(sources))
 
-    def allocate(self, call: Call, inputs: Tensors) -> tuple[Tensor, ...]:
-        shape, dtypes = (
-            call.result_shape(broadcast_shape(inputs)),
-            self.specialized(call, inputs).results,
-        )
-        return tuple([inputs[0].new_empty(shape, dtype=dtype) for dtype in dtypes])
+    def schedule(self, call: Call, inputs: Tensors) -> Schedule:
+        rank, program = max([x.ndim for x in inputs]), self.specialized(call, inputs).program
+        return _one_step(program, call.dims, rank, call.masked)
 
-    def prepare(self, call: Call, inputs: Tensors, results: Tensors) -> Kernel:
-        program, shape = self.specialized(call, inputs).program, tuple(broadcast_shape(inputs))
-        sources, dims, rank = operands(inputs), call.dims, len(shape)
-        whole = all(x.shape == shape for x in sources)
-        strides = [
-            x.stride() if whole else broadcast_strides(x.shape, x.stride(), rank) for x in sources
-        ]
-        mask_strides = strides.pop() if call.masked else None
-        targets = tuple([spread(y.stride(), rank, dims) for y in operands(results)])
-        launch = execute.launch_of(call, program, sources[0].device, shape, tuple(strides), targets)
-        if mask_strides is not None:
-            kernel = prepare_groups(Groups(launch, mask_strides), call.backend)
-        elif whole:
-            kernel = execute.prepare(launch, call.backend)
-        else:
-            kernel = execute.prepare_chain(Chain.of(launch), call.backend)
-        return execute.on_operands(kernel, inputs, results)
+    def outlines(self, call: Call, inputs: Tensors) -> list[Outline]:
+        shape, device = call.result_shape(broadcast_shape(inputs)), inputs[0].device
+        return [Outline(shape, dtype, device) for dtype in self.specialized(call, inputs).results]
 
     def plain(self, call: Call, inputs: Tensors) -> Plain | None:
         ranged = self.reduction
         if not (isinstance(ranged, Ranged) and ranged.needed(call.dtype or inputs[0].dtype)):
             return None
-        return Plain(self.alone, ranged.least_trusted and ranged.least_trusted(*call.params))
+        return Plain(self.alone, ranged.least_trusted)
 
     @functools.cached_property
     def alone(self) -> Reduce:
@@ -362,6 +348,21 @@ class Reduce(Traced):
             drops = isinstance(value, Complex) and not y.dtype.is_complex
             pushed.append(y._replace(value=value.real if drops else value))
         return pushed
+
+
+@memoized
+def _one_step(program: Program, dims: tuple[int, ...], rank: int, masked: bool) -> Schedule:
+    inputs = len(program.inputs)
+    step = Step(
+        program,
+        dims=frozenset(dim - rank for dim in dims),
+        constant=frozenset(),
+        reads=tuple(range(inputs)),
+        writes=tuple(range(inputs + masked, inputs + masked + len(program.outputs))),
+        mask=inputs if masked else None,
+        params=tuple(map(formula.Param, range(len(program.params)))),
+    )
+    return Schedule((), (step,))
 
 
 def _computed(tracer: Tracer, values: Sequence[Value]) -> list[Value]:

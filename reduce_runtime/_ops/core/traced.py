@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import functools
 import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from reduce_runtime._cache import memoized
 from reduce_runtime._compiler import formula
 from reduce_runtime._compiler.formula import EVERY_DIM, Dims, Value, current
 from reduce_runtime._compiler.schedule import Cutter, Schedule, Slot
@@ -26,11 +26,19 @@ from reduce_runtime._compiler.specialize import (
 )
 from reduce_runtime._ops.core import dispatch
 from reduce_runtime._runtime import execute
-from reduce_runtime._runtime.call import READERS, Call, Operation, Plain, Saved, operation_of
+from reduce_runtime._runtime.call import (
+    READERS,
+    Call,
+    Operation,
+    Outline,
+    Plain,
+    Saved,
+    operation_of,
+)
 from reduce_runtime._runtime.launch import Kernel, Tensors
 from reduce_runtime._runtime.memory import operands
 from reduce_runtime._runtime.registry import choose
-from reduce_runtime._runtime.steps import broadcast_strides, prepare_steps
+from reduce_runtime._runtime.steps import prepare_steps
 from reduce_runtime.scalar import Complex, Scalar
 from reduce_runtime.scalar._derivative import Rule
 from reduce_runtime.scalar._dtypes import PARTS
@@ -56,6 +64,7 @@ class Result(NamedTuple):
 class Traced(Operation):
     """An operation that can say what it computes in the scalar algebra."""
 
+    takes_params = checks_once = True
     #: A result is laid out row by row. Otherwise it follows an input of its shape.
     contiguous: bool = False
     #: The gradient reads a result that was rounded to 16 bits. Otherwise it computes it again.
@@ -105,34 +114,35 @@ class Traced(Operation):
         ]
 
     def _compiled(self, call: Call, inputs: Tensors) -> _Compiled:
-        rank = max(x.ndim for x in inputs)
-        sources = tuple([Source(x.dtype, x.is_conj(), x.is_neg()) for x in inputs])
-        varying = tuple([_varying(x.shape) for x in inputs])
+        rank = max([x.ndim for x in inputs])
+        forms = tuple([(x.dtype, x.is_conj(), x.is_neg(), _varying(x.shape)) for x in inputs])
         dims = tuple([dim - rank for dim in call.dims])
-        return _compile(self, sources, varying, dims, call.dtype, call.masked)
+        return _compile(self, forms, dims, call.dtype, call.masked)
+
+    def schedule(self, call: Call, inputs: Tensors) -> Schedule:
+        return self._compiled(call, inputs).schedule
+
+    def outlines(self, call: Call, inputs: Tensors) -> list[Outline]:
+        shape, device = broadcast_shape(inputs), inputs[0].device
+        dims = [d for d in range(-len(shape), 0) if call.keepdim or d + len(shape) not in call.dims]
+        return [
+            Outline(tuple([1 if dim in constant else shape[dim] for dim in dims]), dtype, device)
+            for dtype, constant in self._compiled(call, inputs).results
+        ]
 
     def allocate(self, call: Call, inputs: Tensors) -> tuple[Tensor, ...]:
-        shape, results = broadcast_shape(inputs), []
-        dims = [d for d in range(-len(shape), 0) if call.keepdim or d + len(shape) not in call.dims]
-        for dtype, constant in self._compiled(call, inputs).results:
-            sizes = tuple([1 if dim in constant else shape[dim] for dim in dims])
-            models = [] if self.contiguous else [x for x in inputs if _is_model(x, sizes)]
-            if len(dims) < len(shape):  # an input of the result's rank lacks other dims than it
-                models = [x for x in models if str(tuple(x.shape)) == str(sizes)]
-            if models and not models[0].is_contiguous():
-                results.append(torch.empty_like(models[0], dtype=dtype))
-            else:
+        results = []
+        for sizes, dtype, _ in self.outlines(call, inputs):
+            model = None if self.contiguous else _model(call, inputs, sizes)
+            if model is None or model.is_contiguous():
                 results.append(inputs[0].new_empty(sizes, dtype=dtype))
+            else:
+                results.append(torch.empty_like(model, dtype=dtype))
         return tuple(results)
 
     def prepare(self, call: Call, inputs: Tensors, results: Tensors) -> Kernel:
-        shape, schedule = tuple(broadcast_shape(inputs)), self._compiled(call, inputs).schedule
-        sources, targets = operands(inputs), [with_dims(call, y) for y in operands(results)]
-        strides = [
-            [broadcast_strides(x.shape, x.stride(), len(shape)) for x in side]
-            for side in (sources, targets)
-        ]
-        kernel = prepare_steps(schedule, call, inputs[0].device, shape, *strides)
+        schedule = self.schedule(call, inputs)
+        kernel = prepare_steps(schedule, call, operands(inputs), operands(results))
         return execute.on_operands(kernel, inputs, results)
 
     def plain(self, call: Call, inputs: Tensors) -> Plain | None:
@@ -151,7 +161,7 @@ class Traced(Operation):
         tensors = [*inputs, *kept, *(kept[k] for k in given)]
         gradient = _derived(Gradient, call, inputs, given, needed)
         try:
-            steps = gradient._compiled(Call(gradient, call.dims), tensors).schedule.steps
+            steps = gradient.schedule(Call(gradient, call.dims), tensors).steps
         except NotImplementedError:  # it has no derivative, which matters only if one is asked for
             return ()
         owners = [k for k, x in enumerate(tensors) for _ in real_dtypes([x.dtype])]
@@ -201,10 +211,19 @@ def _varying(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple([d - len(shape) for d, n in enumerate(shape) if type(n) is not int or n != 1])
 
 
-def _is_model(x: Tensor, sizes: tuple[int, ...]) -> bool:
-    """Whether it has these sizes, and is not itself broadcast."""
-    same = x.ndim == len(sizes) and _varying(x.shape) == _varying(sizes)
-    return same and all(type(s) is not int or s for s in map(x.stride, _varying(sizes)))
+def _model(call: Call, inputs: Tensors, sizes: tuple[int, ...]) -> Tensor | None:
+    """The first input that has a result's sizes, and is not itself broadcast."""
+    varying = _varying(sizes)
+    for x in inputs:
+        if x.ndim != len(sizes) or _varying(x.shape) != varying:
+            continue
+        # With dims dropped, an input of the result's rank may lack other dims than it does.
+        if call.dims and not call.keepdim and str(tuple(x.shape)) != str(sizes):
+            continue
+        strides = x.stride()
+        if all(type(strides[dim]) is not int or strides[dim] for dim in varying):
+            return x
+    return None
 
 
 def _joined(parts: Sequence[Scalar]) -> Value:
@@ -219,15 +238,16 @@ class _Compiled(NamedTuple):
     ranged: bool
 
 
-@functools.lru_cache(maxsize=2048)
+@memoized
 def _compile(
     operation: Traced,
-    sources: tuple[Source, ...],
-    varying: tuple[tuple[int, ...], ...],
+    forms: tuple[tuple[torch.dtype, bool, bool, tuple[int, ...]], ...],
     dims: tuple[int, ...],
     taken_as: torch.dtype | None,
     masked: bool,
 ) -> _Compiled:
+    """`forms` has each input's dtype, its two lazy flags, and the dims that it varies along."""
+    sources, varying = [Source(*form[:3]) for form in forms], [form[3] for form in forms]
     typing = Typing(tuple(source.dtype for source in sources), taken_as, masked)
     check_dtypes(operation.name, [*typing.dtypes, *([taken_as] if taken_as else [])])
     trace = formula.Trace(frozenset(dims))
@@ -277,7 +297,7 @@ class _Plain(Traced):
         return self.of.evaluate(inputs, params, typing)
 
 
-_plain = functools.lru_cache(maxsize=1024)(_Plain)
+_plain = memoized(_Plain)
 
 
 @dataclass(frozen=True, eq=False)
@@ -397,7 +417,7 @@ class Tangent(_Derivative):
         return [y._replace(constant=self._with_batch(inputs, y.constant)) for y in pushed]
 
 
-@functools.lru_cache(maxsize=1024)
+@memoized
 def _interned(kind: type[_Derivative], *fields: Any) -> _Derivative:
     return kind(*fields)
 

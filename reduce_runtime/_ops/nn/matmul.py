@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
+from marshal import dumps
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from reduce_runtime._cache import entry
 from reduce_runtime._compiler.formula import total
 from reduce_runtime._ops.core.arguments import check_tensor
 from reduce_runtime._ops.core.arrays import takes_arrays
 from reduce_runtime._ops.core.dispatch import apply, run
 from reduce_runtime._ops.core.formulas import Formula
 from reduce_runtime._ops.reductions.linalg import EUCLIDEAN
-from reduce_runtime._runtime.call import Call
+from reduce_runtime._runtime.call import Call, Outline
 from reduce_runtime._runtime.launch import Kernel, Tensors
 
 
@@ -42,7 +43,7 @@ def check_one_dtype(name: str, tensors: Tensors) -> None:
 class _Product(Formula):
     """Takes views of two operands that share the summed dim, and perhaps of a bias.
 
-    Callers give that dim as a negative int, which the gate looks up faster than a tuple.
+    Callers give that dim as a negative int, which `apply` looks up faster than a tuple.
     """
 
     def check(self, call: Call, inputs: Tensors, out: Tensors | None) -> Call:
@@ -66,11 +67,11 @@ class _Product(Formula):
                 f"{self.name}(): cannot multiply rows of {row} elements by columns of {column}"
             )
 
-    def allocate(self, call: Call, inputs: Tensors) -> tuple[Tensor, ...]:
+    def outlines(self, call: Call, inputs: Tensors) -> list[Outline]:
         """A graph may meet other tensors than it was checked with, and a 1 would broadcast."""
         dim = call.dims[0] - max([x.ndim for x in inputs])
         self._check_lengths(inputs[0].shape[dim], inputs[1].shape[dim])
-        return super().allocate(call, inputs)
+        return super().outlines(call, inputs)
 
 
 def _product(name: str, key: str, function: Any, *params: str) -> Formula:
@@ -171,18 +172,14 @@ def sum_to(gradient: Tensor, like: Tensor, backend: str | None) -> Tensor:
     return run(call, (gradient, like.new_empty(())))[0].reshape(like.shape)
 
 
-@functools.lru_cache(maxsize=4096)
-def _kernels(*signature: Any) -> list[Kernel]:
-    return []
-
-
 def kernel_of(call: Call, inputs: Tensors, results: Tensors) -> Kernel:
     """A formula's kernel for views that are known to be sound. It reads only their addresses."""
     layouts = [(x.shape, x.stride(), x.dtype, x.is_neg()) for x in (*inputs, *results)]
-    found = _kernels(call, inputs[0].device, *layouts)
-    if not found:
-        found.append(call.operation.prepare(call, inputs, results))
-    return found[0]
+    arguments, params = (call.dims, call.keepdim, call.dtype, call.backend), call.params
+    if not (kept := entry(call.operation, arguments, inputs[0].device, *layouts)):
+        kept.append((call.operation.prepare(call, inputs, results), dumps(params, 2)))
+    kernel, spelled = kept[0]
+    return kernel if dumps(params, 2) == spelled else lambda xs, ys: kernel(xs, ys, *params)
 
 
 def launch(call: Call, inputs: Tensors, results: Tensors) -> None:

@@ -39,6 +39,7 @@ class Along(Operation):
 
     of: Reduce
     name: str
+    takes_params = True
 
     @classmethod
     def of_record(cls: type[A], record: Reduce, name: str) -> A:
@@ -52,6 +53,10 @@ class Along(Operation):
     @property
     def params(self) -> tuple[str, ...]:  # type: ignore[override]
         return self.of.params
+
+    @property
+    def checks_once(self) -> bool:  # type: ignore[override]
+        return self.of.checks_once
 
     def key_for(self, taken_as: torch.dtype | None, *dtypes: torch.dtype) -> str:
         return f"{self.word} {self.of.key_for(taken_as, *dtypes[: len(dtypes) - self.extra])}"

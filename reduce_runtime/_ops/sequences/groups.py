@@ -30,8 +30,8 @@ from reduce_runtime._reduction import Reduction, accumulator
 from reduce_runtime._runtime import execute, prepared
 from reduce_runtime._runtime.call import OPERATIONS, READERS, Call, Operation, Saved
 from reduce_runtime._runtime.defaults.groups import Groups
+from reduce_runtime._runtime.execute import prepare_groups
 from reduce_runtime._runtime.launch import Kernel, Launch, Tensors
-from reduce_runtime._runtime.sequences import prepare_groups
 from reduce_runtime._runtime.steps import broadcast_strides
 from reduce_runtime.scalar import Scalar
 from reduce_runtime.scalar._ir import Function
@@ -57,7 +57,7 @@ def range_check(
     once = [n if stride else 1 for n, stride in zip(keys.shape, strides, strict=True)]
     repeats = once != list(keys.shape)
     call = Call(REDUCTIONS["aminmax"], tuple(range(keys.ndim)), backend=backend)
-    bounds, _ = prepared.find(call, [keys.as_strided(once, strides)])
+    bounds = prepared.find(call, [keys.as_strided(once, strides)])
 
     def check(keys: Tensor) -> None:
         for bound in bounds.run([keys.as_strided(once, strides) if repeats else keys]):
@@ -106,12 +106,13 @@ class _Grouped(Along):
         *values, keys, dummy = inputs
         launch = launch_along(call, self._specialized(call, inputs).program, values, results)
         size = dummy.shape[-1]
-        reduce = execute.on_operands(groups_kernel(call, launch, keys, size), inputs, results)
+        reduce = execute.on_numbers(groups_kernel(call, launch, keys, size), launch.program)
+        reduce = execute.on_operands(reduce, inputs, results)
         check = range_check(self.name, keys, size, call.backend)
 
-        def kernel(inputs: Tensors, results: Tensors) -> None:
+        def kernel(inputs: Tensors, results: Tensors, *params: float) -> None:
             check(inputs[-2])
-            reduce(inputs[:-1], results)
+            reduce(inputs[:-1], results, *params)
 
         return kernel
 

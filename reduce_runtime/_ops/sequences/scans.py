@@ -29,8 +29,8 @@ from reduce_runtime._ops.sequences.scan_derivatives import Prefixes
 from reduce_runtime._reduction import Reduction, accumulator
 from reduce_runtime._runtime import execute
 from reduce_runtime._runtime.call import READERS, Call, Saved
+from reduce_runtime._runtime.execute import prepare_scan
 from reduce_runtime._runtime.launch import Kernel, Tensors
-from reduce_runtime._runtime.sequences import prepare_scan
 
 
 class _Scan(Along):
@@ -44,7 +44,10 @@ class _Scan(Along):
     def prepare(self, call: Call, inputs: Tensors, results: Tensors) -> Kernel:
         launch = launch_along(call, self.of.specialized(call, inputs).program, inputs, results)
         scan = prepare_scan(launch, self.reverse, call.backend)
-        return execute.on_operands(lambda xs, ys: scan(xs, ys, (), 0), inputs, results)
+        kernel = execute.on_numbers(
+            lambda xs, ys, *params: scan(xs, ys, (), 0, *params), launch.program
+        )
+        return execute.on_operands(kernel, inputs, results)
 
     def saves(self, call: Call, inputs: Tensors, results: Tensors) -> Collection[int]:
         return () if self.of.name == "sum" else range(len(inputs))

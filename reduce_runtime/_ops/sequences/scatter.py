@@ -34,7 +34,7 @@ from reduce_runtime._ops.sequences.groups import (
 from reduce_runtime._reduction import accumulator
 from reduce_runtime._runtime import execute
 from reduce_runtime._runtime import out as rules_of_out
-from reduce_runtime._runtime.call import OPERATIONS, Call, Operation, Plain
+from reduce_runtime._runtime.call import OPERATIONS, Call, Operation, Outline, Plain
 from reduce_runtime._runtime.launch import Kernel, Tensors
 from reduce_runtime._runtime.registry import chosen
 from reduce_runtime.scalar import Complex, Scalar
@@ -64,6 +64,9 @@ class _Scatter(Operation):
 
     def allocate(self, call: Call, inputs: Tensors) -> tuple[Tensor, ...]:
         return (torch.empty_like(inputs[0]),)
+
+    def outlines(self, call: Call, inputs: Tensors) -> list[Outline]:
+        return [Outline(inputs[0].shape, inputs[0].dtype, inputs[0].device)]
 
     def plain(self, call: Call, inputs: Tensors) -> Plain | None:
         plain = self.of.plain(call, inputs)

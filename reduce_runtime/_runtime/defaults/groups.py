@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from reduce_runtime._cache import memoized
 from reduce_runtime._compiler.derived import mapping, selecting
 from reduce_runtime._compiler.program import Program
 from reduce_runtime._runtime.defaults.views import as_bits, views
@@ -46,6 +47,13 @@ class Groups:
         return (*self.launch.input_strides, self.key_strides)
 
     @property
+    def params(self) -> tuple[int, ...]:
+        return self.launch.params
+
+    def with_params(self, params: Sequence[int]) -> Groups:
+        return replace(self, launch=self.launch.with_params(params))
+
+    @property
     def plan(self) -> Plan:
         """The launch's, with the key as the last input."""
         launch = self.launch
@@ -71,10 +79,11 @@ def size_by_size(groups: Groups, prepare: Callable[[Launch], Kernel]) -> Kernel:
     own_sizes, shared_sizes = [shape[d] for d in own], [shape[d] for d in shared]
     result_shape = (*shape[:dim], size, *shape[dim + 1 :])
 
-    def run(program: Program, inputs: Tensors, dims: tuple[int, ...]) -> list[Tensor]:
+    def run(program: Program, inputs: Tensors, dims: tuple[int, ...], *params: int) -> list[Tensor]:
         kept = (len(inputs[0]), *shared_sizes)
         outputs = [torch.empty(kept, dtype=dtype, device=device) for dtype in program.outputs]
-        prepare(Launch.over(program, inputs, outputs, dims, params=launch.params))(inputs, outputs)
+        kernel = prepare(Launch.over(program, inputs, outputs, dims, params=launch.params))
+        kernel(inputs, outputs, *params)
         return outputs
 
     def across(numbers: Tensor) -> Tensor:
@@ -82,7 +91,7 @@ def size_by_size(groups: Groups, prepare: Callable[[Launch], Kernel]) -> Kernel:
             *numbers.shape, *shared_sizes
         )
 
-    def kernel(inputs: Tensors, outputs: Tensors) -> None:
+    def kernel(inputs: Tensors, outputs: Tensors, *params: int) -> None:
         *sources, keys = (x.permute(order) for x in views(inputs, shape, groups.input_strides))
         targets = [y.permute(order) for y in views(outputs, result_shape, launch.output_strides)]
         keys = keys.as_strided((*own_sizes, length), keys.stride()[: len(own) + 1])
@@ -105,18 +114,20 @@ def size_by_size(groups: Groups, prepare: Callable[[Launch], Kernel]) -> Kernel:
             else:
                 gathered = [x.new_empty(()).expand(there.shape) for x in sources]
                 index = across(chosen[:, None])
-            results = run(program, [*gathered, there, *[index] * original.uses_index], (1,))
+            results = run(
+                program, [*gathered, there, *[index] * original.uses_index], (1,), *params
+            )
             places = torch.unravel_index(chosen, (*own_sizes, size))
             if updating:
                 held = [as_bits(y)[places].view(y.dtype) for y in targets]
-                results = run(updating, [*held, *results, across(counts[chosen])], ())
+                results = run(updating, [*held, *results, across(counts[chosen])], (), *params)
             for target, result in zip(targets, results, strict=True):
                 as_bits(target)[places] = as_bits(result)
 
     return kernel
 
 
-@functools.lru_cache(maxsize=256)
+@memoized
 def _updating(program: Program, update: Function) -> Program:
     inputs = [*program.outputs, *(type.dtype for type in program.state), torch.int64]
     return mapping(program, inputs, program.outputs, functools.partial(inline, update))

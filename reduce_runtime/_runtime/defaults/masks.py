@@ -35,8 +35,10 @@ def packed(groups: Groups, prepare: Callable[[Launch], Kernel]) -> Kernel:
     if original.order_free or whole_rows or 0 in shape:
         in_place = replace(launch, program=selecting(original), input_strides=groups.input_strides)
         run = prepare(in_place)
-        return lambda inputs, outputs: run(
-            views(inputs, shape, groups.input_strides), views(outputs, kept, launch.output_strides)
+        return lambda inputs, outputs, *params: run(
+            views(inputs, shape, groups.input_strides),
+            views(outputs, kept, launch.output_strides),
+            *params,
         )
 
     program, prepare = selecting(original, original.uses_index), functools.cache(prepare)
@@ -45,15 +47,14 @@ def packed(groups: Groups, prepare: Callable[[Launch], Kernel]) -> Kernel:
     step = max(1, _SLAB * shape[outer] // math.prod(shape)) if kept[outer] > 1 else shape[outer]
     first_index = launch.index_base if original.uses_index else None
 
-    def kernel(inputs: Tensors, outputs: Tensors) -> None:
+    def kernel(inputs: Tensors, outputs: Tensors, *params: int) -> None:
         operands = views(inputs, shape, groups.input_strides)
         operands += views(outputs, kept, launch.output_strides)
         for slab in zip(*(x.split(step, outer) for x in operands), strict=True):
             *sources, mask = slab[: len(inputs)]
             moved, targets = pack(sources, mask, dims, first_index), slab[len(inputs) :]
-            prepare(Launch.over(program, moved, targets, dims, params=launch.params))(
-                moved, targets
-            )
+            run = prepare(Launch.over(program, moved, targets, dims, params=launch.params))
+            run(moved, targets, *params)
 
     return kernel
 

@@ -7,7 +7,7 @@ lower half's last state combined with its own if it lies in the upper half, and 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import torch
@@ -17,8 +17,8 @@ from reduce_runtime._compiler.program import Program
 from reduce_runtime._runtime.defaults.views import as_bits, views
 from reduce_runtime._runtime.launch import Kernel, Launch, Tensors
 
-#: `scan(inputs, outputs, stack, position)`; see `Backend.prepare_scan`.
-Scan: TypeAlias = Callable[[Tensors, Tensors, Tensors, int], None]
+#: `scan(inputs, outputs, stack, position, *params)`; see `Backend.prepare_scan`.
+Scan: TypeAlias = Callable[..., None]
 
 
 def level_by_level(launch: Launch, reverse: bool, prepare: Callable[[Launch], Kernel]) -> Scan:
@@ -29,17 +29,24 @@ def level_by_level(launch: Launch, reverse: bool, prepare: Callable[[Launch], Ke
     def along(numbers: torch.Tensor) -> torch.Tensor:
         return numbers.view(-1, *[1] * (len(shape) - dim - 1)).expand(shape)
 
-    def run(program: Program, inputs: Tensors, outputs: Tensors | None = None) -> Tensors:
+    def run(
+        program: Program, params: Sequence[int], inputs: Tensors, outputs: Tensors = ()
+    ) -> Tensors:
         outputs = outputs or [inputs[0].new_empty(shape, dtype=d) for d in program.outputs]
-        prepare(Launch.over(program, inputs, outputs, (), params=launch.params))(inputs, outputs)
+        kernel = prepare(Launch.over(program, inputs, outputs, (), params=launch.params))
+        kernel(inputs, outputs, *params)
         return outputs
 
-    def scan(inputs: Tensors, outputs: Tensors, stack: Tensors, position: int) -> None:
+    def scan(
+        inputs: Tensors, outputs: Tensors, stack: Tensors, position: int, *params: int
+    ) -> None:
         steps = torch.arange(length, device=launch.device)
         # Where each element stands in the tree. Reversing is its own inverse.
         order = steps.flip(0) if reverse else steps
         places = order + position
-        state = run(lift, [*views(inputs, shape, launch.input_strides), along(steps + position)])
+        state = run(
+            lift, params, [*views(inputs, shape, launch.input_strides), along(steps + position)]
+        )
         for k in range((position + length - 1).bit_length()):
             half = 1 << k
             lower = (places >> k << k) - 1 - position
@@ -51,7 +58,12 @@ def level_by_level(launch: Launch, reverse: bool, prepare: Callable[[Launch], Ke
                     block = held[row].view(*shape[:dim], 1, *shape[dim + 1 :])
                     as_bits(field).narrow(dim, 0, first).copy_(as_bits(block))
             counts = along(places & half), along((places & half - 1) + 1)
-            state = run(combine, [*left, *state, *counts])
-        run(finish, [*state, along(places + 1)], views(outputs, shape, launch.output_strides))
+            state = run(combine, params, [*left, *state, *counts])
+        run(
+            finish,
+            params,
+            [*state, along(places + 1)],
+            views(outputs, shape, launch.output_strides),
+        )
 
     return scan

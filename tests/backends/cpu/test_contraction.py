@@ -4,6 +4,7 @@ import dataclasses
 import math
 import random
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import definitions as defs
 import launches
 from guard_pages import guarded
 from helpers import assert_same_bits, values
-from reduce_backends.cpu import contraction, jit
+from reduce_backends.cpu import contraction, jit, native
 from reduce_conformance.reference import ReferenceBackend
 from reduce_kernels.llvm.contraction import loops
 from reduce_kernels.llvm.contraction.table import COLUMNS, REDUCED, ROWS, Reading
@@ -59,8 +60,8 @@ def check(program, target, trials):
     for _ in range(trials):
         torch.set_num_threads(rng.choice([1, 2, 3]))
         launch, inputs, outputs = random_contraction(rng, program)
-        kernel = contraction.prepare(launch, target)
-        if kernel is not None:
+        if contraction.suits(launch, target):
+            kernel = native.kernel(partial(contraction.table, launch, target))
             served += 1
             expected = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in outputs]
             REFERENCE.prepare(launch)(inputs, expected)

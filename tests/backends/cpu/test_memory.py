@@ -14,13 +14,13 @@ import reduce_runtime as rr
 from cpu_walks import GeneralWalk
 from guard_pages import before_a_guard_page, guarded
 from helpers import assert_same_bits, values
-from reduce_backends.cpu import general, jit, native, steps
+from reduce_backends.cpu import fused, general, jit, native
+from reduce_backends.cpu.fused.table import TableWriter
 from reduce_backends.cpu.general import layout, tiling
-from reduce_backends.cpu.steps.schedule import Schedule
 from reduce_runtime._bench.measure import Bench
 from reduce_runtime._bench.suite import Suite
 from reduce_runtime._bench.suites import reductions
-from reduce_runtime._runtime.prepared import MOST_KEYS
+from reduce_runtime._cache import MOST_ENTRIES
 from reduce_runtime.plugin import Launch, program_for
 
 
@@ -94,10 +94,10 @@ def test_the_workspace_is_at_most_a_hundredth_of_the_input_and_a_mebibyte_a_thre
         kept = [size for dim, size in enumerate(x.shape) if dim not in dims]
         launch = Launch.over(program, [x], [x.new_empty(kept)] * len(program.outputs), dims)
         size = general.split(launch, vector, threads).scratch_bytes
-        if steps.is_best(launch, target):
-            schedule = Schedule(target)
-            schedule.add_launch(launch, [0, 1], threads)
-            size = schedule.workspace
+        if fused.is_best(launch, target):
+            writer = TableWriter(target)
+            writer.add_launch(launch, [0, 1], threads)
+            size = writer.workspace
         assert size <= x.nbytes // 100 + threads * 2**20, (shape, program.name, x.dtype)
 
 
@@ -111,7 +111,7 @@ def test_changing_shapes_do_not_grow_memory():
 
     tracemalloc.start()
     try:
-        fills_the_cache = 1000 + MOST_KEYS + 500
+        fills_the_cache = 1000 + MOST_ENTRIES + 500
         full = held_after(range(1000, fills_the_cache))
         assert held_after(range(fills_the_cache, fills_the_cache + 2000)) < 1.1 * full
     finally:

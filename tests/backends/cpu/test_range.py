@@ -8,7 +8,7 @@ from helpers import assert_same_bits, values
 from reduce_backends.cpu import jit, native
 from reduce_conformance.reference import ReferenceBackend
 from reduce_runtime._ops.reductions.linalg import EUCLIDEAN
-from reduce_runtime._runtime import prepared, registry
+from reduce_runtime._runtime import registry
 
 
 def backward(function):
@@ -80,6 +80,5 @@ def test_a_plugin_that_outranks_the_cpu_gets_the_whole_definition(monkeypatch):
 
     installed = (*registry.backends(), Preferred())
     monkeypatch.setattr(registry, "_installed", lambda: installed)
-    monkeypatch.setattr(prepared, "cache", type(prepared.cache)())
     x = torch.full((1, 1, 2, 1), 2.0**127)
     assert rr.mean(x) == 2.0**127

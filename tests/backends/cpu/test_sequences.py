@@ -14,7 +14,6 @@ from reduce_kernels.llvm.sequences.tiles import Form
 from reduce_kernels.llvm.target import Target
 from reduce_runtime._ops.core.reduce import REDUCTIONS
 from reduce_runtime._runtime import registry
-from reduce_runtime._runtime.sequences import prepare_groups, prepare_scan
 from reduce_runtime.plugin import Groups, Launch, program_for
 from sequences import PROGRAMS, grouped, masked, over, scanned
 
@@ -37,8 +36,6 @@ def program(request, monkeypatch):
         narrow = Target(jit.host().triple, "haswell", "+avx2,+f16c")
         monkeypatch.setattr(registry.find("cpu"), "target", narrow)
     yield PROGRAMS[name]
-    prepare_groups.cache_clear()
-    prepare_scan.cache_clear()
 
 
 def inputs(program):
@@ -86,7 +83,7 @@ def workspaces(monkeypatch):
     """The sizes that kernels ask for. None is compiled or run."""
     sizes = []
     monkeypatch.setattr(jit, "address", lambda *_: 0)
-    monkeypatch.setattr(native, "bind", lambda walk, table, size: sizes.append(size))
+    monkeypatch.setattr(native.Table, "bind", lambda table: sizes.append(table.workspace_bytes))
     return sizes
 
 

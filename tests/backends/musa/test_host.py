@@ -21,7 +21,8 @@ from reduce_backends.common.toolchain import host_compiler
 from reduce_backends.musa import reduce_runtime_backends
 from reduce_backends.musa.backend import MusaBackend
 from reduce_backends.musa.sim import EmulatorBackend, Stream
-from reduce_runtime._runtime import execute, registry
+from reduce_runtime import _cache
+from reduce_runtime._runtime import registry
 from reduce_runtime.plugin import Launch, Unsupported
 
 MCC = """#!/bin/sh
@@ -158,7 +159,7 @@ def serving_cpu_tensors(musa, sdk, monkeypatch):
     installed = (*rr.backends(), backend)
     monkeypatch.setattr(registry, "_installed", lambda: installed)
     yield backend
-    execute.prepare.cache_clear()
+    _cache.clear()
 
 
 def test_a_sound_card_is_tested_once_and_then_serves(musa, serving_cpu_tensors):

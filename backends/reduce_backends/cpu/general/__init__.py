@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 
 from reduce_backends.cpu import jit, native
 from reduce_backends.cpu.general.layout import lay_out, may_pad
@@ -11,20 +10,16 @@ from reduce_backends.cpu.general.tiling import Tiler
 from reduce_kernels.llvm.general import driver, passes
 from reduce_kernels.llvm.general.table import Passes
 from reduce_kernels.llvm.target import Target
-from reduce_runtime.plugin import Kernel, Launch, Program, Split, ceil_div, ceil_pow2
+from reduce_runtime.plugin import Launch, Program, Split, ceil_div, ceil_pow2
 
 
-def prepare(launch: Launch, target: Target, pushes: bool = False) -> Callable[..., None]:
+def table(launch: Launch, target: Target, threads: int, pushes: bool = False) -> native.Table:
     tiler = Tiler(launch, target.vector, pushes)
     walk = jit.address(driver.reduce, target, options=tiler.is_transposed)
-
-    def bind(threads: int) -> Kernel:
-        tiling = tiler.tile(threads)
-        needs = tiling.columns, may_pad(tiler, tiling), pushes, tiling.prefold > 0
-        table, workspace = lay_out(tiler, tiling, _passes(launch.program, target, *needs))
-        return native.bind(walk, table, workspace, brief=tiler.useful_threads == 1)
-
-    return bind(1) if tiler.useful_threads == 1 else native.by_threads(bind)
+    tiling = tiler.tile(threads)
+    needs = tiling.columns, may_pad(tiler, tiling), pushes, tiling.prefold > 0
+    words, workspace = lay_out(tiler, tiling, _passes(launch.program, target, *needs))
+    return native.Table.of(walk, words, workspace, brief=tiler.useful_threads == 1)
 
 
 @functools.lru_cache(maxsize=256)

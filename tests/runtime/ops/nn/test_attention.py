@@ -14,8 +14,8 @@ from torch.testing import assert_close
 import reduce_runtime as rr
 from gradients import normal, with_gradients
 from helpers import assert_same_bits
+from reduce_runtime import _cache
 from reduce_runtime._ops.nn.attention import blocks
-from reduce_runtime._runtime import prepared
 
 attention = rr.functional.scaled_dot_product_attention
 
@@ -43,9 +43,9 @@ def operands(dtype=torch.float32, key_heads=2):
 def _small_blocks(monkeypatch):
     monkeypatch.setattr(blocks, "_CPU_BLOCK", (8, 400))
     monkeypatch.setattr(blocks, "_GATHERED", 1000)
-    prepared.cache.clear()
+    _cache.clear()
     yield
-    prepared.cache.clear()
+    _cache.clear()
 
 
 def alone(query, key, value):
@@ -68,7 +68,7 @@ def test_values_and_gradients_are_torchs_whatever_the_blocks(name, monkeypatch):
     ours = with_gradients(attention, inputs, mask)
     assert_close(ours, with_gradients(F.scaled_dot_product_attention, inputs, mask))
     monkeypatch.setattr(blocks, "_CPU_BLOCK", (32, 10_000))
-    prepared.cache.clear()
+    _cache.clear()
     assert_same_bits(with_gradients(attention, inputs, mask), ours)
 
 

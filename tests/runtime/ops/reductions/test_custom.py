@@ -181,7 +181,7 @@ def test_wrong_calls_of_reduce():
         rr.reduce(scaled, x, k="2")
     with pytest.raises(TypeError, match="unexpected keyword argument 'j'"):
         rr.reduce(scaled, x, k=2, j=2)
-    for inexact in (0.5, 2**53 + 1, math.nan):
+    for inexact in (0.5, 2.0**53, 2**63, math.nan):
         with pytest.raises(ValueError, match="must be a whole number"):
             rr.reduce(scaled, x, k=inexact)
     assert rr.reduce(scaled, x, k=-2, backend="reference").item() == -6

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import torch
 import launches
 from guard_pages import GuardedWorkspace, guarded
 from helpers import assert_same_bits, values
-from reduce_backends.cpu import CpuBackend, jit, native, steps
+from reduce_backends.cpu import CpuBackend, fused, jit, native
 from reduce_conformance.reference import ReferenceBackend
 from reduce_runtime._runtime.memory import span
 from reduce_runtime.plugin import Chain, Launch, Link, Reduction, Temporary, program_for, scalar
@@ -63,8 +64,8 @@ def cpu(request, monkeypatch):
 
     monkeypatch.setattr(native, "KEPT_BYTES", 0)
     monkeypatch.setattr(native, "Workspace", GuardedWorkspace)
-    monkeypatch.setattr(steps.tiling, "WORKER_COST", 2000)
-    monkeypatch.setattr(steps.tiling, "TILE", 4096)
+    monkeypatch.setattr(fused.tiling, "WORKER_COST", 2000)
+    monkeypatch.setattr(fused.tiling, "TILE", 4096)
     return backend
 
 
@@ -147,7 +148,9 @@ def test_reductions_beside_a_broadcast_input(cpu, program):
         launch = Launch.over(program, inputs, outputs, dims, index_base=2**33)
 
         def prepare(backend, launch=launch):
-            return steps.prepare(launch, cpu.target) if backend is cpu else backend.prepare(launch)
+            if backend is not cpu:
+                return backend.prepare(launch)
+            return native.kernel(partial(fused.table, Chain.of(launch), cpu.target))
 
         check(cpu, rng, prepare, inputs, outputs, launch)
 
@@ -216,6 +219,8 @@ def test_a_map_computes_offsets_without_reading_them(cpu):
     rng, unread = random.Random(0), guarded(torch.full((1,), -1))
     for _ in range(60):
         shape = random_shape(rng, 100_000 if rng.random() < 0.2 else 10_000)
+        if rng.random() < 0.2:  # short innermost runs, for which small inputs are expanded
+            shape = (700, 16, 4)
         order = random_order(rng, len(shape))
         x, at = laid_out(values(shape), order), positions(rng, shape)
         outputs = [laid_out(torch.zeros(shape, dtype=dtype), order) for dtype in stored.outputs]
@@ -223,3 +228,36 @@ def test_a_map_computes_offsets_without_reading_them(cpu):
         torch.set_num_threads(rng.choice([1, 2, 3]))
         cpu.prepare(launch)([x, unread], outputs)
         assert_same_bits(outputs, [x + at.float(), at], launch)
+
+
+def test_a_chain_computes_offsets_without_reading_them(cpu):
+    x, at, y, greatest, shifted = range(5)
+    stored = elementwise(lambda x, m, at: x - m + at.to(F32), F32, F32, I64)
+    rng, unread = random.Random(0), guarded(torch.full((1,), -1))
+    for _ in range(25):
+        shape = random_shape(rng, 5000)
+        order = random_order(rng, len(shape))
+        inputs = [laid_out(values(shape), order), positions(rng, shape)]
+        dims = launches.random_dims(rng, inputs[0])
+        kept = [1 if dim in dims else size for dim, size in enumerate(shape)]
+        tensors = inputs + [laid_out(torch.zeros(size), order) for size in (kept, kept, shape)]
+        chains = [
+            chain_of(
+                shape,
+                dims,
+                tensors,
+                2,
+                1,
+                [
+                    (program_for(AMAX, F32), (x,), (greatest,), "fold"),
+                    (program, (x, greatest, at), (shifted,), "map"),
+                    (total(lambda d: d, F32), (shifted,), (y,), "fold"),
+                ],
+            )
+            for program in (stored, with_offsets(stored, 2))
+        ]
+        expected = [guarded(tensors[y])]
+        torch.set_num_threads(rng.choice([1, 2, 3]))
+        REFERENCE.prepare_chain(chains[0])(inputs, expected)
+        cpu.prepare_chain(chains[1])([inputs[x], unread], [tensors[y]])
+        assert_same_bits([tensors[y]], expected, (shape, dims, order))

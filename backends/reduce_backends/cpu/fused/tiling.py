@@ -1,7 +1,4 @@
-"""How rows are cut into tiles: pure functions from shapes and strides. None changes a bit.
-
-A call with a new shape waits for these, so they use plain lists and not the planner's `Plan`.
-"""
+"""How rows are cut into tiles: pure functions from shapes and strides. None changes a bit."""
 
 from __future__ import annotations
 
@@ -15,9 +12,9 @@ from reduce_runtime.plugin import Launch, Program, floor_pow2
 WORKER_COST = 100_000
 #: Threads take tasks as they come free, so they finish within one task of each other.
 TASKS_PER_WORKER = 4
-#: The elements of a tile that several steps read. They stay in or near the first-level cache.
+#: The elements of a tile that several passes read. They stay in or near the first-level cache.
 CHAIN_TILE = 8192
-#: Those of a tile that one step reads, which only has to be worth a task.
+#: Those of a tile that one pass reads, which only has to be worth a task.
 TILE = 32768
 #: The elements of neighbouring rows' runs that are read together, as one piece of memory.
 RUNS_TILE = 1536
@@ -38,7 +35,7 @@ SINGLE: Axis = (1, -1)
 Strides: TypeAlias = "Sequence[tuple[int, ...]]"
 
 
-class Work(NamedTuple):
+class Job(NamedTuple):
     """A program on some operands. The launch gives its parameters, count and first index."""
 
     launch: Launch
@@ -49,7 +46,7 @@ class Work(NamedTuple):
     folds: bool
 
     @classmethod
-    def of(cls, launch: Launch, places: Sequence[int]) -> Work:
+    def of(cls, launch: Launch, places: Sequence[int]) -> Job:
         strides = launch.input_strides + launch.output_strides
         return cls(launch, launch.program, strides, places, launch.stop > 1)
 
@@ -105,11 +102,11 @@ def in_memory_order(dims: list[int], operands: Strides) -> list[int]:
     return sorted(dims, key=lambda dim: lead[dim] or math.inf)
 
 
-def row_axes(work: Work, shape: Sequence[int], dims: Sequence[int]) -> list[Axis]:
+def row_axes(job: Job, shape: Sequence[int], dims: Sequence[int]) -> list[Axis]:
     order = list(reversed(dims))
-    if not work.folds or work.program.order_free:
-        order = in_memory_order(order, work.strides)
-    return merged(shape, order, work.strides)
+    if not job.folds or job.program.order_free:
+        order = in_memory_order(order, job.strides)
+    return merged(shape, order, job.strides)
 
 
 def strided(axis: Axis, operands: Strides) -> int:
@@ -133,16 +130,14 @@ def _evenly(rows: int, most: int, multiple: int) -> int:
     return min(size + -size % multiple, rows)
 
 
-def of_work(
-    work: Work, shape: Sequence[int], dims: Sequence[int], lanes: int, workers: int
-) -> Tiles:
+def of_job(job: Job, shape: Sequence[int], dims: Sequence[int], lanes: int, workers: int) -> Tiles:
     """For a launch on its own. A map takes its innermost axis for the row."""
-    folds = work.folds
-    moving = work.strides[: len(work.program.inputs)] if folds else work.strides
+    folds = job.folds
+    moving = job.strides[: len(job.program.inputs)] if folds else job.strides
     kept = [dim for dim in range(len(shape)) if dim not in dims]
-    axes = merged(shape, in_memory_order(kept, moving), work.strides)
+    axes = merged(shape, in_memory_order(kept, moving), job.strides)
     if folds:
-        row = row_axes(work, shape, dims)
+        row = row_axes(job, shape, dims)
     else:
         row, axes = axes[:1], axes[1:] or [SINGLE]
     (rows, _), (run, _), length = axes[0], row[0], size_of(row)
@@ -170,27 +165,29 @@ def of_work(
     return tiles._replace(block=block) if block < length else tiles
 
 
-def worth_expanding(work: Work, tiles: Tiles, lanes: int) -> list[tuple[int, list[int]]]:
+def worth_expanding(job: Job, tiles: Tiles, lanes: int) -> list[tuple[int, list[int]]]:
     """Small inputs that alone keep the two innermost kept axes from merging into a long one.
 
     A statistic for each group of a few channels is one. Each comes with the dims that it would
     span, innermost first.
     """
-    shape, inputs = work.launch.shape, len(work.program.inputs)
-    axes = tiles.axes if work.folds else tiles.row + tiles.axes
+    shape, inputs = job.launch.shape, len(job.program.inputs)
+    axes = tiles.axes if job.folds else tiles.row + tiles.axes
     if len(axes) < 2 or axes[0][0] >= 2 * lanes or math.prod(shape) < TILE:
         return []
     (size, inner), (_, outer) = axes[:2]
-    lead = next((s for s in work.strides if s[inner] == 1 and s[outer] == size), None)
+    lead = next((s for s in job.strides if s[inner] == 1 and s[outer] == size), None)
     if lead is None:
         return []
     found = []
-    for k, strides in enumerate(work.strides):
+    for k, strides in enumerate(job.strides):
         if strides[outer] != size * strides[inner]:
             both = [d for d, n in enumerate(shape) if n > 1 and 0 < lead[d] < size * axes[1][0]]
             rest = [d for d, n in enumerate(shape) if n > 1 and strides[d] and d not in both]
             spanned = sorted(both, key=lead.__getitem__) + rest[::-1]
-            if k >= inputs or math.prod([shape[d] for d in spanned]) * 32 > math.prod(shape):
+            if k >= inputs or k in job.program.offset_inputs:
+                return []
+            if math.prod([shape[d] for d in spanned]) * 32 > math.prod(shape):
                 return []
             found.append((k, spanned))
     return found

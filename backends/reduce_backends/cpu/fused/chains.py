@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Hashable, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
 import torch
 
-from reduce_backends.cpu.steps import tiling
-from reduce_backends.cpu.steps.schedule import Schedule, copying, dense
-from reduce_backends.cpu.steps.tiling import SINGLE, Tiles, Work, size_of
+from reduce_backends.cpu.fused import tiling
+from reduce_backends.cpu.fused.table import TableWriter, copying, dense
+from reduce_backends.cpu.fused.tiling import SINGLE, Job, Tiles, size_of
 from reduce_kernels.llvm.fused.maps import map_tile
 from reduce_kernels.llvm.fused.transposes import transpose_tile
 from reduce_runtime.plugin import Chain, Launch, Link
@@ -22,26 +22,26 @@ Operand: TypeAlias = "tuple[tuple[int, ...], int]"
 JOINED_RUN = 256
 
 
-def add_chain(schedule: Schedule, chain: Chain, workers: int) -> None:
+def add_chain(writer: TableWriter, chain: Chain, workers: int) -> None:
     """A phase for as many of the first links as gain by it, and phases for each of the rest."""
     links, tensors = chain.links, chain.inputs + chain.outputs
     fused, places = len(links), {slot: slot for slot in range(tensors)}
     while True:
         for slot in {k for _, reads, writes in links[fused:] for k in reads + writes} - set(places):
             dtype, elements = chain.temporaries[slot - tensors]
-            places[slot] = schedule.share(elements * dtype.itemsize)
-        tiles, fusible = _fusible(chain, links[:fused], places, schedule.lanes, workers)
+            places[slot] = writer.share(elements * dtype.itemsize)
+        tiles, fusible = _fusible(chain, links[:fused], places, writer.lanes, workers)
         if fusible == fused:
             break
         fused = fusible
     if tiles:
-        fusion = _Fusion(schedule, chain, tiles, places)
-        schedule.start_phase([x.program for x, _, _ in links if x.stop > 1], tiles)
-        steps = [word for link in links[:fused] for word in fusion.steps(link)]
-        schedule.end_phase(steps, tiles, workers)
+        fusion = _Fusion(writer, chain, tiles, places)
+        writer.start_phase([x.program for x, _, _ in links if x.stop > 1], tiles)
+        passes = [word for link in links[:fused] for word in fusion.passes(link)]
+        writer.end_phase(passes, tiles, workers)
     for launch, reads, writes in links[fused:]:
         useful = min(workers, tiling.cost(launch) // tiling.WORKER_COST) or 1
-        schedule.add_launch(launch, [places[slot] for slot in reads + writes], useful)
+        writer.add_launch(launch, [places[slot] for slot in reads + writes], useful)
 
 
 def _fusible(
@@ -77,35 +77,37 @@ def _transposed_lines(chain: Chain, tiles: Tiles, strides: tuple[int, ...]) -> i
 
 class _Fusion:
     def __init__(
-        self, schedule: Schedule, chain: Chain, tiles: Tiles, places: dict[int, int]
+        self, writer: TableWriter, chain: Chain, tiles: Tiles, places: dict[int, int]
     ) -> None:
         """`places` has the slots that are whole tensors."""
-        self.schedule, self.chain, self.tiles, self.places = schedule, chain, tiles, places
-        #: What each thread holds a tile of: temporaries by slot, and copies by slot and strides.
-        self.held: dict[Hashable, Operand] = {}
+        self.writer, self.chain, self.tiles, self.places = writer, chain, tiles, places
+        #: What each thread holds a tile of: temporaries by slot, and copies of tensors.
+        self.held: dict[int, Operand] = {}
+        self.copies: list[tuple[Operand, Operand]] = []
 
-    def steps(self, link: Link) -> list[int]:
+    def passes(self, link: Link) -> list[int]:
         launch, chain, tiles, held = link.launch, self.chain, self.tiles, self.held
         on_elements, folds = launch.shape == chain.shape, launch.stop > 1
         copies, operands = [], []
-        for slot, dtype, strides in _operands(link):
+        for k, (slot, dtype, strides) in enumerate(_operands(link)):
             if slot not in self.places:
                 held[slot] = held.get(slot) or self._hold(dtype, on_elements and not folds)
                 operands.append(held[slot])
                 continue
-            key, tensor = (slot, strides), (strides, self.places[slot])
-            if key not in held and on_elements and slot in link.reads:
+            tensor = (strides, self.places[slot])
+            copy = next((copy for original, copy in self.copies if original == tensor), None)
+            stored = slot in link.reads and k not in launch.program.offset_inputs
+            if copy is None and on_elements and stored:
                 lines = _transposed_lines(chain, tiles, strides)
                 if lines or (folds and self._has_short_runs(strides)):
-                    held[key] = self._hold(dtype, whole=True)
-                    copies += self._copy(launch, dtype, tensor, held[key], lines)
-            operands.append(held.get(key, tensor))
-        work = Work(
-            launch, launch.program, [s for s, _ in operands], [k for _, k in operands], folds
-        )
-        row = tiling.row_axes(work, chain.shape, chain.dims) if on_elements else [SINGLE]
+                    copy = self._hold(dtype, whole=True)
+                    self.copies.append((tensor, copy))
+                    copies += self._copy(launch, dtype, tensor, copy, lines)
+            operands.append(copy or tensor)
+        job = Job(launch, launch.program, [s for s, _ in operands], [k for _, k in operands], folds)
+        row = tiling.row_axes(job, chain.shape, chain.dims) if on_elements else [SINGLE]
         own = Tiles(tiles.axes, row, tiles.across or not on_elements, tiles.rows)
-        return copies + self.schedule.steps(work, own)
+        return copies + self.writer.passes(job, own)
 
     def _hold(self, dtype: torch.dtype, whole: bool) -> Operand:
         """Memory for a tile's whole rows, in their logical order, or else for a number a row."""
@@ -114,20 +116,20 @@ class _Fusion:
         strides = dense(self.chain.shape, dims[::-1], tiles.rows if tiles.across else 1)
         if tiles.axes[0] != SINGLE:
             strides[tiles.axes[0][1]] = 1 if tiles.across else length
-        return tuple(strides), self.schedule.keep(tiles.rows * length * dtype.itemsize)
+        return tuple(strides), self.writer.keep(tiles.rows * length * dtype.itemsize)
 
     def _has_short_runs(self, strides: tuple[int, ...]) -> bool:
         (run, _), *outer = tiling.merged(self.chain.shape, reversed(self.chain.dims), [strides])
-        ragged = bool(outer) and run < JOINED_RUN and run % (4 * self.schedule.lanes) > 0
+        ragged = bool(outer) and run < JOINED_RUN and run % (4 * self.writer.lanes) > 0
         fits = self.tiles.rows * size_of(self.tiles.row) <= tiling.SECOND_CACHE_ELEMENTS
         return ragged and fits and not self.tiles.across
 
     def _copy(
         self, launch: Launch, dtype: torch.dtype, source: Operand, target: Operand, lines: int
     ) -> list[int]:
-        """The step that copies a tile, and transposes it if a row has `lines`."""
+        """The pass that copies a tile, and transposes it if a row has `lines`."""
         strides, places = (source[0], target[0]), (source[1], target[1])
         row = tiling.merged(self.chain.shape, reversed(self.chain.dims), strides)
-        work = Work(replace(launch, count=lines, params=()), copying(dtype), strides, places, False)
+        job = Job(replace(launch, count=lines, params=()), copying(dtype), strides, places, False)
         tiles = self.tiles._replace(row=row[:1] if lines > 1 else row)
-        return self.schedule.step(transpose_tile if lines else map_tile, work, tiles)
+        return self.writer.one_pass(transpose_tile if lines else map_tile, job, tiles)

@@ -11,19 +11,17 @@ from dataclasses import replace
 import torch
 
 from reduce_backends.cpu import jit, native
-from reduce_backends.cpu.steps import tiling
-from reduce_backends.cpu.steps.tiling import SINGLE, Axis, Tiles, Work, size_of
+from reduce_backends.cpu.fused import tiling
+from reduce_backends.cpu.fused.tiling import SINGLE, Axis, Job, Tiles, size_of
 from reduce_kernels.llvm.builder import CACHE_LINE
 from reduce_kernels.llvm.fused.folds import fold_tile
 from reduce_kernels.llvm.fused.maps import map_tile
 from reduce_kernels.llvm.fused.table import DENSE, PRIVATE, STRIDED, Options, Pass, Phase
-from reduce_kernels.llvm.fused.walk import run_phases
 from reduce_kernels.llvm.lowering import MOST_INLINE
 from reduce_kernels.llvm.target import Target
 from reduce_runtime.plugin import (
     BITS_DTYPES,
     LOAD_TYPES,
-    Kernel,
     Launch,
     Program,
     Reduction,
@@ -40,53 +38,50 @@ MOST_VECTORS = 8
 LONG_RUN = 256
 
 
-class Schedule:
+class TableWriter:
     def __init__(self, target: Target) -> None:
         self.target, self.lanes = target, target.vector
         self.words: list[int] = []
         #: Bytes that last to the end of the call, that each thread has in this phase, and in all.
         self.shared = self.private = self.workspace = 0
-        #: The places that steps of this phase have used, and whose next tile they have prefetched.
-        self.touched: set[int] = set()
-        self.fetched: set[int] = set()
-
-    def bind(self, brief: bool) -> Kernel:
-        walk = jit.address(run_phases, self.target)
-        return native.bind(walk, [*self.words, 0], self.workspace, brief)
+        #: The places that passes of this phase have used, and whose next tile they have prefetched.
+        #: They are lists because a set would tie a replay to the places' very values.
+        self.touched: list[int] = []
+        self.fetched: list[int] = []
 
     def add_launch(self, launch: Launch, places: Sequence[int], workers: int) -> None:
-        shape, dims, work = launch.shape, launch.dims, Work.of(launch, places)
-        tiles = tiling.of_work(work, shape, dims, self.lanes, workers)
-        for k, spanned in tiling.worth_expanding(work, tiles, self.lanes):
-            work = self._expanded(work, k, spanned)
-            tiles = tiling.of_work(work, shape, dims, self.lanes, workers)
-        self.add(work, tiles, workers)
+        shape, dims, job = launch.shape, launch.dims, Job.of(launch, places)
+        tiles = tiling.of_job(job, shape, dims, self.lanes, workers)
+        for k, spanned in tiling.worth_expanding(job, tiles, self.lanes):
+            job = self._expanded(job, k, spanned)
+            tiles = tiling.of_job(job, shape, dims, self.lanes, workers)
+        self.add(job, tiles, workers)
 
-    def _expanded(self, work: Work, k: int, dims: list[int]) -> Work:
+    def _expanded(self, job: Job, k: int, dims: list[int]) -> Job:
         """Add a phase that writes input k out densely along these dims, and read it from there."""
-        launch, dtype = work.launch, work.program.inputs[k]
+        launch, dtype = job.launch, job.program.inputs[k]
         shape = [size if dim in dims else 1 for dim, size in enumerate(launch.shape)]
-        strides, places = list(work.strides), list(work.places)
+        strides, places = list(job.strides), list(job.places)
         strides[k], places[k] = (
             tuple(dense(shape, dims)),
             self.share(math.prod(shape) * dtype.itemsize),
         )
-        ends = [work.strides[k], strides[k]], [work.places[k], places[k]]
-        copy = Work(replace(launch, params=()), copying(dtype), *ends, False)
-        self.add(copy, tiling.of_work(copy, shape, (), self.lanes, 1), 1)
-        return work._replace(strides=strides, places=places)
+        ends = [job.strides[k], strides[k]], [job.places[k], places[k]]
+        copy = Job(replace(launch, params=()), copying(dtype), *ends, False)
+        self.add(copy, tiling.of_job(copy, shape, (), self.lanes, 1), 1)
+        return job._replace(strides=strides, places=places)
 
-    def add(self, work: Work, tiles: Tiles, workers: int) -> None:
+    def add(self, job: Job, tiles: Tiles, workers: int) -> None:
         """The phase of one launch, or the two of a reduction whose rows are cut into blocks."""
-        self.start_phase([work.program] * work.folds, tiles)
-        if work.folds and tiles.block:
-            self._add_blocks(work, tiles, workers)
+        self.start_phase([job.program] * job.folds, tiles)
+        if job.folds and tiles.block:
+            self._add_blocks(job, tiles, workers)
         else:
-            self.end_phase(self.steps(work, tiles), tiles, workers)
+            self.end_phase(self.passes(job, tiles), tiles, workers)
 
-    def _add_blocks(self, work: Work, tiles: Tiles, workers: int) -> None:
+    def _add_blocks(self, job: Job, tiles: Tiles, workers: int) -> None:
         """Each block's states go to scratch, and a second phase folds those."""
-        launch, program, strides, places, _ = work
+        launch, program, strides, places, _ = job
         shape, dims, inputs = list(launch.shape), launch.dims, len(program.inputs)
         blocks, outputs = -(-size_of(tiles.row) // tiles.block), size_of(tiles.axes)
         kept = [dim for dim in range(len(shape)) if dim not in dims]
@@ -95,15 +90,15 @@ class Schedule:
         scratch = [self.share(blocks * outputs * field.dtype.itemsize) for field in program.state]
         states = [tuple(layout)] * len(scratch)
 
-        emit = Work(
+        emit = Job(
             launch,
             program.emitting,
             [*strides[:inputs], *states],
             [*places[:inputs], *scratch],
             True,
         )
-        self.end_phase(self.step(fold_tile, emit, tiles, outputs), tiles, workers)
-        merge = Work(
+        self.end_phase(self.one_pass(fold_tile, emit, tiles, outputs), tiles, workers)
+        merge = Job(
             launch,
             program.consuming,
             [*states, *strides[inputs:]],
@@ -112,7 +107,7 @@ class Schedule:
         )
         for dim in dims:
             shape[dim] = blocks if dim == dims[0] else 1
-        self.add(merge, tiling.of_work(merge, shape, dims, self.lanes, 1), 1)
+        self.add(merge, tiling.of_job(merge, shape, dims, self.lanes, 1), 1)
 
     def share(self, size: int) -> int:
         """The place of new memory that lasts to the end of the call."""
@@ -124,29 +119,29 @@ class Schedule:
         """The place of new memory that each thread has for itself, in this phase."""
         at = self.private
         self.private += size + -size % CACHE_LINE
-        self.touched.add(~(at | PRIVATE))
+        self.touched.append(~(at | PRIVATE))
         return ~(at | PRIVATE)
 
     def start_phase(self, folded: Sequence[Program], tiles: Tiles) -> None:
         """Each thread's memory starts with a stack that serves the folds of these programs."""
-        self.private, self.touched, self.fetched = 0, set(), set()
+        self.private, self.touched, self.fetched = 0, [], []
         if folded:
             states = tiles.rows + self.lanes if tiles.across else tiles.rows * self.lanes
             levels = max((tiles.block or size_of(tiles.row)).bit_length() + 1, 4) + MOST_VECTORS
             self.keep(states * levels * max([program.state_bytes for program in folded]))
 
-    def steps(self, work: Work, tiles: Tiles) -> list[int]:
+    def passes(self, job: Job, tiles: Tiles) -> list[int]:
         """A map; or a fold, and the map that finishes its states."""
-        launch, program, strides, places, folds = work
+        launch, program, strides, places, folds = job
         if not folds:
-            return self.step(map_tile, work, tiles)
+            return self.one_pass(map_tile, job, tiles)
         inputs = len(program.inputs)
         states = [self.keep(tiles.rows * field.dtype.itemsize) for field in program.state]
         dense = [(1,) * len(strides[0])] * len(states)
-        fold = Work(
+        fold = Job(
             launch, program.emitting, [*strides[:inputs], *dense], [*places[:inputs], *states], True
         )
-        finish = Work(
+        finish = Job(
             launch,
             program.consuming,
             [*dense, *strides[inputs:]],
@@ -154,31 +149,31 @@ class Schedule:
             False,
         )
         per_row = Tiles(tiles.axes, [SINGLE], True, tiles.rows)
-        return self.step(fold_tile, fold, tiles) + self.step(map_tile, finish, per_row)
+        return self.one_pass(fold_tile, fold, tiles) + self.one_pass(map_tile, finish, per_row)
 
-    def step(
-        self, body: Callable[..., None], work: Work, tiles: Tiles, block_stride: int = 0
+    def one_pass(
+        self, body: Callable[..., None], job: Job, tiles: Tiles, block_stride: int = 0
     ) -> list[int]:
         """`block_stride` moves the outputs from one block of a row to the next."""
-        launch, program, strides, places, folds = work
+        launch, program, strides, places, folds = job
         axes, row, across, _, block = tiles
         by_dim = [*zip(*strides, strict=True), (1,) * len(places)]
         (run, inner), inputs = row[0], len(program.inputs)
         kinds = [s if s < STRIDED else STRIDED for s in by_dim[axes[0][1] if across else inner]]
         if folds:
             kinds[inputs:] = [DENSE] * len(program.outputs)
-        options = Options(across, tuple(kinds), _vectors(work, tiles))
+        options = Options(across, tuple(kinds), _vectors(job, tiles))
         function = jit.address(body, self.target, program, options)
 
         ahead, (_, followed) = _prefetching(tiles)
-        # Only the first step to touch a tensor prefetches it.
+        # Only the first pass to touch a tensor prefetches it.
         fresh = [place not in self.touched for place in places]
         if not any(fresh) and not across and len(row) == 1 and run * tiles.rows <= NEXT_TILE:
-            # A step that finds all in the cache has time to fetch the next tile.
+            # A pass that finds all in the cache has time to fetch the next tile.
             ahead, followed = tiles.rows, axes[0][1]
             fresh = [place >= 0 and place not in self.fetched for place in places]
-            self.fetched.update(places)
-        self.touched.update(places)
+            self.fetched += places
+        self.touched += places
         lists = [
             *native.params(launch),
             *places,
@@ -194,17 +189,17 @@ class Schedule:
             lists += (size, *by_dim[dim])
             length *= size
         words = len(Pass._fields) + len(lists)
-        step = Pass(
+        record = Pass(
             words, function, length, run, len(row) - 1, ahead, launch.count, launch.index_base
         )
-        return [*step, *lists]
+        return [*record, *lists]
 
-    def end_phase(self, steps: list[int], tiles: Tiles, workers: int) -> None:
+    def end_phase(self, passes: list[int], tiles: Tiles, workers: int) -> None:
         sizes = [size for size, _ in tiles.axes]
         rows, sizes[0] = sizes[0], -(-sizes[0] // tiles.rows)
         if tiles.block:
             sizes.append(-(-size_of(tiles.row) // tiles.block))
-        words, tasks = len(Phase._fields) + len(sizes) + len(steps), math.prod(sizes)
+        words, tasks = len(Phase._fields) + len(sizes) + len(passes), math.prod(sizes)
         workers = min(workers, tasks)
         phase = Phase(
             words,
@@ -217,7 +212,7 @@ class Schedule:
             self.shared,
             self.private,
         )
-        self.words += (*phase, *sizes, *steps)
+        self.words += (*phase, *sizes, *passes)
         self.workspace = max(self.workspace, self.shared + workers * self.private)
 
 
@@ -238,13 +233,13 @@ def dense(shape: Sequence[int], innermost_first: Sequence[int], stride: int = 1)
     return strides
 
 
-def _vectors(work: Work, tiles: Tiles) -> int:
+def _vectors(job: Job, tiles: Tiles) -> int:
     """More vectors in a turn of a loop hide each other's latency, but take longer to compile."""
-    program, (run, _) = work.program, tiles.row[0]
+    program, (run, _) = job.program, tiles.row[0]
     nodes = len(program.lift.nodes)
-    if not work.folds:
+    if not job.folds:
         nodes += len(program.finish.nodes)
-        finishes = run == 1 and work.launch.dims
+        finishes = run == 1 and job.launch.dims
         return 1 if finishes or nodes > MOST_INLINE else 4 if nodes < 150 else 2
     if tiles.across:
         return MOST_VECTORS if len(program.inputs) == 1 else 4

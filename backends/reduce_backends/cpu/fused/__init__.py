@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
 
-from reduce_backends.cpu import native
-from reduce_backends.cpu.steps import fusion, tiling
-from reduce_backends.cpu.steps.schedule import Schedule
+from reduce_backends.cpu import jit, native
+from reduce_backends.cpu.fused import chains, tiling
+from reduce_backends.cpu.fused.table import TableWriter
+from reduce_kernels.llvm.fused.walk import run_phases
 from reduce_kernels.llvm.target import Target
-from reduce_runtime.plugin import Chain, Kernel, Launch, Split, ceil_div, ceil_pow2
+from reduce_runtime.plugin import Chain, Launch, Split, ceil_div, ceil_pow2
 
 #: Up to this many elements, a call's fixed cost outweighs any walk's.
 SMALL = 16384
@@ -46,7 +46,7 @@ def is_best(launch: Launch, target: Target) -> bool:
         return False
     if elements <= SMALL or launch.length == 1:
         return True
-    tiles = tiling.of_work(tiling.Work.of(launch, ()), launch.shape, launch.dims, lanes, 1)
+    tiles = tiling.of_job(tiling.Job.of(launch, ()), launch.shape, launch.dims, lanes, 1)
     (rows, row_dim), across = tiles.axes[0], tiles.across
     vector_axis = size, dim = tiles.axes[0] if across else tiles.row[0]
     if tiling.strided(vector_axis, inputs):
@@ -62,32 +62,18 @@ def is_best(launch: Launch, target: Target) -> bool:
     return launch.length >= SHORT_ROW and (across or (size >= SHORT_RUN and not streams))
 
 
-def prepare(launch: Launch, target: Target, places: Sequence[int] = ()) -> Kernel:
-    """`places` has each operand's position among the call's tensors, if they are out of order."""
-    places = places or range(len(launch.input_strides) + len(launch.output_strides))
-    return _bind(target, tiling.cost(launch), lambda s, n: s.add_launch(launch, places, n))
-
-
-def prepare_chain(chain: Chain, target: Target) -> Kernel:
-    cost = sum([tiling.cost(link.launch) for link in chain.links])
-    return _bind(target, cost, lambda schedule, workers: fusion.add_chain(schedule, chain, workers))
+def table(chain: Chain, target: Target, threads: int) -> native.Table:
+    useful = sum([tiling.cost(link.launch) for link in chain.links]) // tiling.WORKER_COST or 1
+    writer = TableWriter(target)
+    chains.add_chain(writer, chain, min(threads, useful))
+    walk = jit.address(run_phases, target)
+    return native.Table.of(walk, [*writer.words, 0], writer.workspace, brief=useful == 1)
 
 
 def split(launch: Launch, lanes: int, threads: int) -> Split:
     workers = min(threads, tiling.cost(launch) // tiling.WORKER_COST) or 1
-    tiles = tiling.of_work(tiling.Work.of(launch, ()), launch.shape, launch.dims, lanes, workers)
+    tiles = tiling.of_job(tiling.Job.of(launch, ()), launch.shape, launch.dims, lanes, workers)
     if not tiles.block or launch.length == 1:
         return Split(ceil_pow2(launch.length), 1, 0)
     blocks = ceil_div(launch.length, tiles.block)
     return Split(tiles.block, blocks, blocks * launch.plan.outputs * launch.program.state_bytes)
-
-
-def _bind(target: Target, cost: int, add: Callable[[Schedule, int], None]) -> Kernel:
-    useful = cost // tiling.WORKER_COST or 1
-
-    def bind(threads: int) -> Kernel:
-        schedule = Schedule(target)
-        add(schedule, min(threads, useful))
-        return schedule.bind(brief=useful == 1)
-
-    return bind(1) if useful == 1 else native.by_threads(bind)
