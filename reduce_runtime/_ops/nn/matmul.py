@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from reduce_runtime._cache import entry
 from reduce_runtime._compiler.formula import total
@@ -22,6 +23,8 @@ from reduce_runtime._runtime.launch import Kernel, Tensors
 
 def broadcast(name: str, what: str, *shapes: Sequence[int]) -> list[int]:
     """The shape that these broadcast to. Unlike torch's function, it takes a microsecond."""
+    if not is_compiling() and shapes.count(shapes[0]) == len(shapes):
+        return list(shapes[0])
     result: list[int] = []
     for dim in range(-max([len(shape) for shape in shapes]), 0):
         size, *others = [s[dim] for s in shapes if len(s) >= -dim and s[dim] != 1] or [1]

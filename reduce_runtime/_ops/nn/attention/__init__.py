@@ -63,6 +63,10 @@ def _with_equal_heads(call: Call, inputs: Tensors, results: Tensors) -> None:
     execute(call, [query, key, value, *rest], results)
 
 
+def _with_batch(x: Tensor, batch: Sequence[int]) -> Tensor:
+    return x if x.shape[:-2] == batch else x.expand(*batch, -1, -1)
+
+
 def _pairs(inputs: Tensors, grouped: Any) -> list[int]:
     """The shape of the weights."""
     return [*_batch(inputs[:3], grouped), inputs[0].shape[-2], inputs[1].shape[-2]]
@@ -109,14 +113,14 @@ class _Attention(Operation):
         query, key, value, *pairs = inputs
         batch = others[0].shape[:-2]
         pairs = [x.expand(*batch, query.shape[-2], key.shape[-2]) for x in pairs]
-        by_query = [query.expand(*batch, -1, -1), *pairs, *others]
+        by_query = [_with_batch(query, batch), *pairs, *others]
         if _is_grouped(call):
             by_query = [x.unflatten(-3, (key.shape[-3], -1)) for x in by_query]
             key, value, batch = key.unsqueeze(-3), value.unsqueeze(-3), by_query[0].shape[:-2]
         query, *rest = by_query
         pairs, others = rest[: len(pairs)], rest[len(pairs) :]
         keep = pairs.pop() if call.params[1] else None  # with dropout
-        key, value = (x.expand(*batch, -1, -1) for x in (key, value))
+        key, value = _with_batch(key, batch), _with_batch(value, batch)
         return Operands(query, key, value, pairs[0] if pairs else None, keep), others
 
     def prepare(self, call: Call, inputs: Tensors, results: Tensors) -> Kernel:

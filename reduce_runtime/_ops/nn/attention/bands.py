@@ -97,6 +97,11 @@ def has_gaps(extents: np.ndarray) -> bool:
     return bool((counts < stops - starts).any())
 
 
+def rows(x: Tensor, some: slice) -> Tensor:
+    """`x[..., some, :]`, without the microseconds of a view if that is all of it."""
+    return x if some.stop - some.start == x.shape[-2] else x[..., some, :]
+
+
 class Band(NamedTuple):
     queries: slice
     #: All the keys that any of them sees lie in this range.
@@ -116,11 +121,12 @@ class Band(NamedTuple):
         """From (..., key, feature) to (..., query or 1, packed key, feature)."""
         if self.order is not None:
             return x.index_select(-2, self.order.flatten()).unflatten(-2, self.order.shape)
-        return x[..., self.keys, :].unfold(-2, self.size, 1).mT
+        x = rows(x, self.keys)
+        return x.unfold(-2, self.size, 1).mT if self.slides else x.unsqueeze(-3)
 
     def of_pairs(self, x: Tensor) -> Tensor:
         """From (..., query, key) to (..., own query, packed key)."""
-        x = x[..., self.queries, :]
+        x = rows(x, self.queries)
         if self.order is not None:
             return x.gather(-1, self.order.expand(*x.shape[:-1], -1))
         return self._window(x[..., self.keys])

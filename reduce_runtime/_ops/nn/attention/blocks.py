@@ -26,7 +26,7 @@ from reduce_runtime._reduction import accumulator
 from reduce_runtime._runtime.call import Call
 from reduce_runtime._runtime.launch import Tensors
 from reduce_runtime._runtime.memory import unrepeated
-from reduce_runtime._runtime.planner import ceil_pow2, floor_pow2
+from reduce_runtime._runtime.planner import ceil_pow2, contiguous_strides, floor_pow2
 from reduce_runtime.scalar import Scalar, where
 from reduce_runtime.scalar._ir import Type
 from reduce_runtime.scalar._value import raw_bitcast
@@ -167,9 +167,9 @@ class Part(NamedTuple):
 def block_limits(x: Operands) -> tuple[int, int]:
     """The queries in a block, and the most scores that it has."""
     block, scores = _CPU_BLOCK if x.query.is_cpu else _DEVICE_BLOCK
-    *_, queries, keys = x.shape
+    *_, queries, keys = shape = x.shape
     block = min(block, ceil_pow2(queries), floor_pow2(scores // keys))
-    return block, min(max(scores, keys), math.prod(x.shape))
+    return block, min(max(scores, keys), math.prod(shape))
 
 
 def parts(x: Operands, extents: np.ndarray) -> Iterator[Part]:
@@ -192,4 +192,4 @@ def parts(x: Operands, extents: np.ndarray) -> Iterator[Part]:
 
 
 def shaped(memory: Tensor, *shape: int) -> Tensor:
-    return memory[: math.prod(shape)].view(shape)
+    return memory.as_strided(shape, contiguous_strides(shape))

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from reduce_runtime._ops.nn.attention.bands import Band, has_gaps, prepare_extents
+from reduce_runtime._ops.nn.attention.bands import Band, has_gaps, prepare_extents, rows
 from reduce_runtime._ops.nn.attention.blocks import (
     Operands,
     Options,
@@ -34,7 +35,7 @@ def _prepare_band(
     band: Band, x: Operands, out: Tensor, scratch: Tensors, guard: bool, options: Options
 ) -> tuple[Callable[..., None], list[Tensor]]:
     """A band's kernel, which reads only addresses, and its views of the operands."""
-    query, out = x.query[..., band.queries, :], out[..., band.queries, :]
+    query, out = rows(x.query, band.queries), rows(out, band.queries)
     key, value = band.of_keys(x.key), band.of_keys(x.value)
     dots, weights = (shaped(memory, *out.shape[:-1], band.size) for memory in scratch)
     counts = () if band.counts is None else (band.counts,)
@@ -62,13 +63,21 @@ def prepare_forward(
     Every layer of a model has the same mask. So the bands' kernels and offsets are remembered, and
     run again while the queries' extents stay the same.
     """
-    x, _ = views(inputs, results)
-    masked, is_bool = x.mask is not None, x.mask is not None and x.mask.dtype == torch.bool
-    extents_of = prepare_extents(x.mask, x.shape, options.causal, options.backend)
-    ragged = x.shape[-2] > 1 and (masked or options.causal)
-    needs_guard = prepare_guard(x.value, options) if ragged else None
+    x, (out,) = views(inputs, results)
+    *_, queries, keys = shape = x.shape
+    block, scores = block_limits(x)
     dtype, device = accumulator(x.query.dtype), x.query.device
-    new = functools.partial(torch.empty, block_limits(x)[1], dtype=dtype, device=device)
+    new = functools.partial(torch.empty, scores, dtype=dtype, device=device)
+    if len(inputs) == 3 and not options.causal and queries <= block and math.prod(shape) == scores:
+        # One band is all of it. A step of decoding is so, and has a new length each time.
+        band = Band(slice(0, queries), slice(0, keys), keys)
+        whole, _ = _prepare_band(band, x, out, (new(), new()), False, options)
+        return lambda inputs, results: whole(new(), new(), *results, *inputs)
+
+    masked, is_bool = x.mask is not None, x.mask is not None and x.mask.dtype == torch.bool
+    extents_of = prepare_extents(x.mask, shape, options.causal, options.backend)
+    ragged = queries > 1 and (masked or options.causal)
+    needs_guard = prepare_guard(x.value, options) if ragged else None
     remembered: tuple[Any, list[Any]] = (None, [])
 
     def kernel(inputs: Tensors, results: Tensors) -> None:
