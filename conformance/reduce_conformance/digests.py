@@ -18,7 +18,7 @@ from pathlib import Path
 from reduce_conformance import bits
 from reduce_conformance.cases import corpus
 from reduce_conformance.cases.case import Case
-from reduce_conformance.run.guarded_call import Trial
+from reduce_conformance.cases.operations import OPERATIONS
 
 PATH = Path(__file__).with_name("digests.txt")
 _HEADER = "# Format 1: operation/dtype, then per case 6 hex digits of SHA-256(id), 8 of its digest."
@@ -49,7 +49,8 @@ def changes(cases: Iterable[Case], path: Path) -> tuple[dict[_Key, str], list[st
         key = _key(case)
         if key in today:
             raise ValueError(f"the hash of {case.id} is another case's too; change its shape")
-        today[key] = bits.digest(Trial.from_case(case).expected())[:_DIGEST]
+        expected = OPERATIONS[case.operation].expected(case.inputs(), case.dims)
+        today[key] = bits.digest(expected)[:_DIGEST]
         if key not in recorded:
             new.append(case.id)
         elif recorded[key] != today[key]:

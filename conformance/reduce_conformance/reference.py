@@ -96,6 +96,12 @@ def evaluate(function: Function, *arguments: np.ndarray) -> list[np.ndarray]:
     return [values[result] for result in function.results]
 
 
+def offsets(shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
+    """The values of an offset input: where each element would lie, by these strides."""
+    terms = map(np.multiply, np.indices(shape, np.int64, sparse=True), strides)
+    return torch.as_tensor(sum(terms, np.zeros(shape, np.int64)))
+
+
 def _rows(tensor: torch.Tensor, launch: Launch) -> np.ndarray:
     """One row for each output, holding its elements in logical order."""
     kept = [dim for dim in range(tensor.dim()) if dim not in launch.dims]
@@ -109,9 +115,9 @@ def _rows(tensor: torch.Tensor, launch: Launch) -> np.ndarray:
     return rows.numpy().astype(_NUMPY[LOAD_TYPES[tensor.dtype]])
 
 
-def _reduce(launch: Launch, rows: Sequence[np.ndarray]) -> list[np.ndarray]:
+def _reduce(launch: Launch, rows: Sequence[np.ndarray], encoded: Sequence[int]) -> list[np.ndarray]:
     program, height = launch.program, len(rows[0])
-    params = list(map(_constant, launch.params, program.params))
+    params = list(map(_constant, encoded, program.params))
     position = np.arange(launch.length, dtype=np.int64)
     counts = np.ones_like(position)
     if program.consumes:
@@ -152,14 +158,20 @@ class ReferenceBackend(Backend):
     name = "reference"
     device_type = None
     kind = "reference"
+    takes_params = True
+    computes_offsets = True
 
     def describe(self, device: torch.device) -> dict[str, str]:
         return {"numpy": np.__version__}
 
     def prepare(self, launch: Launch) -> Kernel:
-        def kernel(inputs: Tensors, outputs: Tensors) -> None:
+        def kernel(inputs: Tensors, outputs: Tensors, *params: int) -> None:
+            inputs = list(inputs)
+            for k in launch.program.offset_inputs:
+                inputs[k] = offsets(launch.shape, launch.input_strides[k])
             with _ieee_arithmetic():
-                results = _reduce(launch, [_rows(input, launch) for input in inputs])
+                rows = [_rows(input, launch) for input in inputs]
+                results = _reduce(launch, rows, params or launch.params)
             for output, result in zip(outputs, results, strict=True):
                 width = output.dtype.itemsize
                 bits = torch.from_numpy(result.astype(f"i{width}")).reshape(output.shape)

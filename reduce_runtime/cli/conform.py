@@ -87,7 +87,7 @@ def _cases(arguments: argparse.Namespace, limits: Limits | None) -> list[Case]:
             arguments.reduction, arguments.dtype, native=bool(arguments.native)
         )
         among = fixed + random_cases.draw(arguments.seed, arguments.cases or _DRAWN, kinds)
-    among = list(dict.fromkeys(among + random_cases.named(arguments.case)))
+    among = list(dict.fromkeys(among + runner.named_cases(arguments.case)))
     if arguments.native:
         among = [case for case in among if OPERATIONS[case.operation].native]
     cases = corpus.select(among, arguments.reduction, arguments.dtype, arguments.case)

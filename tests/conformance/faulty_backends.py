@@ -44,9 +44,9 @@ def with_operations(name, **replaced):
 def with_total(name, total, types=(Type.F32, Type.F64), dtypes=None):
     """Only plain sums go wrong, as in a backend with a fast path for them."""
 
-    def reduce(launch, rows):
+    def reduce(launch, rows, encoded):
         program = launch.program
-        params = list(map(reference._constant, launch.params, program.params))
+        params = list(map(reference._constant, encoded, program.params))
         (terms,) = reference.evaluate(program.lift, *rows, None, *params)
         sums = total(np.broadcast_to(terms, rows[0].shape)).astype(terms.dtype)
         return reference.evaluate(program.finish, sums, np.array([launch.count]), *params)

@@ -62,10 +62,11 @@ _SCALAR_AXES = "1200xr1"
 #: The composed operations of the quick corpus. Each new program costs an emulator seconds.
 _QUICK_COMPOSED = (
     "map.broadcast map.mixed map.sigmoids softmax layer_norm softmax.grad cumsum scan.tree "
-    "reduce_by.tree where.tree matmul contraction.pairs conv2d attention.causal"
+    "reduce_by.tree where.tree matmul contraction.pairs conv2d attention.causal "
+    "params.launch params.chain params.scan params.groups params.mask offsets.map offsets.chain"
 )
 #: Of those, one for each optional method of a backend and for each walk that may keep scratch.
-_STATEFUL = ("map.broadcast", "softmax", "cumsum", "reduce_by.tree", "matmul")
+_STATEFUL = ("map.broadcast", "softmax", "cumsum", "reduce_by.tree", "matmul", "params.launch")
 #: For an operation on rows, the axes that hold all of a recipe's values.
 _WHOLE_RECIPE = {"edges": _SCALAR_AXES, "special": f"{SPECIAL_ROWS}xr77"}
 _COMPOSED_LAYOUTS = ("transposed", "stepped", "sliced", "unaligned", "fenced", "expanded")
@@ -134,8 +135,9 @@ def _quick() -> Iterator[Case]:
         yield Case("convert.narrow", dtype, _SCALAR_AXES, "edges")
     yield Case("stream.tree", float32, "3xr64")
     for name in _QUICK_COMPOSED.split():
-        first, second = (*OPERATIONS[name].samples.split(), "")[:2]
-        usual = Case(name, float32, first, ordinary_values(name, float32))
+        operation = OPERATIONS[name]
+        first, second = (*operation.samples.split(), "")[:2]
+        usual = Case(name, operation.dtypes[0], first, operation.values[0])
         yield replace(usual, stateful=name in _STATEFUL)
         if name in _STATEFUL:
             yield replace(usual, axes=second)

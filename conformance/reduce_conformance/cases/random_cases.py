@@ -1,4 +1,4 @@
-"""Cases beyond the fixed corpus: drawn from a seed, or named by an id."""
+"""Cases beyond the fixed corpus, drawn from a seed."""
 
 from __future__ import annotations
 
@@ -16,18 +16,16 @@ from reduce_conformance.cases.layouts import LAYOUTS
 from reduce_conformance.cases.operations import OPERATIONS
 from reduce_conformance.cases.operations.reductions import LONG, ONE_DIM
 from reduce_conformance.cases.values import RECIPES
-from reduce_conformance.run import checks
-from reduce_conformance.run.guarded_call import Target
 from reduce_runtime._catalogue import dtype_name
 
 _Kind = tuple[str, torch.dtype]
 
-_DRAWN_ELEMENTS, _NAMED_ELEMENTS = 2**17, 2**26
+_MOST_ELEMENTS = 2**17
 _LAYOUTS = [name for name in LAYOUTS if name != "far"]
 _OUTS = ("contiguous", "contiguous", "stepped", "transposed", "unaligned")
 
 
-def _new(case: Case, stateful: bool = True) -> Case:
+def with_every_check(case: Case, stateful: bool = True) -> Case:
     stateful = stateful and not OPERATIONS[case.operation].overrides
     return replace(case, varied=True, stateful=stateful, fixed=False)
 
@@ -69,7 +67,7 @@ def _axes(rng: random.Random, name: str) -> str:
     rank = rng.randint(1, 4)
     one = name.partition(".")[0] in ONE_DIM
     dims = rng.sample(range(rank), 1 if one else rng.randint(1, rank))
-    sizes = _sizes(rng, rank, _DRAWN_ELEMENTS)
+    sizes = _sizes(rng, rank, _MOST_ELEMENTS)
     return "x".join("r" * (dim in dims) + str(size) for dim, size in enumerate(sizes))
 
 
@@ -83,33 +81,5 @@ def draw(seed: int, count: int, among: Sequence[_Kind]) -> list[Case]:
         layouts = [layout for layout in _LAYOUTS if "x" in axes or layout != "channels-last"]
         case = Case(name, dtype, axes, values, rng.choice(layouts), rng.choice(_OUTS))
         if case not in fixed:
-            drawn[_new(case, stateful=len(drawn) % 4 == 0)] = None
+            drawn[with_every_check(case, stateful=len(drawn) % 4 == 0)] = None
     return sorted(drawn, key=lambda case: corpus.ROWS.index(case.reduction))
-
-
-def _check(case: Case) -> None:
-    """A case that the reference cannot pass is impossible, and no fault of a backend."""
-    if math.prod(max(size, 1) for size in case.shape) > _NAMED_ELEMENTS:
-        raise ValueError(f"a case has at most {_NAMED_ELEMENTS:,} elements")
-    if case in corpus.cases(large=True):
-        return
-    try:
-        failed = checks.check(replace(case, stateful=False), Target("reference", "cpu")).failed
-    except Exception as error:  # each operation has its own classes of error
-        failed = {"exception": str(error)}
-    if causes := [why for check, why in failed.items() if check != "error"]:
-        cause = causes[0].partition("\n")[0]
-        raise ValueError(cause if case.dims else "no dim is reduced; write an r before one")
-
-
-def named(ids: Sequence[str]) -> list[Case]:
-    """The cases of those that are whole ids and not globs, each with every check."""
-    cases = []
-    for id in ids:
-        if not set(id) & set("*?["):
-            try:
-                cases.append(_new(Case.parse(id)))
-                _check(cases[-1])
-            except ValueError as error:
-                raise ValueError(f"no case matches {id}: {error}") from None
-    return cases

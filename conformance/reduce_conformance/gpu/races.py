@@ -47,11 +47,12 @@ def racecheck(name: str, backend: str, device: str, timeout: float) -> Finding:
 def _work(backend: str, device: str) -> None:
     for shape, dims in _WALKS:
         x = values.generate("wide", torch.float32, 1, torch.Size(shape).numel(), 0).view(shape)
-        for function in (rr.sum, rr.var):
+        for name in ("sum", "var"):
+            function = getattr(rr, name)
             expected = function(x, dims, backend="reference")
             actual = function(x.to(device), dims, backend=backend).cpu()
             if why := bits.difference([expected], [actual]):
-                sys.exit(f"{function.__name__} of {shape} over {dims}: {why}")
+                sys.exit(f"{name} of {shape} over {dims}: {why}")
     print(_FINISHED)
 
 

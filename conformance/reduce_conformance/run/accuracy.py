@@ -1,4 +1,4 @@
-"""The truth, from arithmetic that shares nothing with the reductions' definitions.
+"""A result's error, by arithmetic that shares nothing with the reductions' definitions.
 
 Sums and products of floats are exact here. Quotients, roots and logarithms have 40 digits.
 """
@@ -19,7 +19,7 @@ from torch import Tensor
 from reduce_conformance.cases.operations.reductions import NORM_ORDERS, RANGED
 from reduce_conformance.run.guarded_call import Trial
 
-_EXACT = decimal.Context(prec=100_000)
+_UNLIMITED = decimal.Context(prec=100_000)
 _CLOSE = decimal.Context(prec=40)
 #: Elements to take from one case. Its first row is taken whole, unless it is 32 times as long.
 _ELEMENTS, _COSTLY_ELEMENTS = 2400, 64
@@ -221,7 +221,7 @@ def error(trial: Trial, outputs: Sequence[Tensor]) -> float | None:
         x.movedim(trial.dims, last).reshape(-1, length)[:count].tolist() for x in trial.inputs
     ]
     results = [output.reshape(-1)[:count].tolist() for output in outputs]
-    with decimal.localcontext(_EXACT):
+    with decimal.localcontext(_UNLIMITED):
         shares = [
             share
             for rows, row in zip(zip(*inputs, strict=True), zip(*results, strict=True), strict=True)

@@ -38,7 +38,7 @@ def variations(trial: Trial, target: Target) -> Iterator[tuple[str, Trial, _Wind
             yield "threads", replace(trial, threads=threads), ()
 
 
-def _how(name: str, other: Trial) -> str:
+def _describe(name: str, other: Trial) -> str:
     if name == "batch":
         return "with the last output alone"
     return f"when {other.layout}" if name == "layout" else f"on {other.threads} thread(s)"
@@ -99,7 +99,7 @@ def check(case: Case, target: Target) -> Result:
                 same = [output[window] for output in actual]
                 like = [output[window] for output in expected]
                 if why := trial.difference(same, other.run(target, like)):
-                    failed.setdefault(name, f"{_how(name, other)}, {why}")
+                    failed.setdefault(name, f"{_describe(name, other)}, {why}")
     except Unsupported as declined:
         if digest is None:
             return Result(case.id, "unsupported", reason=str(declined))

@@ -64,7 +64,7 @@ def use_threads(count: int) -> None:
 
 
 def _guard(dtype: torch.dtype, second: bool) -> int:
-    """A byte that spoils a result if it is read. What one choice cannot move, the other can."""
+    """A byte that spoils a result if it is read. No reduction ignores both choices."""
     if dtype == torch.bool:
         return 0 if second else 1
     if dtype.is_floating_point or dtype.is_complex:
@@ -104,6 +104,7 @@ class Trial:
     out: str = "contiguous"
     # The same on every machine, and no power of two, which would hide a split by thread.
     threads: int = 3
+    #: Which of the two guard bytes surrounds the inputs.
     second_guard: bool = False
     #: Threads that make the call at once, each on values of its own.
     callers: int = 1
@@ -121,10 +122,7 @@ class Trial:
         return torch.Size(np.broadcast_shapes(*(x.shape for x in self.inputs)))
 
     def expected(self) -> tuple[Tensor, ...]:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # as of a variance with no degrees of freedom
-            call = OPERATIONS[self.operation].call
-            return tuple(call(self.inputs, self.dims, None, "reference"))
+        return OPERATIONS[self.operation].expected(self.inputs, self.dims)
 
     def run(self, target: Target, like: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """The target's outputs, on the CPU. They have the shapes and dtypes of `like`."""

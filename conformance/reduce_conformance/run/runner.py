@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import queue
 import threading
 from collections import defaultdict
@@ -12,8 +13,9 @@ from dataclasses import dataclass, replace
 import torch
 
 import reduce_runtime as rr
+from reduce_conformance.cases import corpus
 from reduce_conformance.cases.case import Case
-from reduce_conformance.cases.corpus import ROWS
+from reduce_conformance.cases.random_cases import with_every_check
 from reduce_conformance.report.results import DTYPE_NAMES, Result
 from reduce_conformance.run import checks
 from reduce_conformance.run.guarded_call import Fault, Target
@@ -24,6 +26,7 @@ from reduce_runtime.plugin import Backend
 
 TIMEOUT = 180
 _EXAMPLES = 3
+_NAMED_ELEMENTS = 2**26
 
 
 @dataclass(frozen=True)
@@ -39,10 +42,10 @@ class Required:
         for term in terms or ["float32"]:
             reduction, _, dtype = term.partition(":")
             if term == "everything":
-                cells.update((r, d) for r in ROWS for d in DTYPE_NAMES)
+                cells.update((r, d) for r in corpus.ROWS for d in DTYPE_NAMES)
             elif term in DTYPE_NAMES:
                 cells.update((r, term) for r in REDUCTIONS)
-            elif reduction in ROWS and (term == reduction or dtype in DTYPE_NAMES):
+            elif reduction in corpus.ROWS and (term == reduction or dtype in DTYPE_NAMES):
                 cells.update((reduction, d) for d in ([dtype] if dtype else DTYPE_NAMES))
             elif term != "nothing":
                 raise ValueError(
@@ -92,6 +95,34 @@ def available_target(name: str, device: str | None) -> tuple[Backend, Target]:
     if not backend.available:
         raise ValueError(f"backend {name!r} is not available: {backend.reason}")
     return backend, target_for(backend, device)
+
+
+def _require_possible(case: Case) -> None:
+    """A case that the reference cannot pass is impossible, and no fault of a backend."""
+    if math.prod(max(size, 1) for size in case.shape) > _NAMED_ELEMENTS:
+        raise ValueError(f"a case has at most {_NAMED_ELEMENTS:,} elements")
+    if case in corpus.cases(large=True):
+        return
+    try:
+        failed = checks.check(replace(case, stateful=False), Target("reference", "cpu")).failed
+    except Exception as error:  # each operation has its own classes of error
+        failed = {"exception": str(error)}
+    if causes := [why for check, why in failed.items() if check != "error"]:
+        cause = causes[0].partition("\n")[0]
+        raise ValueError(cause if case.dims else "no dim is reduced; write an r before one")
+
+
+def named_cases(ids: Sequence[str]) -> list[Case]:
+    """A case for each id that is no glob, whether or not it is in the corpus."""
+    cases = []
+    for id in ids:
+        if not set(id) & set("*?["):
+            try:
+                cases.append(with_every_check(Case.parse(id)))
+                _require_possible(cases[-1])
+            except ValueError as error:
+                raise ValueError(f"no case matches {id}: {error}") from None
+    return cases
 
 
 def run_case(case: Case, target: Target, worker: Worker, required: Required) -> Result:

@@ -15,11 +15,7 @@ from torch import Tensor
 import reduce_runtime as rr
 from reduce_runtime._bench.case import Case
 from reduce_runtime._bench.measure import Bench, WrongResult, alternate
-from reduce_runtime._bench.suite import (
-    at_most,
-    having,
-    suite,
-)
+from reduce_runtime._bench.suite import at_most, having, suite
 from reduce_runtime._bench.suites.programs import classify, perceptron
 
 #: Untimed calls, on sizes of the same range as the timed ones, that compile the kernels.

@@ -17,12 +17,7 @@ import torch.distributed as dist
 import reduce_runtime as rr
 from reduce_runtime._bench.case import Case
 from reduce_runtime._bench.measure import Bench, WrongResult, alternate
-from reduce_runtime._bench.suite import (
-    Target,
-    at_most,
-    having,
-    suite,
-)
+from reduce_runtime._bench.suite import Target, at_most, having, suite
 
 _LARGE = 64 << 20
 #: A fresh output would time page faults, which gloo's call in place does not have.

@@ -13,14 +13,7 @@ import torch
 
 from reduce_runtime._bench.case import Case, Result, from_catalogue
 from reduce_runtime._bench.measure import Bench
-from reduce_runtime._bench.suite import (
-    Target,
-    at_most,
-    beside_torch,
-    having,
-    share_of,
-    suite,
-)
+from reduce_runtime._bench.suite import Target, at_most, beside_torch, having, share_of, suite
 from reduce_runtime._bench.suites.reductions import FAMILY, Layout, grid, layouts
 from reduce_runtime._catalogue import MAIN
 

@@ -13,10 +13,7 @@ import torch
 
 from reduce_runtime._bench.case import Case, from_catalogue
 from reduce_runtime._bench.measure import Bench
-from reduce_runtime._bench.suite import (
-    beside_torch,
-    suite,
-)
+from reduce_runtime._bench.suite import beside_torch, suite
 from reduce_runtime._catalogue import ACTIVATIONS, MAIN
 
 _IMAGES = [(8, 64, 56, 56), (32, 256, 14, 14), (32, 512, 7, 7)]

@@ -12,13 +12,7 @@ from torch import Tensor
 
 from reduce_runtime._bench.case import Case, from_catalogue
 from reduce_runtime._bench.measure import Bench
-from reduce_runtime._bench.suite import (
-    Target,
-    at_most,
-    beside_torch,
-    having,
-    suite,
-)
+from reduce_runtime._bench.suite import Target, at_most, beside_torch, having, suite
 from reduce_runtime._catalogue import FLOAT32
 
 #: Channels in and out, the input's side, the kernel's side and the stride.

@@ -14,12 +14,7 @@ from torch import Tensor, nn
 import reduce_runtime as rr
 from reduce_runtime._bench.case import Case
 from reduce_runtime._bench.measure import Bench
-from reduce_runtime._bench.suite import (
-    Target,
-    at_most,
-    having,
-    suite,
-)
+from reduce_runtime._bench.suite import Target, at_most, having, suite
 
 _LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M"
 

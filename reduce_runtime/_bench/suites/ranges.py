@@ -10,10 +10,7 @@ import torch
 
 from reduce_runtime._bench.case import Case, Result, equal_to_peer
 from reduce_runtime._bench.measure import Bench
-from reduce_runtime._bench.suite import (
-    at_most,
-    suite,
-)
+from reduce_runtime._bench.suite import at_most, suite
 from reduce_runtime._ops.core.dispatch import apply
 from reduce_runtime._ops.core.reduce import REDUCTIONS, Reduce
 from reduce_runtime._ops.reductions.linalg import EUCLIDEAN

@@ -14,13 +14,7 @@ import torch
 import reduce_runtime as rr
 from reduce_runtime._bench.case import Case, Result
 from reduce_runtime._bench.measure import FROM_MEMORY, Bench
-from reduce_runtime._bench.suite import (
-    Verdict,
-    beside_torch,
-    having,
-    share_of,
-    suite,
-)
+from reduce_runtime._bench.suite import Verdict, beside_torch, having, share_of, suite
 from reduce_runtime._catalogue import FLOAT32, MAIN, OURS, REDUCTIONS, TORCH, tensors
 
 FAMILY = ("mean", "amax", "argmax", "var", "logsumexp", "vector_norm")

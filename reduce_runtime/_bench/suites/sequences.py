@@ -15,13 +15,7 @@ from torch import Tensor
 import reduce_runtime as rr
 from reduce_runtime._bench.case import Case, Result, from_catalogue
 from reduce_runtime._bench.measure import Bench
-from reduce_runtime._bench.suite import (
-    Verdict,
-    at_least,
-    beside_torch,
-    having,
-    suite,
-)
+from reduce_runtime._bench.suite import Verdict, at_least, beside_torch, having, suite
 from reduce_runtime._catalogue import MAIN
 
 _BINS = 1000

@@ -18,12 +18,7 @@ import torch
 import reduce_runtime as rr
 from reduce_runtime._bench.case import Case, Result, from_catalogue
 from reduce_runtime._bench.measure import Bench
-from reduce_runtime._bench.suite import (
-    Suite,
-    at_most,
-    beside_torch,
-    suite,
-)
+from reduce_runtime._bench.suite import Suite, at_most, beside_torch, suite
 from reduce_runtime._bench.suites.reductions import Layout, grid
 
 

@@ -13,10 +13,7 @@ from torch import Tensor
 import reduce_runtime as rr
 from reduce_runtime._bench.case import Case, equal_to_peer
 from reduce_runtime._bench.measure import Bench
-from reduce_runtime._bench.suite import (
-    at_least,
-    suite,
-)
+from reduce_runtime._bench.suite import at_least, suite
 
 #: The reduction, the shape of one position along dim 0, a chunk's length, and how much longer each
 #: chunk is than the one before. Where they grow, no length occurs twice in the whole run.

@@ -1,6 +1,7 @@
 """Every operation that a case can call, by name."""
 
 from reduce_conformance.cases.operations import (
+    capabilities,
     contractions,
     layers,
     primitives,
@@ -9,9 +10,10 @@ from reduce_conformance.cases.operations import (
     sequences,
 )
 
+_MODULES = reductions, primitives, layers, sequences, contractions, programs, capabilities
 OPERATIONS = {
     variant.name: variant
-    for module in (reductions, primitives, layers, sequences, contractions, programs)
+    for module in _MODULES
     for operation in module.operations()
     for variant in operation.variants()
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -105,6 +106,11 @@ class Operation:
                 return self.apply(OURS, inputs, dims, out=out)
             results = self.apply(TORCH if self.overrides else OURS, inputs, dims)
         return results if out is None else list(map(Tensor.copy_, tensors(out), results))
+
+    def expected(self, inputs: Sequence[Tensor], dims: Dims) -> tuple[Tensor, ...]:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # such as that a variance has no degrees of freedom
+            return tuple(self.call(inputs, dims, None, "reference"))
 
 
 composed = partial(Operation, dtypes=FLOATS, gradients=MAIN, outputs="batched", takes_out=False)

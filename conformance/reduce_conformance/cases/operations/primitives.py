@@ -11,11 +11,7 @@ import torch
 from torch import Tensor
 
 import reduce_runtime as rr
-from reduce_conformance.cases.operations.operation import (
-    Dims,
-    Operation,
-    along_dims,
-)
+from reduce_conformance.cases.operations.operation import Dims, Operation, along_dims
 from reduce_runtime._catalogue import dtype_name, tensors
 from reduce_runtime._compiler.formula import SUM
 from reduce_runtime._ops.reductions.extremes import MAX
@@ -164,7 +160,7 @@ def serving(device: torch.device, *programs: Program) -> Backend:
     return backend
 
 
-def _kept(x: Tensor, dims: Dims) -> list[int]:
+def kept_shape(x: Tensor, dims: Dims) -> list[int]:
     return [size for dim, size in enumerate(x.shape) if dim not in dims]
 
 
@@ -174,7 +170,7 @@ def _emit_and_consume(
     """The results, then the states of up to four blocks that they were merged from."""
     program = program_for(reduction, x.dtype)
     backend = serving(x.device, program.emitting, program.consuming)
-    kept, length = _kept(x, dims), math.prod(x.shape[dim] for dim in dims)
+    kept, length = kept_shape(x, dims), math.prod(x.shape[dim] for dim in dims)
     params, unit = (0,) * len(program.params), ceil_pow2(ceil_div(length, 4))
     starts = range(0, length, unit)
     out = (
@@ -212,7 +208,7 @@ def _push(
     """The stack of a stream that starts at an odd position and takes the input twice."""
     program = program_for(reduction, x.dtype).emitting
     backend = serving(x.device, program, program.consuming.emitting)
-    kept, length = _kept(x, dims), math.prod(x.shape[dim] for dim in dims)
+    kept, length = kept_shape(x, dims), math.prod(x.shape[dim] for dim in dims)
     rows = 2 * (2 * length).bit_length()
     stack = [x.new_empty([rows, *kept], dtype=dtype) for dtype in program.outputs]
     params = (0,) * len(program.params)

@@ -11,11 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from reduce_conformance.cases.operations.operation import (
-    Dims,
-    Operation,
-    composed,
-)
+from reduce_conformance.cases.operations.operation import Dims, Operation, composed
 from reduce_conformance.cases.operations.sequences import keys
 from reduce_conformance.cases.values import values_like
 from reduce_runtime._catalogue import FLOAT32, MAIN

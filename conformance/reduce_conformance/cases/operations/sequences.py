@@ -44,18 +44,14 @@ def _scans() -> Iterator[Operation]:
         ("logcumsumexp", "moderate", _SHAPES, MAIN),
     ):
         function, sizes = along_dims(name), ["sizes"] * (name == "cumprod")
-        yield composed(
-            name, function, samples, dtypes=dtypes, gradients=(), takes_out=True, values=(values,)
-        )
-        yield composed(
-            name, function, _SHAPES, dtypes=(), gradients=FLOAT32, values=(values, *sizes)
-        )
+        scan = partial(composed_float32, name, function)
+        yield scan(samples, dtypes=dtypes, gradients=(), takes_out=True, values=(values,))
+        yield scan(_SHAPES, dtypes=(), values=(values, *sizes))
     for name, reverse in (("tree", False), ("tree", True), ("var", False), ("argmax", True)):
-        yield composed(
+        yield composed_float32(
             f"scan.{name}{'-reversed' * reverse}",
             partial(_scan, name, reverse),
             _MANY_SHAPES if (name, reverse) == ("tree", False) else _SHAPES,
-            dtypes=FLOAT32,
             gradients=(),
             native=False,
             values=("ties" if name == "argmax" else "wide",),
