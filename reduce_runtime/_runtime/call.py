@@ -93,12 +93,12 @@ class Operation(abc.ABC):
     #: to `allocate` and `outlines` to refuse sizes that do not fit.
     checks_once: bool = False
 
-    @abc.abstractmethod
     def check(self, call: Call, inputs: Tensors, out: Tensors | None) -> Call:
         """The call in its normal form, or the error that its arguments deserve.
 
         `call` holds the arguments as the user gave them. The inputs are dense and on one device.
         """
+        return call
 
     @abc.abstractmethod
     def allocate(self, call: Call, inputs: Tensors) -> tuple[Tensor, ...]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from reduce_runtime._cache import memoized
-from reduce_runtime._compiler.formula import Count, Dims
+from reduce_runtime._compiler.formula import Count, Dims, Param
 from reduce_runtime._compiler.program import Program
 from reduce_runtime._compiler.schedule import Schedule, Slot, Step
 from reduce_runtime._runtime import execute
@@ -45,34 +45,28 @@ def step_params(step: Step, params: Sequence[Any], shape: Sequence[int]) -> tupl
 
 def prepare_steps(schedule: Schedule, call: Call, inputs: Tensors, results: Tensors) -> Kernel:
     """An operation's kernel for real operands, which give only addresses."""
-    name, device = call.operation.name, inputs[0].device
+    name, device, backend = call.operation.name, inputs[0].device, call.backend
     types = _param_types(schedule, len(call.params)) if call.params else ()
-    layouts = [(x.shape, x.stride()) for x in (*inputs, *results)]
-    lay_out = replayed(
-        _lay_out, schedule, len(inputs), call.dims, call.keepdim, call.backend, device
-    )
-    encoded = execute.encode_numbers(name, types, call.params) if types else ()
-    parts, scratch, counts, direct = lay_out((tuple(layouts), encoded))
-    kernels = [(_PREPARE[type(work)](work, call.backend), *rest) for work, *rest in parts]
-    if direct and not types:
-        return kernels[0][0]
+    layouts = tuple([(x.shape, x.stride()) for x in (*inputs, *results)])
+    lay_out = replayed(_lay_out, schedule, len(inputs), call.dims, call.keepdim, backend, device)
+    parts, scratch = lay_out((layouts, types and execute.encode_numbers(name, types, call.params)))
+    kernels = [_PREPARE[type(part.work)](part.work, backend) for part in parts]
+    if scratch is None and not types:
+        return kernels[0]
 
     def on_same_tensors(inputs: Tensors, results: Tensors, *numbers: float) -> None:
-        run, _, _, params = kernels[0]
-        if not numbers:
-            return run(inputs, results)
-        pool = execute.encode_numbers(name, types, numbers) + counts
-        run(inputs, results, *map(pool.__getitem__, params))
+        params = numbers and parts[0].params(execute.encode_numbers(name, types, numbers))
+        kernels[0](inputs, results, *params)
 
     def kernel(inputs: Tensors, results: Tensors, *numbers: float) -> None:
-        pool = numbers and execute.encode_numbers(name, types, numbers) + counts
+        encoded = numbers and execute.encode_numbers(name, types, numbers)
         made = [make(elements, dtype=dtype, device=device) for make, dtype, elements in scratch]
         at = [*inputs, *results, *made].__getitem__
-        for run, reads, writes, params in kernels:
-            encoded = map(pool.__getitem__, params) if numbers else ()
-            run(tuple(map(at, reads)), tuple(map(at, writes)), *encoded)
+        for run, part in zip(kernels, parts, strict=True):
+            params = encoded and part.params(encoded)
+            run(tuple(map(at, part.reads)), tuple(map(at, part.writes)), *params)
 
-    return on_same_tensors if direct else kernel
+    return on_same_tensors if scratch is None else kernel
 
 
 _PREPARE: dict[type, Callable[..., Kernel]] = {
@@ -88,29 +82,22 @@ def _param_types(schedule: Schedule, count: int) -> tuple[Type | None, ...]:
         source.number: type
         for step in schedule.steps
         for source, type in zip(step.params, step.program.params, strict=True)
-        if not isinstance(source, Count)
+        if isinstance(source, Param)
     }
     return tuple(map(types.get, range(count)))
 
 
 class _Part(NamedTuple):
-    """What one kernel does, and where its arguments are."""
+    """What one kernel does, and the slots of its tensors."""
 
     work: Launch | Chain | Groups
-    #: Places among the call's tensors, which are followed by the scratch.
-    reads: Sequence[int]
-    writes: Sequence[int]
-    #: Places among the call's parameters, which are followed by the counts.
-    params: Sequence[int]
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+    #: For each of its parameters, the call's that it is, or else its value.
+    sources: tuple[Param | int, ...]
 
-
-class _LaidOut(NamedTuple):
-    parts: list[_Part]
-    #: For each tensor between the parts, the function that makes it, its dtype and its elements.
-    scratch: list[tuple[Callable[..., torch.Tensor], torch.dtype, int]]
-    counts: tuple[int, ...]
-    #: There is one part, and it takes the call's tensors as they are.
-    direct: bool
+    def params(self, of_call: Sequence[int]) -> list[int]:
+        return [of_call[x.number] if isinstance(x, Param) else x for x in self.sources]
 
 
 def _lay_out(
@@ -121,106 +108,117 @@ def _lay_out(
     backend: str | None,
     device: torch.device,
     numbers: tuple[Sequence[Layout], tuple[int, ...]],
-) -> _LaidOut:
-    """The arithmetic of `prepare_steps`, on the operands' layouts and the encoded parameters."""
-    (layouts, params), slots = numbers, schedule.slots
-    own, shape = len(layouts), _whole_shape([sizes for sizes, _ in layouts[:inputs]])
-    rank = len(shape)
-    strides = [broadcast_strides(*layout, rank) for layout in layouts[:inputs]]
-    for layout in layouts[inputs:]:
-        kept = rank if keepdim else rank - len(dims)
-        strides.append(spread(broadcast_strides(*layout, kept), rank, () if keepdim else dims))
+) -> tuple[list[_Part], list[Any] | None]:
+    """The parts, and how to make each tensor between them, which follow the call's own.
 
-    def sizes(constant: Dims) -> tuple[int, ...]:
-        return tuple([1 if dim - rank in constant else size for dim, size in enumerate(shape)])
+    That is None if there is one part, and it takes the call's tensors as they are.
+    """
+    layouts, params = numbers
+    slots = _Slots(schedule.slots, layouts, inputs, () if keepdim else dims)
+    steps = [(step, slots.launch(step, params, backend, device)) for step in schedule.steps]
+    parts: list[_Part] = []
+    for run in reversed(_runs(steps, dims, slots.shape)):
+        parts.insert(0, slots.part(run, dims, {slot for after in parts for slot in after.reads}))
+    own = tuple(range(len(layouts)))
+    if not parts[1:] and parts[0].reads + parts[0].writes == own:
+        return parts, None
+    between = sorted({slot for x in parts for slot in x.reads + x.writes}.difference(own))
+    at = [*own, *between].index
+    parts = [
+        x._replace(reads=tuple(map(at, x.reads)), writes=tuple(map(at, x.writes))) for x in parts
+    ]
+    return parts, [slots.scratch(slot) for slot in between]
 
-    # What lies between the launches has the order in memory of the largest input.
-    if slots[own:]:
-        lead = max(strides[:inputs], key=lambda s: math.prod(itertools.compress(shape, s)))
-        order = sorted(range(rank), key=lambda dim: (lead[dim] or math.inf, -dim))
-    for slot in slots[own:]:
-        strides.append(_dense(sizes(slot.constant), range(rank)[::-1] if slot.positions else order))
 
-    def launch(step: Step) -> Launch:
-        program, reduced = step.program, tuple(sorted(dim + rank for dim in step.dims))
-        if not reduced and step.mask is None:
-            program = _with_offsets(step, slots, backend, device)
-        count = math.prod([shape[dim] for dim in reduced])
-        operands = [tuple([strides[slot] for slot in side]) for side in (step.reads, step.writes)]
-        numbers = step_params(step, params, shape)
+class _Slots:
+    """The sizes and strides of a schedule's slots, within one call."""
+
+    def __init__(
+        self,
+        slots: Sequence[Slot],
+        layouts: Sequence[Layout],
+        inputs: int,
+        dropped: tuple[int, ...],
+    ) -> None:
+        """`layouts` are those of the inputs, and of results that lack the `dropped` dims."""
+        self.slots, self.own = slots, len(layouts)
+        self.shape = shape = _whole_shape([sizes for sizes, _ in layouts[:inputs]])
+        self.broadcasts = any(sizes != shape for sizes, _ in layouts[:inputs])
+        #: The slots whose elements some launch loads, and does not compute as offsets.
+        self.loaded: set[int] = set()
+        rank = len(shape)
+        self.strides = [broadcast_strides(*layout, rank) for layout in layouts[:inputs]]
+        # What lies between the launches has the order in memory of the largest input.
+        lead = max(self.strides, key=lambda strides: math.prod(itertools.compress(shape, strides)))
+        for layout in layouts[inputs:]:
+            self.strides.append(
+                spread(broadcast_strides(*layout, rank - len(dropped)), rank, dropped)
+            )
+        for slot in slots[self.own :]:
+            order = list(reversed(range(rank)))
+            if not slot.positions:
+                order.sort(key=lambda dim: lead[dim] or math.inf)
+            self.strides.append(_dense(self.sizes(slot.constant), order))
+
+    def sizes(self, constant: Dims) -> tuple[int, ...]:
+        dims = enumerate(self.shape, -len(self.shape))
+        return tuple([1 if dim in constant else size for dim, size in dims])
+
+    def launch(
+        self, step: Step, params: Sequence[int], backend: str | None, device: torch.device
+    ) -> Launch:
+        program, dims = step.program, tuple(sorted(dim + len(self.shape) for dim in step.dims))
+        if not dims and step.mask is None:
+            program = _with_offsets(step, self.slots, backend, device)
+        self.loaded.update(x for k, x in enumerate(step.reads) if k not in program.offset_inputs)
+        count = math.prod([self.shape[dim] for dim in dims])
         return Launch(
             program,
             device,
-            sizes(step.constant),
-            reduced,
-            *operands,
-            0,
-            count,
-            count,
-            params=numbers,
+            self.sizes(step.constant),
+            dims,
+            input_strides=tuple([self.strides[slot] for slot in step.reads]),
+            output_strides=tuple([self.strides[slot] for slot in step.writes]),
+            start=0,
+            stop=count,
+            count=count,
+            params=step_params(step, params, self.shape),
         )
 
-    def temporary(slot: int) -> Temporary:
-        return Temporary(slots[slot].dtype, math.prod(sizes(slots[slot].constant)))
-
-    counted = list(
-        dict.fromkeys(p for s in schedule.steps for p in s.params if isinstance(p, Count))
-    )
-
-    def part(run: list[tuple[Step, Launch]], read_later: set[int]) -> _Part:
-        step, only = run[0]
-        sources = [p for step, _ in run for p in step.params]
-        places = [
-            len(params) + counted.index(p) if isinstance(p, Count) else p.number for p in sources
-        ]
+    def part(
+        self, run: list[tuple[Step, Launch]], dims: tuple[int, ...], read_later: set[int]
+    ) -> _Part:
+        step, first = run[0]
+        sources = tuple(
+            source if isinstance(source, Param) else value
+            for step, launch in run
+            for source, value in zip(step.params, launch.params, strict=True)
+        )
         if step.mask is not None:
-            return _Part(
-                Groups(only, strides[step.mask]), (*step.reads, step.mask), step.writes, places
-            )
+            groups = Groups(first, self.strides[step.mask])
+            return _Part(groups, (*step.reads, step.mask), step.writes, sources)
         # A plain reduction's tensors have the launch's shape, so no backend needs views of them.
-        if not slots and all(sizes == shape for sizes, _ in layouts[:inputs]):
-            return _Part(only, step.reads, step.writes, places)
+        if not self.slots and not self.broadcasts:
+            return _Part(first, step.reads, step.writes, sources)
         written = [slot for step, _ in run for slot in step.writes]
-        reads = sorted({slot for step, _ in run for slot in step.reads} - set(written))
-        writes = sorted(slot for slot in written if slot < own or slot in read_later)
+        reads = tuple(sorted({slot for step, _ in run for slot in step.reads}.difference(written)))
+        writes = tuple(sorted(slot for slot in written if slot < self.own or slot in read_later))
         inner = [slot for slot in written if slot not in writes]
         at = [*reads, *writes, *inner].index
-        links = [
-            Link(x, tuple(map(at, step.reads)), tuple(map(at, step.writes))) for step, x in run
-        ]
-        whole = (shape, dims) if run[1:] else (only.shape, only.dims)
-        chain = Chain(*whole, tuple(links), len(reads), len(writes), tuple(map(temporary, inner)))
-        return _Part(chain, reads, writes, places)
+        links = tuple(Link(x, tuple(map(at, s.reads)), tuple(map(at, s.writes))) for s, x in run)
+        rows = (self.shape, dims) if run[1:] else (first.shape, first.dims)
+        chain = Chain(*rows, links, len(reads), len(writes), tuple(map(self.temporary, inner)))
+        return _Part(chain, reads, writes, sources)
 
-    launches = [(step, launch(step)) for step in schedule.steps]
-    parts: list[_Part] = []
-    for run in reversed(_runs(launches, dims, shape)):
-        parts.insert(0, part(run, {slot for after in parts for slot in after.reads}))
+    def temporary(self, slot: int) -> Temporary:
+        return Temporary(self.slots[slot].dtype, math.prod(self.sizes(self.slots[slot].constant)))
 
-    loaded = {
-        slot
-        for step, x in launches
-        for k, slot in enumerate(step.reads)
-        if k not in x.program.offset_inputs
-    }
-    between = sorted({k for x in parts for k in (*x.reads, *x.writes) if k >= own})
-    scratch: list[Any] = []
-    for slot in between:
-        dtype, elements = temporary(slot)
-        if slots[slot].positions is None:
-            scratch.append((torch.empty, dtype, elements))
-        else:
-            scratch.append(
-                (torch.arange, dtype, elements) if slot in loaded else (torch.empty, dtype, 1)
-            )
-    at = [*range(own), *between].index
-    parts = [
-        _Part(x.work, tuple(map(at, x.reads)), tuple(map(at, x.writes)), tuple(x.params))
-        for x in parts
-    ]
-    direct = not parts[1:] and (*parts[0].reads, *parts[0].writes) == tuple(range(own))
-    counts = tuple([math.prod([shape[dim] for dim in count.dims]) for count in counted])
-    return _LaidOut(parts, scratch, counts, direct)
+    def scratch(self, slot: int) -> tuple[Callable[..., torch.Tensor], torch.dtype, int]:
+        """The function that makes its tensor, and the dtype and size to give that."""
+        dtype, elements = self.temporary(slot)
+        if self.slots[slot].positions is None:
+            return torch.empty, dtype, elements
+        return (torch.arange, dtype, elements) if slot in self.loaded else (torch.empty, dtype, 1)
 
 
 @memoized
