@@ -18,8 +18,7 @@ from torch import Tensor
 from reduce_runtime._compiler.specialize import Source, specialize
 from reduce_runtime._ops.core.reduce import custom_key, namesakes, record_of
 from reduce_runtime._runtime.call import OPERATIONS, READERS, Outline, Saved
-from reduce_runtime._torch.frames import untraced
-from reduce_runtime._torch.operators import LIBRARY, OPTIONS, parse
+from reduce_runtime._torch.operators import LIBRARY, OPTIONS, parse, untraced
 from reduce_runtime.scalar._derivative import FUNCTIONS
 from reduce_runtime.scalar._math import FORMATS, exp_parts, times_power_of_two
 from reduce_runtime.scalar._value import Scalar, floating, where

@@ -14,9 +14,8 @@ from reduce_runtime._compiler.derived import as_maps, choose, state_mapping
 from reduce_runtime._compiler.program import Program
 from reduce_runtime._runtime.defaults.blocks import Block, Tree
 from reduce_runtime._runtime.defaults.masks import pack
-from reduce_runtime._runtime.defaults.views import as_bits
 from reduce_runtime._runtime.launch import Tensors
-from reduce_runtime._runtime.memory import operands
+from reduce_runtime._runtime.memory import as_bits, operands
 from reduce_runtime.scalar._trace import inline
 from reduce_runtime.scalar._value import Scalar
 

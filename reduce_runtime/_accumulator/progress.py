@@ -12,9 +12,8 @@ from reduce_runtime._accumulator.counters import Counters
 from reduce_runtime._accumulator.request import Spec
 from reduce_runtime._runtime import prepared
 from reduce_runtime._runtime.defaults.blocks import Block, Tree
-from reduce_runtime._runtime.defaults.views import as_bits
 from reduce_runtime._runtime.launch import Tensors
-from reduce_runtime._runtime.memory import operands
+from reduce_runtime._runtime.memory import as_bits, operands
 from reduce_runtime._runtime.planner import aligned_blocks
 
 CPU = torch.device("cpu")

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from reduce_runtime._runtime.defaults.views import views
 from reduce_runtime._runtime.launch import Kernel, Launch, Tensors
+from reduce_runtime._runtime.memory import views
 
 _FORM = ("program", "device", "dims")
 _NUMBERS = tuple(name for name in Launch.__annotations__ if name not in _FORM)

@@ -21,8 +21,7 @@ Guard: TypeAlias = tuple[int, Callable[[Any], bool], Callable[[Tensor, int, int]
 
 def guard(number: int, model: Tensor, backend: str | None) -> Guard:
     stores = _stores_on_cpu() if model.is_cpu and backend in (None, "cpu") else memory.stores
-    reach = memory.span(model.shape, model.stride())
-    return number, _is_like(model), stores, model.element_size(), reach
+    return number, _is_like(model), stores, model.element_size(), memory.reach_of(model)
 
 
 def _is_like(model: Tensor) -> Callable[[Any], bool]:

@@ -1,4 +1,4 @@
-"""What a tensor's memory holds, and how far it reaches."""
+"""What a tensor's memory holds, how far it reaches, and other views of it."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from reduce_runtime import _private
 from reduce_runtime._runtime.launch import Tensors
+from reduce_runtime.scalar._ir import BITS_DTYPES
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
@@ -16,6 +17,10 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     if 0 in shape:
         return 0
     return 1 + sum([(size - 1) * stride for size, stride in zip(shape, strides, strict=True)])
+
+
+def reach_of(tensor: Tensor) -> int:
+    return tensor.numel() if tensor.is_contiguous() else span(tensor.shape, tensor.stride())
 
 
 def stores(tensor: Tensor, width: int, reach: int) -> bool:
@@ -35,8 +40,7 @@ def is_addressed(tensor: Tensor) -> bool:
 
 
 def has_memory(tensor: Tensor) -> bool:
-    reach = span(tensor.shape, tensor.stride())
-    return not is_addressed(tensor) or stores(tensor, tensor.element_size(), reach)
+    return stores(tensor, tensor.element_size(), reach_of(tensor)) if is_addressed(tensor) else True
 
 
 def has_storage(tensor: Tensor) -> bool:
@@ -68,3 +72,15 @@ def unrepeated(x: Tensor, dims: int) -> Tensor:
 def on_cpu(tensor: Tensor) -> Tensor:
     """A copy in which what was broadcast is still stored once."""
     return unrepeated(tensor, tensor.ndim).cpu().expand(tensor.shape)
+
+
+def views(
+    tensors: Sequence[Tensor], shape: Sequence[int], strides: Sequence[Sequence[int]]
+) -> list[Tensor]:
+    """Tensors that give only an address, with the shape and strides that a launch states."""
+    return [x.detach().as_strided(shape, s) for x, s in zip(tensors, strides, strict=True)]
+
+
+def as_bits(tensor: Tensor) -> Tensor:
+    """Moved as integers, a dtype needs no kernel of its own and no bit of it can change."""
+    return tensor.view(BITS_DTYPES[tensor.element_size()])

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from reduce_runtime._runtime.launch import Tensors
-from reduce_runtime._runtime.memory import has_storage, is_addressed, span
+from reduce_runtime._runtime.memory import has_storage, is_addressed, reach_of
 from reduce_runtime._warn import warn
 
 
@@ -82,9 +82,8 @@ def _overlaps_itself(tensor: torch.Tensor) -> bool:
 
 
 def _extent(tensor: torch.Tensor) -> range:
-    start, width = tensor.data_ptr(), tensor.element_size()
-    reach = tensor.numel() if tensor.is_contiguous() else span(tensor.shape, tensor.stride())
-    return range(start, start + reach * width)
+    start = tensor.data_ptr()
+    return range(start, start + reach_of(tensor) * tensor.element_size())
 
 
 def overlaps(out: torch.Tensor, inputs: Tensors, same_is_safe: bool) -> bool:

@@ -65,7 +65,7 @@ class _Recording:
         self.lines: dict[str, None] = {}
         #: By the expression that computes it, or for an argument by its value.
         self.numbers: dict[str | int, _Number] = {}
-        self.constants: dict[str, Any] = {"MISSED": _MISSED, "inf": math.inf}
+        self.constants: dict[str, Any] = {"MISSED": _MISSED, "inf": math.inf, "build": _build}
         self.pattern, self.arguments = "", 0
 
     def stand_ins(self, numbers: Any) -> Any:
@@ -102,23 +102,32 @@ class _Recording:
         self.constants[name] = value
         if isinstance(value, (tuple, list)):
             parts = [self.spell(part) for part in value]
-            listed = "".join([f"{part}, " for part in parts])
-            built = {tuple: f"({listed})", list: f"[{listed}]"}.get(type(value))
         elif dataclasses.is_dataclass(value) and type(value).__eq__ is not object.__eq__:
             parts = [self.spell(getattr(value, field.name)) for field in dataclasses.fields(value)]
-            built = None
         else:
             return name
         if type(value) is not list and all(p in self.constants or p.isdigit() for p in parts):
             return name
-        self.constants[name] = type(value)
-        return built or f"{name}({', '.join(parts)})"
+        self.constants[name], listed = type(value), "".join([f"{part}, " for part in parts])
+        if type(value) in (tuple, list):
+            return f"({listed})" if type(value) is tuple else f"[{listed}]"
+        # Both skip a constructor that is written in Python, and takes several times as long.
+        if isinstance(value, tuple):
+            return f"tuple.__new__({name}, ({listed}))"
+        pairs = zip(dataclasses.fields(value), parts, strict=True)
+        return f"build({name}, {', '.join(f'{field.name}={part}' for field, part in pairs)})"
 
     def compile(self, result: Any) -> Callable[[Any], Any]:
         unpack = [f"try: {self.pattern}= numbers,", "except ValueError: return MISSED"]
         body = [*unpack, *self.lines, f"return {self.spell(result)}"]
         exec("\n ".join(["def replay(numbers):", *body]), self.constants)
         return self.constants["replay"]
+
+
+def _build(kind: type, /, **fields: Any) -> Any:
+    record: Any = object.__new__(kind)
+    record.__dict__.update(fields)
+    return record
 
 
 def _arithmetic(symbol: str, function: Any, neutral: int | None = None) -> tuple[Any, Any]:

@@ -17,8 +17,7 @@ from reduce_runtime import _private
 from reduce_runtime._runtime.call import Call, Outline, Saved
 from reduce_runtime._runtime.launch import Tensors
 from reduce_runtime._runtime.prepared import Prepared
-from reduce_runtime._torch.frames import untraced
-from reduce_runtime._torch.operators import LIBRARY, REDUCE, parse
+from reduce_runtime._torch.operators import LIBRARY, REDUCE, parse, untraced
 
 
 class _Recording(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from reduce_runtime._runtime import prepared
 from reduce_runtime._runtime.call import Call, operation_of
 from reduce_runtime._runtime.launch import Tensors
 from reduce_runtime._runtime.registry import chosen
-from reduce_runtime._torch.frames import untraced
 
 #: A `Call` in a schema. Exported programs store it, so it may only gain defaulted arguments. A
 #: backend of None leaves the choice to whatever `use_backend` is in force when the kernel runs.
@@ -31,6 +30,16 @@ REDUCE = torch.ops.reduce_runtime.reduce.default
 #: torch.jit.trace runs a graph on any tensors. So its keys start with the traced ranks, and then
 #: with the dims and parameters as the user gave them, which each run checks again.
 _RANK, _GIVEN = "@rank ", "@given "
+
+
+def untraced(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """After a graph break, dynamo would otherwise try to compile the kernel's own frames."""
+    if _private.has("set_frame_strategy", "FrameStrategy", "FrameAction"):
+        skip = _private.FrameAction.SKIP
+        _private.set_frame_strategy(kernel.__code__, _private.FrameStrategy(skip, skip))
+        return kernel
+    # Older torch. This imports dynamo at the first call.
+    return _private.disable_dynamo(kernel) if _private.has("disable_dynamo") else kernel
 
 
 def dispatch(call: Call, inputs: Tensors, given: Call | None = None) -> list[Tensor]:

@@ -19,7 +19,7 @@ from reduce_runtime._override.dispatch import calling, dtensors, serving, subnor
 from reduce_runtime._override.operators import BELOW_AUTOGRAD, EXPLICIT, IMPLICIT, Kernel, Operator
 from reduce_runtime._override.routes import BUILT_FROM_PARTS, find, routes_of
 from reduce_runtime._runtime import registry
-from reduce_runtime._torch.frames import untraced
+from reduce_runtime._torch.operators import untraced
 
 #: Given an operator, it yields a dispatch key and a kernel for each place where it intercepts.
 Interceptor = Callable[[Operator], Iterator[tuple[str, Kernel]]]

@@ -13,8 +13,8 @@ from torch import Tensor
 from reduce_runtime._cache import memoized
 from reduce_runtime._compiler.derived import mapping, selecting
 from reduce_runtime._compiler.program import Program
-from reduce_runtime._runtime.defaults.views import as_bits, views
 from reduce_runtime._runtime.launch import Kernel, Launch, Tensors
+from reduce_runtime._runtime.memory import as_bits, views
 from reduce_runtime._runtime.planner import Plan, make_plan
 from reduce_runtime.scalar._ir import Function
 from reduce_runtime.scalar._trace import inline

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from reduce_runtime._compiler.derived import selecting
 from reduce_runtime._runtime.defaults.groups import Groups
-from reduce_runtime._runtime.defaults.views import as_bits, views
 from reduce_runtime._runtime.launch import Kernel, Launch, Tensors
+from reduce_runtime._runtime.memory import as_bits, views
 
 #: Elements packed at a time, which bounds the scratch.
 _SLAB = 2**25

@@ -14,8 +14,8 @@ import torch
 
 from reduce_runtime._compiler.derived import as_maps
 from reduce_runtime._compiler.program import Program
-from reduce_runtime._runtime.defaults.views import as_bits, views
 from reduce_runtime._runtime.launch import Kernel, Launch, Tensors
+from reduce_runtime._runtime.memory import as_bits, views
 
 #: `scan(inputs, outputs, stack, position, *params)`; see `Backend.prepare_scan`.
 Scan: TypeAlias = Callable[..., None]
