@@ -134,6 +134,6 @@ class Ranged(Reduction):
     least_trusted: Callable[..., float] | None = None
 
     @cached_property
-    def alone(self) -> Reduction:
+    def plain_form(self) -> Reduction:
         """`plain`, with the results' dtypes of this one."""
         return replace(self.plain, result_dtype=self.result_dtype)

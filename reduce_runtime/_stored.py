@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from reduce_runtime._compiler.specialize import Source, specialize
-from reduce_runtime._ops.core.reduce import custom_key, namesakes, record_of
+from reduce_runtime._ops.reductions.custom import custom_key, namesakes, record_of
 from reduce_runtime._runtime.call import OPERATIONS, READERS, Outline, Saved
 from reduce_runtime._torch.operators import LIBRARY, OPTIONS, parse, untraced
 from reduce_runtime.scalar._derivative import FUNCTIONS

@@ -20,7 +20,9 @@ from reduce_runtime._ops.core.arguments import (
     list_dims,
     resolve_aliases,
 )
-from reduce_runtime._ops.core.reduce import REDUCTIONS, Reduce, record_of
+from reduce_runtime._ops.core.reduction_interface import check_call, take_params
+from reduce_runtime._ops.core.reduction_op import REDUCTIONS, Reduce
+from reduce_runtime._ops.reductions.custom import record_of
 from reduce_runtime._reduction import Ranged, Reduction
 from reduce_runtime._runtime import execute
 from reduce_runtime._runtime.call import Call
@@ -45,20 +47,21 @@ class Request(NamedTuple):
         """The one-shot call on a tensor of this shape and dtype, or its error."""
         params = tuple(value for _, value in self.options)
         call = Call(self.record, self.dims, self.keepdim, self.dtype, params, None, masked)  # type: ignore[arg-type]
-        return self.record.bind(call, shape, dtype)
+        return check_call(self.record, call, shape, dtype)
 
 
 def parse(reduction: Any, dims: Any, keepdim: Any, dtype: Any, options: dict[str, Any]) -> Request:
     """Check all that can be checked before the first chunk."""
     record, options = record_of(reduction), dict(options)
     name = record.name
-    if dtype is not None and record.key and not record.takes_dtype:
-        takers = [other for other in REDUCTIONS if REDUCTIONS[other].takes_dtype]
+    if dtype is not None and record.key and not record.interface.takes_dtype:
+        takers = [other for other in REDUCTIONS if REDUCTIONS[other].interface.takes_dtype]
         raise TypeError(f"{name}() takes no dtype; only {', '.join(takers)} do")
-    if "correction" in record.defaults and "unbiased" in options and "correction" not in options:
+    has_correction = "correction" in record.interface.defaults
+    if has_correction and "unbiased" in options and "correction" not in options:
         options["correction"] = bool(options.pop("unbiased"))
     # Checkpoints hold a parameter as a float, unless that would round it.
-    numbers = [float(x) if float(x) == x else x for x in record.take_params(options)]
+    numbers = [float(x) if float(x) == x else x for x in take_params(record, options)]
     values = tuple(zip(record.params, numbers, strict=True))
     if dims == 0 and options.keys() & {"dim", "axis"}:
         dims = None
@@ -133,7 +136,7 @@ class Spec:
     ) -> Any:
         """Flat results as the public function returns them."""
         shaped: list[Any] = [result.view(shape).to(device) for result in results]
-        return self.request.record.wrap(tuple(x.numpy() if arrays else x for x in shaped))
+        return self.request.record.interface.wrap(tuple(x.numpy() if arrays else x for x in shaped))
 
     def program_for(self, inputs: Sequence[torch.Tensor]) -> Program:
         """The program for these inputs, which may be lazily conjugated or negated."""
@@ -145,8 +148,8 @@ class Spec:
         ranged = self.call.operation.reduction
         if not (isinstance(ranged, Ranged) and ranged.needed(self.call.dtype or self.dtypes[0])):
             return None
-        call = self.call.but(operation=self.call.operation.alone)
-        program = specialize(ranged.alone, _sources(call, self.dtypes)).program
+        call = self.call.but(operation=self.call.operation.plain_form)
+        program = specialize(ranged.plain_form, _sources(call, self.dtypes)).program
         return replace(self, call=call, program=program, masked_program=program)
 
     def widened(self, state: Tensors, backend: str) -> tuple[torch.Tensor, ...]:
@@ -191,8 +194,8 @@ def _bind(
     request: Request, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...], axis: int
 ) -> Spec:
     name, record = request.record.name, request.record
-    if record.key and len(dtypes) != record.inputs:
-        raise TypeError(f"{name}() takes {record.inputs} input(s), but the chunk has {len(dtypes)}")
+    if record.key and len(dtypes) != (inputs := record.interface.inputs):
+        raise TypeError(f"{name}() takes {inputs} input(s), but the chunk has {len(dtypes)}")
     if record.key and request.dtype is None and len(set(dtypes)) > 1:
         raise RuntimeError(f"{name}(): the inputs are {dtypes}; they must have one dtype")
     call = request.call(_resized(shape, axis, 1), dtypes[0])

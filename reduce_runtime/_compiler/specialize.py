@@ -76,7 +76,7 @@ def specialize(
 ) -> Specialized:
     tracer = Tracer(reduction, sources)
     if isinstance(reduction, Ranged) and not reduction.needed(tracer.dtype):
-        return specialize(reduction.alone, sources)
+        return specialize(reduction.plain_form, sources)
     inputs = real_dtypes([source.dtype for source in sources])
     params = (Type.I64 if tracer.real is Type.BOOL else tracer.real,) * len(reduction.params)
     with tracing(tracer.float, stand_in):
@@ -92,7 +92,8 @@ def specialize(
 @memoized
 def widening(reduction: Ranged, sources: tuple[Source, ...]) -> Function:
     """`function(*plain_state, *params) -> state`."""
-    tracer, plain = Tracer(reduction.alone, sources), specialize(reduction.alone, sources).program
+    tracer = Tracer(reduction.plain_form, sources)
+    plain = specialize(reduction.plain_form, sources).program
 
     def widen(*arguments: Scalar) -> list[Scalar]:
         rest = iter(arguments)

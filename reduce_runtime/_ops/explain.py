@@ -9,7 +9,7 @@ import torch
 
 from reduce_runtime._ops.core.arguments import check_tensors
 from reduce_runtime._ops.core.arrays import takes_arrays
-from reduce_runtime._ops.core.reduce import REDUCTIONS
+from reduce_runtime._ops.core.reduction_op import REDUCTIONS
 from reduce_runtime._runtime import execute, registry
 from reduce_runtime._runtime.call import Call
 from reduce_runtime._runtime.memory import operands
@@ -50,13 +50,15 @@ def plan(
     """
     inputs = [input] if other is None else [input, other]
     check_tensors("plan", inputs, None, masked=False)
-    names = sorted(name for name, record in REDUCTIONS.items() if record.inputs == len(inputs))
+    names = sorted(
+        name for name, record in REDUCTIONS.items() if record.interface.inputs == len(inputs)
+    )
     if reduction is None:
         reduction = "sum" if other is None else "vecdot"
     if reduction not in names:
         raise ValueError(f"plan(): unknown reduction {reduction!r}; choose from {', '.join(names)}")
     record, inputs = REDUCTIONS[reduction], torch.broadcast_tensors(*inputs)
-    given = Call(record, dims, False, None, tuple(record.defaults.values()), backend)  # type: ignore[arg-type]
+    given = Call(record, dims, False, None, tuple(record.interface.defaults.values()), backend)  # type: ignore[arg-type]
     call = record.check(given, inputs, None)
     program = call.operation.specialized(call, inputs).program
     device = torch.device("cpu") if input.is_meta else input.device

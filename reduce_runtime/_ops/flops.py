@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reduce_runtime._ops.core.traced import Gradient, Tangent
+from reduce_runtime._ops.core.derivatives import Gradient, Tangent
 from reduce_runtime._ops.nn.convolution import OUTPUT, WEIGHT
 from reduce_runtime._ops.nn.matmul import broadcast
 from reduce_runtime._torch.operators import parse
@@ -22,15 +22,16 @@ def _products(operation: Any) -> list[tuple[int, int, int]]:
     """The matmuls in a formula. Each is the numbers of its result and of its two operands."""
     if not isinstance(operation, (Gradient, Tangent)):
         return [(0, 0, 1)] if operation.name in ("matmul", "linear", "addmm") else []
-    of, given, found = operation.of, operation.given, []
-    for y, *operands in _products(of):
+    primal, seeded, products = operation.primal, operation.seeded, []
+    results = len(getattr(primal, "needed", ())) or 1
+    for y, *operands in _products(primal):
         for x, other in (operands, operands[::-1]):
-            if isinstance(operation, Tangent) and x in given:
-                found.append((y, other, operation.inputs + given.index(x)))
-            elif x in operation.needed and y in given:
-                seed = operation.inputs + (len(getattr(of, "needed", ())) or 1) + given.index(y)
-                found.append((operation.needed.index(x), other, seed))
-    return found
+            if isinstance(operation, Tangent) and x in seeded:
+                products.append((y, other, operation.inputs + seeded.index(x)))
+            elif x in operation.needed and y in seeded:
+                seed = operation.inputs + results + seeded.index(y)
+                products.append((operation.needed.index(x), other, seed))
+    return products
 
 
 def _count(*arguments: Any, out_val: list[Tensor]) -> int:

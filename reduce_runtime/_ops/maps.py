@@ -30,7 +30,7 @@ from reduce_runtime._compiler.specialize import (
 from reduce_runtime._ops.core.arguments import check_number, check_tensors
 from reduce_runtime._ops.core.arrays import takes_arrays
 from reduce_runtime._ops.core.dispatch import apply
-from reduce_runtime._ops.core.formulas import Formula
+from reduce_runtime._ops.core.formula_op import Formula
 from reduce_runtime._runtime.call import READERS, Call
 from reduce_runtime.scalar import Complex, Scalar, TraceError
 from reduce_runtime.scalar._derivative import FUNCTIONS

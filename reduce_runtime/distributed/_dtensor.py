@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from reduce_runtime._ops.core import dispatch
-from reduce_runtime._ops.core.traced import with_dims
+from reduce_runtime._ops.core.scheduled_op import with_dims
 from reduce_runtime._runtime import out as rules_of_out
 from reduce_runtime._runtime.call import Call
 from reduce_runtime._runtime.launch import Tensors

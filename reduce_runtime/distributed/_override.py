@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from reduce_runtime import _private
-from reduce_runtime._ops.core.reduce import REDUCTIONS
+from reduce_runtime._ops.core.reduction_op import REDUCTIONS
 from reduce_runtime.distributed._collectives import Collective, op_name
 from reduce_runtime.distributed._peers import raising_dist_errors
 from reduce_runtime.distributed._work import Work
@@ -80,7 +80,7 @@ def serve_dtensor(
     """
     from reduce_runtime.distributed._dtensor import without_partials  # importing it takes a second
 
-    ours = name in _ON_DTENSORS or any(name in record.aten for record in REDUCTIONS.values())
+    ours = name in _ON_DTENSORS or any(name in r.interface.aten for r in REDUCTIONS.values())
     if name in _WITHOUT_GRADIENT:
         ours = not any(x.requires_grad for x in args[:2])
     if not ours:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from reduce_runtime._compiler.formula import Count, Dims
 from reduce_runtime._compiler.schedule import Step
-from reduce_runtime._ops.core.traced import Traced, with_dims
+from reduce_runtime._ops.core.scheduled_op import Scheduled, with_dims
 from reduce_runtime._runtime import execute, prepared
 from reduce_runtime._runtime.call import Call
 from reduce_runtime._runtime.defaults.blocks import Tree
@@ -64,7 +64,7 @@ class ShardedCall:
     @staticmethod
     def can_run(call: Call) -> bool:
         """Other operations, such as scans and convolutions, make their launches themselves."""
-        return isinstance(call.operation, Traced)
+        return isinstance(call.operation, Scheduled)
 
     def allows(self, sharded: int) -> bool:
         """Whether a dim can stay sharded: each rank must hold one range of each tree."""

@@ -14,7 +14,7 @@ from reduce_conformance.cases.operations import OPERATIONS
 from reduce_conformance.cases.values import RECIPES, SPECIAL_ROWS, generate
 from reduce_conformance.run.guarded_call import Trial
 from reduce_runtime._catalogue import DTYPES, FLOATS, REDUCTIONS
-from reduce_runtime._ops.core.reduce import REDUCTIONS as BUILT_IN
+from reduce_runtime._ops.core.reduction_op import REDUCTIONS as BUILT_IN
 from reduce_runtime.plugin import CONVERSIONS, Limits, Op, Type
 
 FULL, QUICK = corpus.cases(), corpus.cases(quick=True)

@@ -5,7 +5,8 @@ import math
 import torch
 
 import reduce_runtime as rr
-from reduce_runtime._ops.core.reduce import REDUCTIONS
+from reduce_runtime._ops.core.reduction_interface import ordered
+from reduce_runtime._ops.core.reduction_op import REDUCTIONS
 from reduce_runtime._runtime import registry
 from reduce_runtime._runtime.execute import prepare_groups, prepare_scan
 from reduce_runtime._runtime.planner import aligned_blocks
@@ -34,7 +35,10 @@ CALLS = [
 DIFFERENTIABLE = [
     (name, params, dtype)
     for name, params in CALLS
-    for dtype in [torch.float64, *[torch.cdouble] * REDUCTIONS[name].complex]
+    for dtype in [
+        torch.float64,
+        *[torch.cdouble] * (REDUCTIONS[name].interface.check_dtype is not ordered),
+    ]
     if REDUCTIONS[name].derivative
 ]
 
@@ -45,7 +49,7 @@ def as_tuple(results):
 
 def alone(name, x, **keywords):
     """The public reduction along the last dim."""
-    return getattr(rr, name)(*[x] * REDUCTIONS[name].inputs, dim=-1, **keywords)
+    return getattr(rr, name)(*[x] * REDUCTIONS[name].interface.inputs, dim=-1, **keywords)
 
 
 def over(program, x, outputs, dims):

@@ -12,7 +12,7 @@ from reduce_runtime._bench.case import Case, Result, equal_to_peer
 from reduce_runtime._bench.measure import Bench
 from reduce_runtime._bench.suite import at_most, suite
 from reduce_runtime._ops.core.dispatch import apply
-from reduce_runtime._ops.core.reduce import REDUCTIONS, Reduce
+from reduce_runtime._ops.core.reduction_op import REDUCTIONS, Reduce
 from reduce_runtime._ops.reductions.linalg import EUCLIDEAN
 
 _SMALL = (8, 768)
@@ -38,7 +38,7 @@ def _cases(bench: Bench) -> Iterator[Case]:
     shapes = [_SMALL, (128, 784), (2048, 2048)]
     for record, shape, dim, values in itertools.product(records, shapes, (1, 0), _VALUES):
         layout = f"{shape[0]} x {shape[1]} over dim {dim}, {values}"
-        ours, plain = (partial(_run, one, dim) for one in (record, record.alone))
+        ours, plain = (partial(_run, one, dim) for one in (record, record.plain_form))
         inputs = ([shape], _VALUES[values])
         yield Case(
             record.name, torch.float32, layout, ours, {"plain": plain}, *inputs, check=equal_to_peer

@@ -18,7 +18,7 @@ from reduce_runtime._ops.core.arguments import (
 )
 from reduce_runtime._ops.core.arrays import takes_arrays
 from reduce_runtime._ops.core.dispatch import apply, ending_in
-from reduce_runtime._ops.core.formulas import Formula
+from reduce_runtime._ops.core.formula_op import Formula
 from reduce_runtime._ops.nn.softmax import log_probability, peak
 from reduce_runtime._reduction import accumulator
 from reduce_runtime.scalar import Scalar, exp, log, where

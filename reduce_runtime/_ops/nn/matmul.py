@@ -15,9 +15,9 @@ from reduce_runtime._compiler.formula import total
 from reduce_runtime._ops.core.arguments import check_tensor
 from reduce_runtime._ops.core.arrays import takes_arrays
 from reduce_runtime._ops.core.dispatch import apply, run
-from reduce_runtime._ops.core.formulas import Formula
+from reduce_runtime._ops.core.formula_op import Formula
 from reduce_runtime._ops.reductions.linalg import EUCLIDEAN
-from reduce_runtime._runtime.call import Call, Outline
+from reduce_runtime._runtime.call import Call
 from reduce_runtime._runtime.launch import Kernel, Tensors
 
 
@@ -70,11 +70,11 @@ class _Product(Formula):
                 f"{self.name}(): cannot multiply rows of {row} elements by columns of {column}"
             )
 
-    def outlines(self, call: Call, inputs: Tensors) -> list[Outline]:
+    def shape_of(self, call: Call, inputs: Tensors) -> Sequence[int]:
         """A graph may meet other tensors than it was checked with, and a 1 would broadcast."""
         dim = call.dims[0] - max([x.ndim for x in inputs])
         self._check_lengths(inputs[0].shape[dim], inputs[1].shape[dim])
-        return super().outlines(call, inputs)
+        return super().shape_of(call, inputs)
 
 
 def _product(name: str, key: str, function: Any, *params: str) -> Formula:

@@ -15,7 +15,7 @@ from reduce_runtime._compiler.formula import count, current, kept, over, total
 from reduce_runtime._ops.core.arguments import check_floating, check_tensor
 from reduce_runtime._ops.core.arrays import takes_arrays
 from reduce_runtime._ops.core.dispatch import apply, ending_in, reshaped
-from reduce_runtime._ops.core.formulas import Formula
+from reduce_runtime._ops.core.formula_op import Formula
 from reduce_runtime._ops.core.ranges import alarming, deviation_in_range, is_huge, is_plain
 from reduce_runtime._ops.reductions.extremes import AMAX
 from reduce_runtime._reduction import accumulator

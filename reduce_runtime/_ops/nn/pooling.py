@@ -12,7 +12,7 @@ from torch import Tensor
 from reduce_runtime._compiler.formula import total
 from reduce_runtime._ops.core.arguments import check_floating, check_tensor
 from reduce_runtime._ops.core.dispatch import apply, run
-from reduce_runtime._ops.core.formulas import Formula
+from reduce_runtime._ops.core.formula_op import Formula
 from reduce_runtime._ops.nn.convolution import CONVOLUTION, Sizes, check_sizes
 from reduce_runtime._ops.reductions.sums import mean
 from reduce_runtime._reduction import accumulator

@@ -13,7 +13,7 @@ from torch import Tensor
 from reduce_runtime._compiler.formula import kept, over, selected, total
 from reduce_runtime._ops.core.arguments import check_floating
 from reduce_runtime._ops.core.dispatch import apply
-from reduce_runtime._ops.core.formulas import Formula
+from reduce_runtime._ops.core.formula_op import Formula
 from reduce_runtime._ops.reductions.extremes import AMAX
 from reduce_runtime._runtime.call import Call
 from reduce_runtime._runtime.launch import Tensors

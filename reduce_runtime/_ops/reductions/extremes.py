@@ -17,8 +17,14 @@ from reduce_runtime._compiler.specialize import as_list
 from reduce_runtime._ops.core.arguments import Dims, check_tensor, resolve_aliases
 from reduce_runtime._ops.core.arrays import takes_arrays
 from reduce_runtime._ops.core.dispatch import apply
-from reduce_runtime._ops.core.reduce import Reduce, Row, built_in, wider
-from reduce_runtime._ops.core.signatures import Returned, function_of, published
+from reduce_runtime._ops.core.reduction_interface import (
+    Returned,
+    function_of,
+    ordered,
+    published,
+    wider,
+)
+from reduce_runtime._ops.core.reduction_op import Reduce, Row, built_in
 from reduce_runtime._reduction import Reduction, same
 from reduce_runtime.scalar import Scalar, isnan, maximum, minimum, where
 from reduce_runtime.scalar._ir import LOAD_TYPES
@@ -128,7 +134,7 @@ def _extreme(reduction: Reduction, key: str = "", **rules: Any) -> Reduce:
     return built_in(
         reduction,
         key,
-        complex=False,
+        check_dtype=ordered,
         needs_elements=lambda: True,
         variants={"uint64": unsigned(reduction)},
         masked=_within_dtype(reduction),
@@ -167,7 +173,7 @@ def aminmax(
     if aliases:
         dims, keepdim = resolve_aliases("aminmax", dims, keepdim, aliases)
     results = apply(_AMINMAXES, (input,), dims, keepdim, None, (), out, backend, where)
-    return _AMINMAXES.wrap(results)
+    return _AMINMAXES.interface.wrap(results)
 
 
 argmax = function_of(
@@ -249,7 +255,9 @@ def _max_or_min(search: Reduction, doc: str) -> Any:
             keepdim = False
         if aliases:
             dims, keepdim = resolve_aliases(name, dims, keepdim, aliases)
-        return record.wrap(apply(record, (input,), dims, keepdim, None, (), out, backend, where))
+        return record.interface.wrap(
+            apply(record, (input,), dims, keepdim, None, (), out, backend, where)
+        )
 
     return published(function, name, doc)
 

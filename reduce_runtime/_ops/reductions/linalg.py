@@ -19,7 +19,8 @@ from reduce_runtime._ops.core.arguments import Dims, check_number, check_tensor,
 from reduce_runtime._ops.core.arrays import takes_arrays
 from reduce_runtime._ops.core.dispatch import apply
 from reduce_runtime._ops.core.ranges import SAFELY_LARGE, alarming, ranged, scaled, scaled_down
-from reduce_runtime._ops.core.reduce import Reduce, Row, Rule, built_in, conjugate
+from reduce_runtime._ops.core.reduction_interface import floating, floating_input, wider
+from reduce_runtime._ops.core.reduction_op import Reduce, Row, Rule, built_in, conjugate
 from reduce_runtime._ops.reductions.extremes import shared
 from reduce_runtime._reduction import Ranged, Reduction, same
 from reduce_runtime.scalar import Complex, Scalar, isnan, maximum, minimum, pow, sqrt, where
@@ -138,15 +139,23 @@ def _power_rule(row: Row, g: Scalar) -> Value:
     return where((size == 0) | (norm == 0), 0, g * unit(row.x) * power)
 
 
+def _only_widens(name: str, input: torch.dtype, dtype: torch.dtype | None) -> torch.dtype | None:
+    floating_input(name, input, dtype)
+    if dtype is not None and dtype != input and not wider(dtype, input):
+        raise RuntimeError(
+            f"{name}(): dtype {dtype} must be the input's {input}, or a wider "
+            f"{'complex' if input.is_complex else 'floating'} one"
+        )
+    return dtype
+
+
 def _norm(reduction: Reduction, key: str, rule: Rule, **rules: Any) -> Reduce:
     return built_in(
         reduction,
         key and f"vector_norm_{key}",
         derivative=[[rule]],
         takes_dtype=True,
-        inexact=True,
-        inexact_input=True,
-        only_widens=True,
+        check_dtype=_only_widens,
         empty_errors=(RuntimeError, RuntimeError),
         **rules,
     )
@@ -182,7 +191,7 @@ _VECDOTS = built_in(
     aten=("linalg_vecdot",),
     inputs=2,
     takes_dtype=True,
-    inexact=True,
+    check_dtype=floating,
 )
 
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from reduce_runtime._compiler.formula import Value, selected
-from reduce_runtime._ops.core.reduce import Row, built_in
-from reduce_runtime._ops.core.signatures import function_of
+from reduce_runtime._compiler.formula import Value, is_integral, selected
+from reduce_runtime._ops.core.reduction_interface import floating, function_of
+from reduce_runtime._ops.core.reduction_op import Row, built_in
 from reduce_runtime._ops.reductions.extremes import AMAX
 from reduce_runtime._ops.reductions.sums import SUMS
 from reduce_runtime._reduction import Reduction
@@ -69,6 +69,10 @@ def _rule(row: Row, g: Value) -> Value:
     return g * (quotient(term, mass) if isinstance(x, Complex) else term * (1 / mass))
 
 
+def _promoting(name: str, input: torch.dtype, dtype: torch.dtype | None) -> torch.dtype | None:
+    return torch.float32 if dtype is None and is_integral(input) else floating(name, input, dtype)
+
+
 def _out_keeping_parts(input: torch.dtype, out: torch.dtype) -> torch.dtype | None:
     return out if out.is_complex or (out.is_floating_point and not input.is_complex) else None
 
@@ -77,8 +81,7 @@ LOGSUMEXPS = built_in(
     LOGSUMEXP,
     derivative=[[_rule]],
     takes_dtype=True,
-    inexact=True,
-    promotes=True,
+    check_dtype=_promoting,
     out_dtype=_out_keeping_parts,
 )
 

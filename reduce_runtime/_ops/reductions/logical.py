@@ -7,8 +7,8 @@ from dataclasses import replace
 import torch
 
 from reduce_runtime._compiler.formula import SUM
-from reduce_runtime._ops.core.reduce import Reduce, built_in
-from reduce_runtime._ops.core.signatures import function_of
+from reduce_runtime._ops.core.reduction_interface import function_of
+from reduce_runtime._ops.core.reduction_op import Reduce, built_in
 from reduce_runtime._reduction import Reduction
 
 ANY = Reduction(

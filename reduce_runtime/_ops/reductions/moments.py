@@ -20,8 +20,8 @@ from reduce_runtime._ops.core import ranges
 from reduce_runtime._ops.core.arguments import Dims, check_number, resolve_aliases
 from reduce_runtime._ops.core.dispatch import apply
 from reduce_runtime._ops.core.ranges import SAFELY_LARGE, alarming, by_part, ranged, scaled
-from reduce_runtime._ops.core.reduce import Row, Rule, built_in
-from reduce_runtime._ops.core.signatures import Returned, published
+from reduce_runtime._ops.core.reduction_interface import Returned, floating, published
+from reduce_runtime._ops.core.reduction_op import Row, Rule, built_in
 from reduce_runtime._ops.reductions.sums import MEAN, MEANS, finish_mean, mean_rule
 from reduce_runtime._reduction import Ranged, Reduction
 from reduce_runtime._warn import warn
@@ -200,7 +200,7 @@ def _function_of(definition: Reduction, rules: Sequence[Rule], doc: str) -> Any:
         derivative=[[rule] for rule in rules],
         takes_dtype=True,
         defaults={"correction": 1},
-        inexact=True,
+        check_dtype=floating,
         out_dtype=_precision_of_out,
     )
 

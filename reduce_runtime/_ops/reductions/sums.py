@@ -14,9 +14,9 @@ from torch import Tensor
 
 from reduce_runtime._compiler.formula import SUM, Value, is_integral, plus_zero
 from reduce_runtime._ops.core.ranges import ranged, scaled, scaled_down, unless_overflowed
-from reduce_runtime._ops.core.reduce import Reduce, Row, Rule, built_in, conjugate
-from reduce_runtime._ops.core.signatures import function_of
-from reduce_runtime._ops.core.traced import with_dims
+from reduce_runtime._ops.core.reduction_interface import floating, floating_input, function_of
+from reduce_runtime._ops.core.reduction_op import Reduce, Row, Rule, built_in, conjugate
+from reduce_runtime._ops.core.scheduled_op import with_dims
 from reduce_runtime._reduction import Ranged, Reduction, same
 from reduce_runtime._runtime.call import Saved
 from reduce_runtime.scalar import Complex, Scalar, isnan, maximum, where
@@ -159,23 +159,22 @@ def _total(reduction: Reduction, rule: Rule, kind: type[Reduce] = Reduce) -> Red
     )
 
 
-def _average(reduction: Reduction, rule: Rule, **rules: Any) -> Reduce:
+def _average(reduction: Reduction, rule: Rule, check_dtype: Any) -> Reduce:
     return built_in(
         reduction,
         derivative=[[rule]],
         takes_dtype=True,
-        inexact=True,
+        check_dtype=check_dtype,
         out_dtype=lambda input, out: None if is_integral(input) or is_integral(out) else out,
-        **rules,
     )
 
 
 SUMS = _total(SUM, lambda row, g: g, _Sum)
 PRODS = _total(PROD, _prod_rule)
-MEANS = _average(MEAN, mean_rule)
+MEANS = _average(MEAN, mean_rule, floating)
 _NANSUMS = _total(NANSUM, _nansum_rule)
 _NANMEANS = _average(
-    NANMEAN, lambda row, g: _nansum_rule(row, g / row.count(~isnan(row.x))), inexact_input=True
+    NANMEAN, lambda row, g: _nansum_rule(row, g / row.count(~isnan(row.x))), floating_input
 )
 
 

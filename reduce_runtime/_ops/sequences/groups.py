@@ -15,16 +15,17 @@ from reduce_runtime._ops import maps
 from reduce_runtime._ops.core.arguments import as_inputs, check_dim, check_int, check_tensor
 from reduce_runtime._ops.core.arrays import takes_arrays
 from reduce_runtime._ops.core.dispatch import apply, ending_in, run
-from reduce_runtime._ops.core.reduce import REDUCTIONS, Reduce, Row, record_of
-from reduce_runtime._ops.core.traced import broadcast_shape
+from reduce_runtime._ops.core.reduction_op import REDUCTIONS, Reduce, Row
+from reduce_runtime._ops.core.scheduled_op import broadcast_shape
+from reduce_runtime._ops.reductions.custom import record_of
 from reduce_runtime._ops.reductions.sums import SUMS
-from reduce_runtime._ops.sequences.along import (
-    Along,
+from reduce_runtime._ops.sequences.sequence_op import (
+    SequenceOp,
     convert,
     for_inputs,
     for_results,
     launch_along,
-    take_params,
+    only_params,
 )
 from reduce_runtime._reduction import Reduction, accumulator
 from reduce_runtime._runtime import execute, prepared
@@ -85,7 +86,7 @@ def batch_of(inputs: Tensors) -> list[Tensor]:
     return [x.expand(size, *x.shape[1:]) for x in inputs]
 
 
-class _Grouped(Along):
+class _Grouped(SequenceOp):
     """After the reduction's inputs come keys that broadcast to them, and then a dummy tensor.
 
     The dummy's last size is the number of groups, which may thus be symbolic in a graph.
@@ -94,7 +95,7 @@ class _Grouped(Along):
     word, extra = "@reduce_by", 2
 
     def _specialized(self, call: Call, inputs: Tensors) -> Any:
-        return self.of.specialized(call.but(masked=True), inputs[:-1])
+        return self.record.specialized(call.but(masked=True), inputs[:-1])
 
     def allocate(self, call: Call, inputs: Tensors) -> tuple[Tensor, ...]:
         shape = list(broadcast_shape(inputs[:-1]))
@@ -120,25 +121,25 @@ class _Grouped(Along):
         return super().batched(call, batch_of(inputs))
 
     def saves(self, call: Call, inputs: Tensors, results: Tensors) -> Collection[int]:
-        return [len(inputs) - 2] if self.of.name == "sum" else range(len(inputs) - 1)
+        return [len(inputs) - 2] if self.record.name == "sum" else range(len(inputs) - 1)
 
     def gradients(
         self, saved: Saved, grads: Sequence[Any], needed: Sequence[bool]
     ) -> Sequence[Tensor | None]:
         call, keys = saved.call, saved.kept[saved.inputs - 2]
-        if self.of.name == "sum" and self.of.key:
+        if self.record.name == "sum" and self.record.key:
             return for_inputs(saved, [spread(call, grads[0], keys)], needed)
         inputs = self.in_compute_type(saved)
         wide = [g if g is None else convert(g, accumulator(g.dtype), call) for g in grads]
         row = _Group(saved, inputs)
         seeds = [g if g is None else row.read(spread(call, g, keys)) for g in wide]
-        terms = row.evaluate(lambda: self.of.element_gradients(row, seeds))
+        terms = row.evaluate(lambda: self.record.element_gradients(row, seeds))
         return for_inputs(saved, terms, needed)
 
     def tangents(self, saved: Saved, tangents: Sequence[Any]) -> Sequence[Tensor | None]:
         row = _Group(saved, self.in_compute_type(saved))
         moves = dict(enumerate(map(row.read, self.in_compute_type(saved, tangents))))
-        terms = row.evaluate(lambda: self.of.element_tangents(row, moves))
+        terms = row.evaluate(lambda: self.record.element_tangents(row, moves))
         return for_results(saved, [row.collect(SUMS, term)[0] for term in terms])
 
 
@@ -242,7 +243,7 @@ class _Group(Row):
     @cached_property
     def results(self) -> list[Value]:  # type: ignore[override]
         """Computed again, since the stored ones may have been rounded to 16 bits."""
-        results = self.collect(self.call.operation.of, *self.tensors[: len(self.inputs)])
+        results = self.collect(self.call.operation.record, *self.tensors[: len(self.inputs)])
         return [self.read(spread(self.call, y, self.keys)) for y in results]
 
     def position(self) -> Scalar:
@@ -276,7 +277,7 @@ def reduce_by(
     the device, to check the index.
     """
     name, record = "reduce_by", record_of(reduction)
-    inputs, numbers = as_inputs(name, input), take_params(name, record, params)
+    inputs, numbers = as_inputs(name, input), only_params(name, record, params)
     for x in inputs:
         check_tensor(name, "input", x)
     check_index(name, index)
@@ -295,4 +296,4 @@ def reduce_by(
     keys = along_dim(ending_in(index, (shape[dim],)).resolve_neg(), dim, len(shape))
     tensors = (*inputs, keys, _dummy(index, size))
     operation = _Grouped.of_record(record, name)
-    return record.wrap(apply(operation, tensors, dim, True, dtype, numbers, out, backend))
+    return record.interface.wrap(apply(operation, tensors, dim, True, dtype, numbers, out, backend))

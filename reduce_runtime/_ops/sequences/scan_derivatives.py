@@ -18,11 +18,11 @@ from reduce_runtime._compiler.formula import Value
 from reduce_runtime._ops import maps
 from reduce_runtime._ops.core.dispatch import run
 from reduce_runtime._ops.core.ranges import by_part
-from reduce_runtime._ops.core.reduce import Reduce, built_in, conjugate
+from reduce_runtime._ops.core.reduction_op import Reduce, built_in, conjugate
 from reduce_runtime._ops.reductions.linalg import share_power
 from reduce_runtime._ops.reductions.sums import MEANS, SUMS
-from reduce_runtime._ops.sequences.along import convert
 from reduce_runtime._ops.sequences.groups import along_dim, collect, spread
+from reduce_runtime._ops.sequences.sequence_op import convert
 from reduce_runtime._reduction import Reduction, accumulator
 from reduce_runtime._runtime.call import OPERATIONS, Call
 from reduce_runtime._runtime.launch import Tensors
@@ -115,7 +115,7 @@ class Prefixes:
         self, call: Call, inputs: Tensors, scan: Callable[..., Any], reverse: bool
     ) -> None:
         self.call, self.inputs, self.x, self.reverse = call, inputs, inputs[0], reverse
-        self.record, (self.dim,), self.scan = call.operation.of, call.dims, scan
+        self.record, (self.dim,), self.scan = call.operation.record, call.dims, scan
         self.key = self.record.key.partition(":")[0]
         self.map = partial(maps.map, backend=call.backend)
 

@@ -12,20 +12,22 @@ from torch import Tensor
 
 from reduce_runtime._ops.core.arguments import as_inputs
 from reduce_runtime._ops.core.dispatch import apply, run
-from reduce_runtime._ops.core.reduce import REDUCTIONS, Reduce, built_in, record_of
-from reduce_runtime._ops.core.traced import broadcast_shape
+from reduce_runtime._ops.core.reduction_interface import ordered
+from reduce_runtime._ops.core.reduction_op import REDUCTIONS, Reduce, built_in
+from reduce_runtime._ops.core.scheduled_op import broadcast_shape
+from reduce_runtime._ops.reductions.custom import record_of
 from reduce_runtime._ops.reductions.extremes import MAX, MIN, unsigned
 from reduce_runtime._ops.reductions.log_sum_exp import LOGSUMEXPS
 from reduce_runtime._ops.reductions.sums import PRODS, SUMS
-from reduce_runtime._ops.sequences.along import (
-    Along,
+from reduce_runtime._ops.sequences.scan_derivatives import Prefixes
+from reduce_runtime._ops.sequences.sequence_op import (
+    SequenceOp,
     convert,
     for_inputs,
     for_results,
     launch_along,
-    take_params,
+    only_params,
 )
-from reduce_runtime._ops.sequences.scan_derivatives import Prefixes
 from reduce_runtime._reduction import Reduction, accumulator
 from reduce_runtime._runtime import execute
 from reduce_runtime._runtime.call import READERS, Call, Saved
@@ -33,16 +35,16 @@ from reduce_runtime._runtime.execute import prepare_scan
 from reduce_runtime._runtime.launch import Kernel, Tensors
 
 
-class _Scan(Along):
+class _Scan(SequenceOp):
     word = "@scan"
     reverse: ClassVar[bool] = False
 
     def allocate(self, call: Call, inputs: Tensors) -> tuple[Tensor, ...]:
-        shape, dtypes = broadcast_shape(inputs), self.of.specialized(call, inputs).results
+        shape, dtypes = broadcast_shape(inputs), self.record.specialized(call, inputs).results
         return tuple([inputs[0].new_empty(shape, dtype=dtype) for dtype in dtypes])
 
     def prepare(self, call: Call, inputs: Tensors, results: Tensors) -> Kernel:
-        launch = launch_along(call, self.of.specialized(call, inputs).program, inputs, results)
+        launch = launch_along(call, self.record.specialized(call, inputs).program, inputs, results)
         scan = prepare_scan(launch, self.reverse, call.backend)
         kernel = execute.on_numbers(
             lambda xs, ys, *params: scan(xs, ys, (), 0, *params), launch.program
@@ -50,7 +52,7 @@ class _Scan(Along):
         return execute.on_operands(kernel, inputs, results)
 
     def saves(self, call: Call, inputs: Tensors, results: Tensors) -> Collection[int]:
-        return () if self.of.name == "sum" else range(len(inputs))
+        return () if self.record.name == "sum" else range(len(inputs))
 
     def _scan(self, call: Call, record: Reduce, *inputs: Tensor, back: bool = False) -> Tensors:
         """Another scan like the call's, or in the opposite direction."""
@@ -65,7 +67,7 @@ class _Scan(Along):
     def gradients(
         self, saved: Saved, grads: Sequence[Any], needed: Sequence[bool]
     ) -> Sequence[Tensor | None]:
-        if self.of.name != "sum" or not self.of.key:
+        if self.record.name != "sum" or not self.record.key:
             return for_inputs(saved, self._prefixes(saved).gradients(grads), needed)
         (g,), dtype = grads, saved.outlines[0].dtype
         if g.dtype != dtype:  # so that it is rounded once
@@ -92,7 +94,7 @@ def _last_extreme(name: str, search: Reduction) -> _Scan:
         name,
         derivative=REDUCTIONS[search.name].derivative,
         named=name,
-        complex=False,
+        check_dtype=ordered,
         variants={"uint64": unsigned(reduction)},
     )
     return _Scan.of_record(record, name)
@@ -128,9 +130,9 @@ def scan(
     if not isinstance(reverse, bool):
         raise TypeError(f"scan(): reverse must be True or False, got {reverse!r}")
     record = record_of(reduction)
-    inputs, numbers = as_inputs("scan", input), take_params("scan", record, params)
+    inputs, numbers = as_inputs("scan", input), only_params("scan", record, params)
     operation = (_Reversed if reverse else _Scan).of_record(record, "scan")
-    return record.wrap(apply(operation, inputs, dim, True, dtype, numbers, out, backend))
+    return record.interface.wrap(apply(operation, inputs, dim, True, dtype, numbers, out, backend))
 
 
 def cumsum(
@@ -185,7 +187,9 @@ def cummax(
 ) -> torch.return_types.cummax:
     """The largest element of each prefix along `dim`, and its index. The last tie or NaN wins."""
     dim = _dim("cummax", dim, aliases) if aliases else dim
-    return _CUMMAX.of.wrap(apply(_CUMMAX, (input,), dim, True, None, (), out, backend))
+    return _CUMMAX.record.interface.wrap(
+        apply(_CUMMAX, (input,), dim, True, None, (), out, backend)
+    )
 
 
 def cummin(
@@ -198,4 +202,6 @@ def cummin(
 ) -> torch.return_types.cummin:
     """The smallest element of each prefix along `dim`, and its index. The last tie or NaN wins."""
     dim = _dim("cummin", dim, aliases) if aliases else dim
-    return _CUMMIN.of.wrap(apply(_CUMMIN, (input,), dim, True, None, (), out, backend))
+    return _CUMMIN.record.interface.wrap(
+        apply(_CUMMIN, (input,), dim, True, None, (), out, backend)
+    )

@@ -21,8 +21,9 @@ from reduce_runtime._compiler.specialize import Source, specialize
 from reduce_runtime._ops import maps
 from reduce_runtime._ops.core.arguments import check_dim
 from reduce_runtime._ops.core.dispatch import apply
-from reduce_runtime._ops.core.reduce import REDUCTIONS, Reduce
-from reduce_runtime._ops.sequences.along import launch_along
+from reduce_runtime._ops.core.reduction_interface import ordered
+from reduce_runtime._ops.core.reduction_op import REDUCTIONS, Reduce
+from reduce_runtime._ops.core.scheduled_op import interned
 from reduce_runtime._ops.sequences.groups import (
     IndexOutOfRange,
     along_dim,
@@ -31,6 +32,7 @@ from reduce_runtime._ops.sequences.groups import (
     range_check,
     reduce_by,
 )
+from reduce_runtime._ops.sequences.sequence_op import launch_along
 from reduce_runtime._reduction import accumulator
 from reduce_runtime._runtime import execute
 from reduce_runtime._runtime import out as rules_of_out
@@ -49,17 +51,17 @@ _FEW_GROUPS = 1 << 15
 class _Scatter(Operation):
     """The inputs are the tensor, a source of its rank, and keys that broadcast to the source."""
 
-    of: Reduce
+    record: Reduce
     include_self: bool
     name = "scatter"
 
     @property
     def key(self) -> str:  # type: ignore[override]
-        return f"scatter:{self.of.key}:{'onto' if self.include_self else 'over'}"
+        return f"scatter:{self.record.key}:{'onto' if self.include_self else 'over'}"
 
     def check(self, call: Call, inputs: Tensors, out: Tensors | None) -> Call:
-        if inputs[0].is_complex() and not self.of.complex:
-            raise NotImplementedError(f"{self.of.name}(): {inputs[0].dtype} has no order")
+        if self.record.interface.check_dtype is ordered:
+            ordered(self.record.name, inputs[0].dtype, None)
         return call
 
     def allocate(self, call: Call, inputs: Tensors) -> tuple[Tensor, ...]:
@@ -69,8 +71,8 @@ class _Scatter(Operation):
         return [Outline(inputs[0].shape, inputs[0].dtype, inputs[0].device)]
 
     def plain(self, call: Call, inputs: Tensors) -> Plain | None:
-        plain = self.of.plain(call, inputs)
-        return plain and plain._replace(operation=_scatter(self.of.alone, self.include_self))
+        plain, record = self.record.plain(call, inputs), self.record.plain_form
+        return plain and plain._replace(operation=interned(_Scatter, record, self.include_self))
 
     def in_place(self, call: Call, inputs: Tensors) -> bool:
         return not (inputs[0].is_conj() or inputs[0].is_neg())
@@ -96,14 +98,11 @@ class _Scatter(Operation):
         return kernel
 
 
-_scatter = memoized(_Scatter)
-
-
 @memoized
 def _programs(scatter: _Scatter, dtype: torch.dtype, source: Source) -> tuple[Program, Function]:
     """The program of the source, and the function that updates an old value from its state."""
-    definition = scatter.of.variants.get("uint64") if dtype == torch.uint64 else None
-    reduction = replace(definition or scatter.of.reduction, result_dtype=dtype)
+    definition = scatter.record.variants.get("uint64") if dtype == torch.uint64 else None
+    reduction = replace(definition or scatter.record.reduction, result_dtype=dtype)
     program, old = (specialize(reduction, (s,)).program for s in (source, Source(dtype)))
     parts = len(old.inputs)
 
@@ -157,12 +156,12 @@ def _where_touched(scatter: _Scatter, x: Tensor, dim: int, keys: Tensor, source:
     """In place, at a cost that does not grow with the elements that nothing lands on."""
     range_check(scatter.name, keys, x.shape[dim], chosen.get())(keys)
     rows = keys.long().movedim(dim, -1).contiguous()
-    ordered = rows.sort().values
-    keys, ordered, ranks = (
+    ascending = rows.sort().values
+    keys, ascending, ranks = (
         t.movedim(-1, dim).expand(source.shape)
-        for t in (rows, ordered, torch.searchsorted(ordered, rows))
+        for t in (rows, ascending, torch.searchsorted(ascending, rows))
     )
-    (new,) = apply(scatter, (x.gather(dim, ordered), source, ranks), (dim,))
+    (new,) = apply(scatter, (x.gather(dim, ascending), source, ranks), (dim,))
     return x.scatter_(dim, keys, new.gather(dim, ranks))  # equal keys write equal values
 
 

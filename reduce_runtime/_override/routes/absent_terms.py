@@ -17,7 +17,7 @@ from torch import Tensor
 
 from reduce_runtime import scalar as s
 from reduce_runtime._ops.core.dispatch import apply
-from reduce_runtime._ops.core.formulas import Formula
+from reduce_runtime._ops.core.formula_op import Formula
 from reduce_runtime._ops.nn.losses import times
 from reduce_runtime._override.audit.ledger import with_serving
 from reduce_runtime._override.operators import Operator, device_of

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from reduce_runtime._ops.core.dispatch import apply
-from reduce_runtime._ops.core.formulas import Formula
+from reduce_runtime._ops.core.formula_op import Formula
 from reduce_runtime._override.audit import exact
 from reduce_runtime._override.audit.ledger import with_serving
 from reduce_runtime._override.operators import NUMBERS

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from reduce_runtime import _ops as rr
 from reduce_runtime import _private
-from reduce_runtime._ops.core.reduce import REDUCTIONS
+from reduce_runtime._ops.core.reduction_op import REDUCTIONS
 from reduce_runtime._override.audit.ledger import with_serving
 from reduce_runtime._override.operators import Operator
 from reduce_runtime._override.routes.route import MEAN, NONE, SUM, Check, Route
@@ -160,7 +160,7 @@ ROUTES = {
     **{
         name: _as_it_is(name, getattr(rr, function))
         for function, record in REDUCTIONS.items()
-        for name in record.aten
+        for name in record.interface.aten
     },
     **{name: Route(_loss(name)) for name in _LOSSES},
     **{

@@ -14,7 +14,7 @@ from torch import Tensor
 from reduce_runtime import _private
 from reduce_runtime._cache import memoized
 from reduce_runtime._ops.core.dispatch import apply
-from reduce_runtime._ops.core.formulas import Formula
+from reduce_runtime._ops.core.formula_op import Formula
 from reduce_runtime._override.routes.indexing import sent_back
 from reduce_runtime._override.routes.route import Route, from_parts
 from reduce_runtime.scalar import Scalar, where

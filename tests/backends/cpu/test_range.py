@@ -69,9 +69,9 @@ def test_a_term_that_vanishes_beside_others_costs_no_second_run(monkeypatch):
     prepare = type(record).prepare
     monkeypatch.setattr(type(record), "prepare", lambda *a: seen.append(a[0]) or prepare(*a))
     assert_same_bits(rr.vector_norm(x, 2, 1), expected)
-    assert seen == [record.alone]
+    assert seen == [record.plain_form]
     rr.vector_norm(x * 1e-30, 2, 1)
-    assert seen == [record.alone, record]
+    assert seen == [record.plain_form, record]
 
 
 def test_a_plugin_that_outranks_the_cpu_gets_the_whole_definition(monkeypatch):

@@ -12,7 +12,7 @@ from helpers import assert_same_bits, values
 from reduce_backends.cpu import jit, native, sequences
 from reduce_kernels.llvm.sequences.tiles import Form
 from reduce_kernels.llvm.target import Target
-from reduce_runtime._ops.core.reduce import REDUCTIONS
+from reduce_runtime._ops.core.reduction_op import REDUCTIONS
 from reduce_runtime._runtime import registry
 from reduce_runtime.plugin import Groups, Launch, program_for
 from sequences import PROGRAMS, grouped, masked, over, scanned

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from reduce_runtime._ops.core.formulas import Formula
+from reduce_runtime._ops.core.formula_op import Formula
 from reduce_runtime._ops.nn.attention.bands import prepare_extents
 from reduce_runtime._ops.nn.attention.blocks import (
     Operands,

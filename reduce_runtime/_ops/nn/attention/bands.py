@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from reduce_runtime._compiler.formula import over, position
-from reduce_runtime._ops.core.formulas import Formula
+from reduce_runtime._ops.core.formula_op import Formula
 from reduce_runtime._ops.nn.matmul import kernel_of
 from reduce_runtime._ops.nn.softmax import peak
 from reduce_runtime._reduction import Reduction, accumulator

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from reduce_runtime._compiler.formula import position, total
-from reduce_runtime._ops.core.formulas import Formula
+from reduce_runtime._ops.core.formula_op import Formula
 from reduce_runtime._ops.nn.attention.bands import Band, bands, has_gaps
 from reduce_runtime._ops.nn.matmul import PRODUCT, kernel_of
 from reduce_runtime._ops.nn.softmax import probability

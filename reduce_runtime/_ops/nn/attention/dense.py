@@ -13,7 +13,7 @@ from torch import Tensor
 
 from reduce_runtime._compiler.formula import selected, total
 from reduce_runtime._ops.core.dispatch import apply
-from reduce_runtime._ops.core.formulas import Formula
+from reduce_runtime._ops.core.formula_op import Formula
 from reduce_runtime._ops.nn.attention.bands import floor_of, is_seen
 from reduce_runtime._ops.nn.attention.blocks import Operands, Options
 from reduce_runtime._ops.nn.matmul import matmul

@@ -8,7 +8,7 @@ from torch.autograd import gradcheck, gradgradcheck
 
 import reduce_runtime as rr
 from helpers import assert_same_bits, values
-from reduce_runtime._ops.core.reduce import REDUCTIONS
+from reduce_runtime._ops.core.reduction_op import REDUCTIONS
 from reduce_runtime._ops.sequences.scan_derivatives import RULES
 from sequences import CALLS, DIFFERENTIABLE, HASH, alone, as_tuple
 

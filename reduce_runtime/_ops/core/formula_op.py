@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from reduce_runtime._compiler.formula import Value, current, is_integral
+from reduce_runtime._compiler.formula import Value, current, float_type, is_integral
 from reduce_runtime._compiler.specialize import as_list, promote, traced
 from reduce_runtime._ops.core.arguments import check_dims, check_dtype, check_number
-from reduce_runtime._ops.core.traced import Result, Traced, Typing
+from reduce_runtime._ops.core.derivatives import Differentiable
+from reduce_runtime._ops.core.scheduled_op import Result, Typing
 from reduce_runtime._reduction import accumulator
 from reduce_runtime._runtime.call import OPERATIONS, Call
 from reduce_runtime._runtime.launch import Tensors
@@ -22,7 +23,7 @@ from reduce_runtime.scalar._ir import Type
 
 
 @dataclass(frozen=True, eq=False)
-class Formula(Traced):
+class Formula(Differentiable):
     """`function(*inputs, **params)` gets each input in its own load type, and returns the results.
 
     It may use the reductions of `_compiler.formula`, and the `over` of a built-in's record, which
@@ -61,8 +62,9 @@ class Formula(Traced):
         dtype = check_dtype(name, call.dtype)
         return Call(self, dims, call.keepdim, dtype, params, call.backend, call.masked)
 
-    def param_types(self, typing: Typing) -> list[Type]:
-        return [Type.I64 if n in self.integers else self.float_type(typing) for n in self.params]
+    def number_types(self, typing: Typing) -> tuple[Type, Sequence[Type]]:
+        floats = float_type([typing.taken_as] if typing.taken_as else typing.dtypes)
+        return floats, [Type.I64 if name in self.integers else floats for name in self.params]
 
     def evaluate(self, inputs: list[Value], params: list[Scalar], typing: Typing) -> list[Result]:
         trace, values = current.get(), len(inputs) - typing.masked
@@ -77,19 +79,15 @@ class Formula(Traced):
                 f"{self.name}(): the function returned {len(results)} results; it must return at "
                 "least one, and as many as a tuple in result_dtype has entries"
             )
+        stored = []
         for y, dtype in zip(results, wanted, strict=True):
             if dtype and isinstance(y, Complex) != dtype.is_complex:
                 raise TraceError(
                     f"{self.name}(): a result of {y.dtype} cannot be stored as {dtype}"
                 )
-        return [
-            Result(
-                y,
-                dtype or _natural_dtype(y, dtypes),
-                trace.constant(*inputs if self.whole else [y]),
-            )
-            for y, dtype in zip(results, wanted, strict=True)
-        ]
+            constant = trace.constant(*inputs if self.whole else [y])
+            stored.append(Result(y, dtype or _natural_dtype(y, dtypes), constant))
+        return stored
 
 
 def _natural_dtype(value: Value, dtypes: Sequence[torch.dtype]) -> torch.dtype:

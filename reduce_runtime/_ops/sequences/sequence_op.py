@@ -1,9 +1,9 @@
-"""What scans and groups share: each runs some reduction along one dim, and keeps that dim."""
+"""What scans and groups share: each runs a reduction along one dim, and keeps that dim."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
@@ -15,8 +15,9 @@ from reduce_runtime._compiler.program import Program
 from reduce_runtime._compiler.specialize import promote
 from reduce_runtime._ops import maps
 from reduce_runtime._ops.core.arguments import check_dim
-from reduce_runtime._ops.core.reduce import Reduce
-from reduce_runtime._ops.core.traced import broadcast_shape
+from reduce_runtime._ops.core.reduction_interface import take_params
+from reduce_runtime._ops.core.reduction_op import Reduce
+from reduce_runtime._ops.core.scheduled_op import broadcast_shape, interned
 from reduce_runtime._ops.reductions import sums
 from reduce_runtime._reduction import accumulator
 from reduce_runtime._runtime import execute
@@ -26,61 +27,63 @@ from reduce_runtime._runtime.memory import operands
 from reduce_runtime._runtime.steps import broadcast_strides
 from reduce_runtime.scalar._dtypes import cast
 
-A = TypeVar("A", bound="Along")
+A = TypeVar("A", bound="SequenceOp")
 
 
 @dataclass(frozen=True, eq=False)
-class Along(Operation):
+class SequenceOp(Operation):
     """Its inputs are those of the reduction, and then `extra` more."""
 
     #: Its keys are this word, and then the key of the reduction.
     word: ClassVar[str]
     extra: ClassVar[int] = 0
 
-    of: Reduce
+    record: Reduce
     name: str
     takes_params = True
 
     @classmethod
     def of_record(cls: type[A], record: Reduce, name: str) -> A:
-        return cls(record, name) if is_compiling() else _interned(cls, record, name)
+        return cls(record, name) if is_compiling() else interned(cls, record, name)
 
     @classmethod
-    def read(cls, key: str, taken_as: torch.dtype | None, dtypes: Sequence[torch.dtype]) -> Along:
+    def read(
+        cls, key: str, taken_as: torch.dtype | None, dtypes: Sequence[torch.dtype]
+    ) -> SequenceOp:
         record = operation_of(key, taken_as, dtypes[: len(dtypes) - cls.extra])
         return cls.of_record(record, cls.word.removeprefix("@"))
 
     @property
     def params(self) -> tuple[str, ...]:  # type: ignore[override]
-        return self.of.params
+        return self.record.params
 
     @property
     def checks_once(self) -> bool:  # type: ignore[override]
-        return self.of.checks_once
+        return self.record.checks_once
 
     def key_for(self, taken_as: torch.dtype | None, *dtypes: torch.dtype) -> str:
-        return f"{self.word} {self.of.key_for(taken_as, *dtypes[: len(dtypes) - self.extra])}"
+        return f"{self.word} {self.record.key_for(taken_as, *dtypes[: len(dtypes) - self.extra])}"
 
     def check(self, call: Call, inputs: Tensors, out: Tensors | None) -> Call:
         values = inputs[: len(inputs) - self.extra]
-        if self.of.key and len(values) != self.of.inputs:
+        if self.record.key and len(values) != (wanted := self.record.interface.inputs):
             raise TypeError(
-                f"{self.name}(): {self.of.name} takes {self.of.inputs} input(s), got {len(values)}"
+                f"{self.name}(): {self.record.name} takes {wanted} input(s), got {len(values)}"
             )
         check_dim(self.name, call.dims, max([x.ndim for x in values]))
         # As under a mask, there need not be any element.
-        bound = self.of.check(call.but(masked=True), (*values, values[0]), out)
+        bound = self.record.check(call.but(masked=True), (*values, values[0]), out)
         if not bound.dims:  # one element is its own prefix
             return bound.but(masked=False)
         return bound.but(operation=self.of_record(bound.operation, self.name), masked=False)
 
     def plain(self, call: Call, inputs: Tensors) -> Plain | None:
-        plain = self.of.plain(call, inputs)
-        return plain and plain._replace(operation=self.of_record(self.of.alone, self.name))
+        plain = self.record.plain(call, inputs)
+        return plain and plain._replace(operation=self.of_record(self.record.plain_form, self.name))
 
     def in_compute_type(self, saved: Saved, tangents: Sequence[Any] = ()) -> list[Tensor]:
         """The inputs as lift receives them, broadcast. Given their tangents, those instead."""
-        if not self.of.key:
+        if not self.record.key:
             raise NotImplementedError(
                 f"{self.name}(): a custom reduction has no derivative here; detach its inputs, or "
                 "call it in a torch.autograd.Function that has one"
@@ -94,11 +97,9 @@ class Along(Operation):
         return list(torch.broadcast_tensors(*converted))
 
 
-_interned: Callable[..., Any] = functools.lru_cache(maxsize=1024)(lambda kind, *args: kind(*args))
-
-
-def take_params(name: str, record: Reduce, keywords: dict[str, Any]) -> tuple[float, ...]:
-    values = record.take_params(keywords)
+def only_params(name: str, record: Reduce, keywords: dict[str, Any]) -> tuple[float, ...]:
+    """The record's parameters, from keywords that must hold nothing else."""
+    values = take_params(record, keywords)
     for key in keywords:
         raise TypeError(f"{name}() got an unexpected keyword argument {key!r}")
     return values
