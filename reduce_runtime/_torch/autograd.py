@@ -6,8 +6,7 @@ operator's kernel here records one level of derivative and dispatches on, as tor
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
-from types import SimpleNamespace
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -30,35 +29,28 @@ class _Recording(NamedTuple):
     #: Stand-ins for the rest, if many nodes will share them.
     blanks: dict[int, Tensor]
 
-    @classmethod
-    def of(cls, runner: Prepared | _Dispatched, inputs: Tensors, results: Tensors) -> _Recording:
-        call, checked, shared = runner.call, runner.checked, type(runner) is Prepared
-        outlines = [Outline(x.shape, x.dtype, x.device) for x in (*inputs, *results)]
-        if checked.saves is None:
-            flows = any(map(_differentiable, results)) and any(x.requires_grad for x in inputs)
-            checked.saves = sorted(call.operation.saves(call, inputs, results)) if flows else []
-        kept = checked.saves
-        blanks = {k: o.blank() for k, o in enumerate(outlines) if shared and k not in kept}
-        return cls(call, len(inputs), outlines, kept, blanks)
+
+class Runner(NamedTuple):
+    """A call that is not prepared, such as one on shards. `run` takes its inputs."""
+
+    call: Call
+    run: Callable[[Any], tuple[Tensor, ...]]
+    forward_mode: bool = False
 
 
-class _Dispatched:
-    """A call that torch must go on seeing. To a node, it looks like a prepared one."""
+def _recording(runner: Prepared | Runner, inputs: Tensors, results: Tensors) -> _Recording:
+    def saves() -> Collection[int]:
+        flows = any(map(_differentiable, results)) and any(x.requires_grad for x in inputs)
+        return sorted(runner.call.operation.saves(runner.call, inputs, results)) if flows else []
 
-    def __init__(self, call: Call, options: Sequence[Any], forward_mode: bool) -> None:
-        self.call, self.options, self.forward_mode = call, options, forward_mode
-        self.recording, self.grad_enabled = None, torch.is_grad_enabled()
-        self.checked = SimpleNamespace(saves=None)
-
-    def run(self, inputs: Tensors) -> tuple[Tensor, ...]:
-        values, mask = (inputs[:-1], inputs[-1]) if self.call.masked else (inputs, None)
-        # A Function turns both modes off, but the enclosing transforms of torch.func need them.
-        with (
-            torch.set_grad_enabled(self.grad_enabled),
-            _private.set_forward_grad_enabled(True),
-            _private.BelowAutograd(),
-        ):
-            return tuple(REDUCE(values, mask, *self.options))
+    outlines = [Outline(x.shape, x.dtype, x.device) for x in (*inputs, *results)]
+    if isinstance(runner, Runner):
+        return _Recording(runner.call, len(inputs), outlines, saves(), {})
+    if (kept := runner.checked.saves) is None:
+        kept = runner.checked.saves = saves()
+    blanks = {k: outline.blank() for k, outline in enumerate(outlines) if k not in kept}
+    runner.recording = _Recording(runner.call, len(inputs), outlines, kept, blanks)
+    return runner.recording
 
 
 #: A Function's own `apply` would start again from the outermost transform, and takes longer than
@@ -69,11 +61,10 @@ _Node: Any = _private.OneLevel if _private.has("OneLevel") else torch.autograd.F
 class Reduce(_Node):
     @staticmethod
     def forward(
-        ctx: Any, runner: Prepared | _Dispatched, params: tuple[float, ...], *inputs: Tensor
+        ctx: Any, runner: Prepared | Runner, params: tuple[float, ...], *inputs: Tensor
     ) -> tuple[Tensor, ...]:
         results = runner.run(inputs, *params)
-        if (recording := runner.recording) is None:
-            recording = runner.recording = _Recording.of(runner, inputs, results)
+        recording = getattr(runner, "recording", None) or _recording(runner, inputs, results)
         ctx.recording = (
             recording._replace(call=runner.call.but(params=params)) if params else recording
         )
@@ -82,7 +73,7 @@ class Reduce(_Node):
         if recording.kept:
             tensors = inputs + results
             ctx.save_for_backward(*[tensors[k] for k in recording.kept])
-        if type(runner) is _Dispatched and runner.forward_mode:
+        if type(runner) is Runner and runner.forward_mode:
             ctx.save_for_forward(*inputs, *results)
         return results
 
@@ -129,9 +120,21 @@ def _record(inputs: list[Tensor], mask: Tensor | None, *options: Any) -> list[Te
         with _private.BelowAutograd():
             return REDUCE(inputs, mask, *options)
     call, tensors = parse(inputs, mask, *options)
+    grad_enabled = torch.is_grad_enabled()
+
+    def run(tensors: Tensors) -> tuple[Tensor, ...]:
+        values, mask = (tensors[:-1], tensors[-1]) if call.masked else (tensors, None)
+        # A Function turns both modes off, but the enclosing transforms of torch.func need them.
+        with (
+            torch.set_grad_enabled(grad_enabled),
+            _private.set_forward_grad_enabled(True),
+            _private.BelowAutograd(),
+        ):
+            return tuple(REDUCE(values, mask, *options))
+
     _private.require("OneLevel")
     with _private.single_level():
-        return list(record(_Dispatched(call, options, forward), (), *tensors))
+        return list(record(Runner(call, run, forward), (), *tensors))
 
 
 def register() -> None:

@@ -20,7 +20,7 @@ from reduce_runtime._runtime.call import Call
 from reduce_runtime._runtime.launch import Tensors
 from reduce_runtime._runtime.memory import has_memory
 from reduce_runtime._runtime.planner import ceil_div
-from reduce_runtime._torch.autograd import record
+from reduce_runtime._torch.autograd import Runner, record
 from reduce_runtime.distributed._peers import Peers, raising_dist_errors
 from reduce_runtime.distributed._sharded_call import ShardedCall, Sharding, narrowed
 
@@ -46,9 +46,9 @@ def run(call: Call, inputs: Tensors, out: Sequence[Any] | None) -> tuple[Tensor,
         results: tuple[Any, ...] = tuple(_replicated(y, mesh) for y in dispatch.run(call, wholes))
         _check_out(name, out, results)
     else:
-        runner = _Runner(call, sharded)
+        runner = _OnMesh(call, sharded)
         _check_out(name, out, runner.sharded.results)
-        results = record(runner, *sharded) if records else runner.run(sharded)
+        results = record(Runner(call, runner.run), (), *sharded) if records else runner.run(sharded)
     if out is None:
         return results
     with raising_dist_errors():
@@ -57,11 +57,11 @@ def run(call: Call, inputs: Tensors, out: Sequence[Any] | None) -> tuple[Tensor,
     return tuple(out)
 
 
-class _Runner:
-    """Chooses which dims stay sharded. To autograd, it looks like a prepared call."""
+class _OnMesh:
+    """Chooses which dims stay sharded."""
 
     def __init__(self, call: Call, inputs: Sequence[DTensor]) -> None:
-        self.call, self.recording, self._mesh = call, None, inputs[0].device_mesh
+        self.call, self._mesh = call, inputs[0].device_mesh
         wholes = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in inputs]
         self.sharded = ShardedCall(call, wholes, inputs[0].device)
         #: For each dim of the mesh that shards the call, the dim that it cuts, from the end.

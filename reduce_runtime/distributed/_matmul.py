@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -18,20 +16,11 @@ from reduce_runtime._ops.nn.matmul import PRODUCT, matmul, product_views
 from reduce_runtime._runtime.call import Call
 from reduce_runtime._runtime.launch import Tensors
 from reduce_runtime._runtime.registry import chosen, find
-from reduce_runtime._torch.autograd import record
+from reduce_runtime._torch.autograd import Runner, record
 from reduce_runtime.distributed._peers import Peers, Summary, device_of
 from reduce_runtime.distributed._sharded_call import ShardedCall, Sharding
 
 _NAME = "matmul_shards"
-
-
-@dataclass
-class _Runner:
-    """To autograd, the product of this rank's shards, whose gradients need no other rank."""
-
-    call: Call
-    run: Callable[[Tensors], tuple[Tensor, ...]]
-    recording: Any = None
 
 
 def matmul_shards(
@@ -61,7 +50,8 @@ def matmul_shards(
     shapes = [_resized(x, dim, max(bounds[-1], 2)) for x in views]
     wholes = [torch.empty(shape, dtype=input.dtype, device="meta") for shape in shapes]
     sharded, by = ShardedCall(call, wholes, input.device), {dim: Sharding(peers, bounds)}
-    return record(_Runner(call, lambda shards: tuple(sharded.run(shards, by))), *views)[0]
+    # To autograd it is the product of this rank's shards, whose gradients need no other rank.
+    return record(Runner(call, lambda shards: tuple(sharded.run(shards, by))), (), *views)[0]
 
 
 def _checked(input: Tensor, other: Tensor, backend: str | None) -> tuple[Call, Tensors, int]:
