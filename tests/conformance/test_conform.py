@@ -15,6 +15,7 @@ def outcomes(run):
     return Counter(result["outcome"] for result in run.results.values())
 
 
+@pytest.mark.slow
 def test_cpu_passes_the_reductions_in_full_and_the_rest_quickly(conform):
     composed = {operation.name.partition(".")[0] for operation in COMPOSED}
     rows = [row for row in corpus.ROWS if row not in composed]

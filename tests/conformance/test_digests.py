@@ -12,6 +12,7 @@ from reduce_conformance.run.guarded_call import Target
 FIRST, SECOND = Case("sum", torch.float32, "3xr7"), Case("var", torch.float16, "r5x2")
 
 
+@pytest.mark.slow
 def test_no_result_has_moved_since_it_was_recorded():
     cases = corpus.cases(large=True)
     runnable = [c for c in cases if HAS_OVERRIDE or not OPERATIONS[c.operation].overrides]

@@ -62,6 +62,7 @@ def test_quick_catches(conform, monkeypatch, backend, case, check, elements):
     exec(example["snippet"].replace(repr(backend), "'reference'"), {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "case", "checks", "earlier_calls"),
     [
@@ -90,6 +91,7 @@ def test_quick_catches_state_and_its_snippet_fails_in_a_fresh_process(
         worker.stop()
 
 
+@pytest.mark.slow
 def test_a_snippet_is_a_program_that_shows_the_bits(conform):
     run = conform(
         "--backend left-to-right --case sum/complex64/5xr301/* --case sum/float64/5xr301/*"
@@ -135,6 +137,7 @@ def test_an_error_or_a_fallback_is_neither_a_pass_nor_unsupported(conform, backe
     assert reason in result["failed"]["exception"]
 
 
+@pytest.mark.slow
 def test_a_worker_for_an_accelerator_starts_afresh_and_reports_a_crash():
     worker, required = Worker("cuda", runner.TIMEOUT), runner.Required.parse([])
     case = Case.parse("sum/float32/3xr7/wide/contiguous")

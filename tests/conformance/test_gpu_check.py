@@ -35,6 +35,7 @@ def few_cases(monkeypatch):
     return few
 
 
+@pytest.mark.slow
 def test_a_rehearsal_runs_what_needs_no_gpu_and_skips_the_rest(tmp_path, few_cases, capsys):
     path = tmp_path / "result.json"
     parts = [part for part in PARTS if part != "training"]  # which is slow on the simulator

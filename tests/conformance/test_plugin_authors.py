@@ -34,6 +34,7 @@ def test_the_example_passes(install, example_site, conform):
     assert conform("--backend example --reduction stream --reduction states").status == 0
 
 
+@pytest.mark.slow
 def test_the_cases_run_under_pytest_beside_an_authors_own(install, example_site, tmp_path):
     install(example_site)
     (tmp_path / "test_own.py").write_text("def test_sum():\n    assert sum([1, 2]) == 3\n")
@@ -46,6 +47,7 @@ def test_the_cases_run_under_pytest_beside_an_authors_own(install, example_site,
     assert "unsupported: it has no torch.float64" in ran.stdout
 
 
+@pytest.mark.slow
 def test_under_pytest_a_failure_is_shrunk_and_a_crash_is_survived(faulty, tmp_path):
     backends = "--conform last-tie --conform crashing --conform-quick"
     ran = run_pytest(tmp_path, f"{PLUGIN} {backends} -k", "argmax or 3xr7/cancelling")
@@ -54,6 +56,7 @@ def test_under_pytest_a_failure_is_shrunk_and_a_crash_is_survived(faulty, tmp_pa
     assert "the process died" in ran.stdout
 
 
+@pytest.mark.slow
 def test_under_pytest_an_absent_backend_is_an_error(faulty, tmp_path):
     ran = run_pytest(tmp_path, f"{PLUGIN} --conform absent")
     assert ran.returncode == pytest.ExitCode.USAGE_ERROR

@@ -17,6 +17,7 @@ def example(name):
     return runpy.run_path(str(Path(__file__).parents[2] / f"examples/{name}.py"))
 
 
+@pytest.mark.slow
 def test_a_llama_keeps_its_log_probs_and_trains_under_a_strict_override(capsys):
     training = example("train_any_processor")
     with torch.random.fork_rng(devices=[]):

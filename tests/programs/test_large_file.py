@@ -11,6 +11,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "reduce_large_file.py"
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the cap is Linux's RLIMIT_DATA")
 
 
+@pytest.mark.slow
 def test_a_file_is_reduced_under_a_cap_that_stops_loading_it():
     run = subprocess.run(
         [sys.executable, EXAMPLE, "--cap-mib=24"], capture_output=True, text=True, timeout=600

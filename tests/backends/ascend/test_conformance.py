@@ -10,6 +10,7 @@ from reduce_runtime._runtime import registry
 from reduce_runtime.cli import main
 
 
+@pytest.mark.slow
 def test_the_quick_corpus():
     required = [f"--require={dtype}" for dtype in ("float32", "float16", "bfloat16", "int32")]
     assert main(["conform", "--quick", "--backend", "ascend-sim", "--jobs", "1", *required]) == 0

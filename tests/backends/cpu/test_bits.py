@@ -128,6 +128,7 @@ def test_the_other_vector_width():
             check(backend, *launches.random_launch(rng, program))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not jit.host().has("avx2"), reason="needs an x86-64 processor with AVX2")
 @pytest.mark.parametrize(("cpu", "features"), [("haswell", "+avx2,+f16c"), ("x86-64", "")])
 def test_older_instruction_sets(cpu, features):

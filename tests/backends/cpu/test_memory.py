@@ -57,6 +57,7 @@ def test_no_read_or_write_strays(which, monkeypatch):
         assert all((memory[gap : gap + 64] == 0xA5).all() for gap in gaps), launch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sum", "amax"])
 def test_a_chunk_shorter_than_its_launch_is_not_read_past_its_end(name):
     rng = random.Random(0)
@@ -101,6 +102,7 @@ def test_the_workspace_is_at_most_a_hundredth_of_the_input_and_a_mebibyte_a_thre
         assert size <= x.nbytes // 100 + threads * 2**20, (shape, program.name, x.dtype)
 
 
+@pytest.mark.slow
 def test_changing_shapes_do_not_grow_memory():
     x = values((20_000,))
 

@@ -50,6 +50,7 @@ assert torch.equal(rr.map(f, x), rr.map(f, x, backend="reference"))
 """
 
 
+@pytest.mark.slow
 def test_a_kernel_loads_when_the_free_pages_lie_gigabytes_apart():
     subprocess.run([sys.executable, "-c", _COMPILES_BESIDE_A_LARGE_TENSOR], check=True)
 
@@ -108,6 +109,7 @@ in_a_child(sums)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only GNU's OpenMP hangs after a fork")
 def test_a_child_that_is_the_first_to_import_us():
     subprocess.run([sys.executable, "-c", _FORKS_BEFORE_IMPORTING], check=True)

@@ -32,6 +32,7 @@ def check(program, inputs, dims, **options):
     return grids(launch, SIM.gpu(launch), aligned=inputs[0].data_ptr() % 16 == 0)
 
 
+@pytest.mark.slow
 def test_quick_conformance():
     command = ["conform", "--quick", "--backend", "cuda-sim", "--jobs", "1"]
     assert main([*command, "--require", "everything"]) == 0
@@ -140,6 +141,7 @@ def test_threads_take_turns():
     assert_same_bits(results, [rr.sum(x, 1, backend="reference") for x in inputs])
 
 
+@pytest.mark.slow
 def test_the_callers_own_triton_is_left_alone():
     program = """
 import os, sys, torch, reduce_runtime as rr

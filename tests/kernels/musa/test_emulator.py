@@ -20,6 +20,7 @@ from reduce_runtime.cli import main
 ROWS, COLUMNS = ((7, 20_000), 1), ((16, 4096), 0)
 
 
+@pytest.mark.slow
 def test_conformance():
     assert main(["conform", "--quick", "--backend", "musa-sim", "--jobs", "1"]) == 0
 
@@ -95,6 +96,7 @@ def sanitized():
     return python
 
 
+@pytest.mark.slow
 def test_conformance_under_sanitizers(sanitized):
     conform = ["conform", "--quick", "--backend", "musa-sim", "--jobs", "1"]
     parts = ["--dtype=float32", *(f"--reduction={name}" for name in ("sum", "argmax", "states"))]
@@ -103,6 +105,7 @@ def test_conformance_under_sanitizers(sanitized):
     assert "0 failed, 0 unsupported" in done.stdout
 
 
+@pytest.mark.slow
 def test_maps_and_contractions_under_sanitizers(sanitized):
     script = """
 from musa_helpers import EmulatorBackend, check
@@ -114,6 +117,7 @@ check(EmulatorBackend(), MATMUL, operands(MATMUL, (103,), (1,)), [])
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "report"),
     [

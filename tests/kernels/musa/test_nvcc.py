@@ -59,6 +59,7 @@ def assemble(ptx):
     return nvcc.build(["kernel.ptx", "-arch=sm_90", "-cubin", STRICT], {"kernel.ptx": ptx})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "dims"),
     [(name, dims) for name in PROGRAMS for dims in ([2], [1])] + [("sum", [0, 2])],

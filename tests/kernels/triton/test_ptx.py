@@ -98,6 +98,7 @@ def test_ptxas_fuses_no_product_into_a_sum(compile_variant, capability):
     assert "FFMA" not in machine_code
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reduction", "dtype", "shape", "dim", "most"),
     [
@@ -148,6 +149,7 @@ def test_each_element_is_loaded_and_stored_once_in_vectors(
     assert "STACK:0 " in sass.dump(compiled, "-res-usage")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "depth"), [(torch.float32, 2048), (torch.bfloat16, 2048), (torch.float32, 16384)]
 )

@@ -55,6 +55,7 @@ def test_a_script_keeps_its_arguments_imports_children_and_status(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_folder_runs_and_what_its_children_do_counts(tmp_path):
     (tmp_path / "app").mkdir()
     (tmp_path / "app/work.py").write_text(WITNESS + "def work(): torch.ones(1).lgamma()\n")
@@ -70,6 +71,7 @@ def test_a_folder_runs_and_what_its_children_do_counts(tmp_path):
     assert "another machine: in a child process, lgamma ran" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_spawned_process_imports_the_script_under_the_override(tmp_path):
     (tmp_path / "train.py").write_text(
         WITNESS + "show()\n"
@@ -83,6 +85,7 @@ def test_a_spawned_process_imports_the_script_under_the_override(tmp_path):
     assert "random numbers before any torch.manual_seed" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_module_that_fails_shows_its_traceback_and_then_the_report(tmp_path):
     (tmp_path / "job.py").write_text(WITNESS + "torch.ones(2).exp().lgamma()\n")
     done = python(tmp_path, "-m", "reduce_runtime", "run", "-m", "job")
@@ -91,6 +94,7 @@ def test_a_module_that_fails_shows_its_traceback_and_then_the_report(tmp_path):
     assert done.stderr.index("strict override cannot serve lgamma") < done.stderr.index("1  exp")
 
 
+@pytest.mark.slow
 def test_under_torchrun(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     (tmp_path / "train.py").write_text(

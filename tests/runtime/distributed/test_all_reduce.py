@@ -67,6 +67,7 @@ def reduce_a_large_tensor(group):
     assert_same_bits(mine, (stack[0] + stack[1]) + stack[2])
 
 
+@pytest.mark.slow
 def test_several_buffers_on_the_cpu_backend(ranks):
     ranks.run(3, reduce_a_large_tensor)
 
@@ -244,6 +245,7 @@ def train_with_fsdp(group):
         assert_same_bits(gradients(use_in_fsdp(model), mine), expected, wrapped)
 
 
+@pytest.mark.slow
 @needs_torch_2_9
 def test_fsdp_gradients_do_not_depend_on_the_wrapping(ranks):
     ranks.run(3, train_with_fsdp)

@@ -124,6 +124,7 @@ def place_every_way(group):
             call()
 
 
+@pytest.mark.slow
 def test_any_placement_on_a_mesh_of_two_dims(ranks):
     ranks.run(6, place_every_way)
 

@@ -65,6 +65,7 @@ def test_ranks_with_other_models_or_batches_all_raise(ranks):
     ranks.run(2, disagree)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < "2.9", reason="the override needs it")
 def test_the_example_trains_to_one_digest_on_any_ranks_and_instruction_sets():
     local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

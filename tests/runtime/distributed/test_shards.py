@@ -194,6 +194,7 @@ def count_states_of_a_product(group, each):
     return states_sent(group, lambda: matmul_shards(a, b, group)) / 24
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("hidden", "states"), [(4096, [1] * 8), (11_008, [4, 6, 4, 7, 6, 4, 7, 5])]
 )

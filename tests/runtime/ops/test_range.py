@@ -226,6 +226,7 @@ def stream(name, x, **options):
     return first.merge(second.update(x[:, 40:45]).update(x[:, 45:])).result()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("label", ["mean", "std_mean", "vector_norm", "vector_norm 3", "prod"])
 def test_a_row_has_its_bits_alone_in_a_stream_and_on_the_reference(label):
     """Alone, a row takes the CPU's plain way unless it needs the other itself."""
@@ -268,6 +269,7 @@ def test_scans_groups_masks_and_scatters_on_the_cpu():
     assert scatter.scatter_reduce(in_place, 0, index, big, "mean", out=in_place) == big[0]
 
 
+@pytest.mark.slow
 @needs_override
 @pytest.mark.parametrize(
     "function",

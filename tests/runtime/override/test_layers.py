@@ -116,6 +116,7 @@ def test_flops_are_counted_as_in_torch():
         assert {name: flops(*call) for name, call in calls.items()} == expected
 
 
+@pytest.mark.slow
 def test_a_gradient_penalty_through_a_transformer():
     torch.manual_seed(0)
     layer = torch.nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True).double()

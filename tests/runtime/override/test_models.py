@@ -58,6 +58,7 @@ def trained():
     return digest.hexdigest()
 
 
+@pytest.mark.slow
 def test_training_ends_with_the_same_weights_on_another_processor_and_thread_count():
     with rr.override(ops="all", strict=True):
         expected = trained()

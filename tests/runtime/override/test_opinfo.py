@@ -44,6 +44,7 @@ def one_machine():
     return dict([next(iter(sweep.MACHINES.items()))])
 
 
+@pytest.mark.slow
 def test_a_slice_of_the_sweep():
     names = random.Random(0).sample(sorted(sweep.operators()), 100)
     with sweep.Sweep(one_machine()) as running:
@@ -53,6 +54,7 @@ def test_a_slice_of_the_sweep():
     assert all(running.counts[f"checks of {check}"] > 20 for check in sweep.CHECKS)
 
 
+@pytest.mark.slow
 def test_a_sample_of_each_served_operator_agrees_with_torch():
     cases = [case for op in served() for case in some_samples(op, 1)]
     with sweep.Sweep({}, checks=sweep.CLOSENESS) as running:
@@ -63,6 +65,7 @@ def test_a_sample_of_each_served_operator_agrees_with_torch():
     assert {name for name, _ in running.declined} <= {"conv_transpose1d", "conv_transpose2d"}
 
 
+@pytest.mark.slow
 def test_the_sweep_finds_what_moves_in_torchs_own_kernels():
     expected = {
         "sum": {"layout", "machine"},
@@ -74,6 +77,7 @@ def test_the_sweep_finds_what_moves_in_torchs_own_kernels():
             assert checks <= {fault.check for fault in running.operator(name)}, name
 
 
+@pytest.mark.slow
 def test_the_sweep_finds_faults_planted_in_routes(monkeypatch):
     from reduce_runtime._override import routes
     from reduce_runtime._override.routes.route import Route
@@ -92,6 +96,7 @@ def test_the_sweep_finds_faults_planted_in_routes(monkeypatch):
             assert check in {fault.check for fault in running.check(case)}
 
 
+@pytest.mark.slow
 def test_wrong_calls_get_torchs_errors():
     def errors():
         for op, wrong in calls:
@@ -115,6 +120,7 @@ def is_exact(case):
     return not sweep.moved(narrow, [y.to(x.dtype) for x, y in zip(narrow, wide, strict=True)])
 
 
+@pytest.mark.slow
 def test_the_listed_operators_are_exact():
     from reduce_runtime._override.audit import exact
 

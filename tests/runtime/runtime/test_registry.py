@@ -71,6 +71,7 @@ print(json.dumps({
 """
 
 
+@pytest.mark.slow
 def test_third_party_plugins_and_the_fallback(tmp_path):
     package, site = tmp_path / "source" / "vendor", tmp_path / "site"
     package.mkdir(parents=True)

@@ -67,6 +67,7 @@ def gradient(function, x):
     return torch.autograd.grad(results, x, [values(r.shape, r.dtype) for r in results])[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [(name, torch.float64) for name in EVERY] + [(name, torch.complex128) for name in ANY_DTYPE],

@@ -70,6 +70,7 @@ def test_the_operator_refuses_dims_that_its_input_lacks():
         REDUCE([values((3,))], None, "sum", [1], False, None, [], None)
 
 
+@pytest.mark.slow
 def test_one_full_graph_serves_every_size():
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(with_custom, backend=counter, fullgraph=True, dynamic=True)
@@ -84,6 +85,7 @@ def test_a_compiled_function_follows_its_reduction_argument():
         assert_same_bits(compiled(reduction, values((9,))), rr.reduce(reduction, values((9,))))
 
 
+@pytest.mark.slow
 def test_inductor_gives_the_eager_results_and_gradients():
     def function(x):
         return rr.mean(x[0], 1), rr.std(x[1], 1), rr.logsumexp(x[2], 1), rr.amax(x[3], 1)
@@ -155,6 +157,7 @@ with rr.use_backend("reference"):
 """
 
 
+@pytest.mark.slow
 def test_a_saved_program_runs_in_another_process(tmp_path):
     x = values((4, 9))
     torch.export.save(torch.export.export(Model(), (x,)), tmp_path / "model.pt2")

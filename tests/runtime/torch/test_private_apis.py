@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 import reduce_runtime as rr
@@ -50,6 +51,7 @@ for name, path in eval(sys.argv[1]).items():
 """
 
 
+@pytest.mark.slow
 def test_a_missing_api_breaks_neither_the_import_nor_a_plain_call():
     names = list(_private.PATHS)
     core = {name: _private.PATHS[name] for name in names[: names.index("extension_file") + 1]}

@@ -69,6 +69,7 @@ def test_flops_of_a_products_derivatives_are_torchs(ours, theirs, shapes):
     assert counts(ours) == counts(theirs)
 
 
+@pytest.mark.slow
 def test_the_flop_counter_may_be_imported_later():
     program = """
 import sys, torch

@@ -132,6 +132,7 @@ def test_which_keys_a_float_mask_hides(row, causal, seen, on_the_reference):
     assert [y[2].isnan().nonzero()[:, 0].tolist() for y in found] == [seen] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [1, TOKENS])
 def test_a_mask_of_minus_1e4_throughout_is_a_bias(keys):
     inputs, mask = normal((5, 16), (keys, 16), (keys, 4)), torch.full((5, keys), -1e4).double()
@@ -139,6 +140,7 @@ def test_a_mask_of_minus_1e4_throughout_is_a_bias(keys):
     assert_close(with_gradients(attention, inputs, mask), expected)
 
 
+@pytest.mark.slow
 def test_a_long_alibi_row_is_a_bias(monkeypatch):
     monkeypatch.undo()
     length, early = 12_288, 500
@@ -192,6 +194,7 @@ def test_a_hessian_is_torchs(on_the_reference):
     assert_close(*hessians)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_second_derivatives_ignore_padded_keys_and_keep_the_first(dtype):
     inputs, real = operands(dtype), COLUMN >= 5
@@ -267,6 +270,7 @@ def test_dropout_has_torchs_mask():
     assert_close(*found)
 
 
+@pytest.mark.slow
 def test_errors_are_at_most_twice_torchs_or_4_ulp_of_the_largest_result(monkeypatch):
     monkeypatch.undo()
     worst = torch.zeros(2, 4, dtype=torch.float64)
@@ -282,6 +286,7 @@ def test_errors_are_at_most_twice_torchs_or_4_ulp_of_the_largest_result(monkeypa
     assert (worst[0] <= (2 * worst[1]).clamp(min=4 * 2.0**-24)).all(), worst
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_8192_tokens_need_at_most_256_mib(monkeypatch):
     def mebibytes(field):
@@ -302,6 +307,7 @@ def test_no_keys_give_zeros():
     assert_same_bits(found[:2], [torch.zeros(3, n, dtype=torch.float64) for n in (5, 4)])
 
 
+@pytest.mark.slow
 def test_compile_and_vmap_keep_the_bits():
     inputs, mask = operands(), MASKS["left padding"]
     expected = with_gradients(attention, inputs, mask)

@@ -82,6 +82,7 @@ def test_results_and_gradients_are_torchs(name, dtype):
         assert_close(got.double(), want, rtol=0, atol=bound)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAYERS)
 def test_first_and_second_derivatives_match_finite_differences(name):
     function = partial(LAYERS[name], OURS)
@@ -95,6 +96,7 @@ def every_layer(x, w, b):
     return tuple(layer(OURS, x, w, b) for layer in LAYERS.values())
 
 
+@pytest.mark.slow
 def test_the_cpu_and_other_layouts_give_the_references_bits():
     x, w, b = sample(torch.float32)
     for name, layer in LAYERS.items():
@@ -104,6 +106,7 @@ def test_the_cpu_and_other_layouts_give_the_references_bits():
                 assert_same_bits(with_gradients(partial(layer, OURS), same, w, b), expected, name)
 
 
+@pytest.mark.slow
 def test_compiled_exported_and_batched_layers_keep_their_bits():
     class Model(torch.nn.Module):
         def forward(self, x, w, b):
@@ -254,6 +257,7 @@ def test_norms_are_within_four_ulp_whatever_the_mean(mean, width):
         assert ulps(layer(OURS, x), layer(F, x.double())) <= 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layer",
     [

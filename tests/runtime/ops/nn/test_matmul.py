@@ -139,6 +139,7 @@ def test_forward_mode_and_second_derivatives(name):
     assert gradgradcheck(function, normal(*shapes), fast_mode=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAYERS)
 def test_compile_export_and_vmap_keep_the_bits(name):
     function, shapes = LAYERS[name]

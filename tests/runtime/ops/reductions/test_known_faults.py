@@ -46,6 +46,7 @@ def test_value(case, backend):
     assert_same_bits(function(x), expected)
 
 
+@pytest.mark.slow
 def test_index_past_32_bits():
     # Overlapping rows hold 2^32 elements in 512 KiB, and only the last sees the last address.
     memory = torch.zeros(2**17 - 1)
@@ -54,6 +55,7 @@ def test_index_past_32_bits():
     assert (found.values.item(), found.indices.item()) == (1, 2**32 - 1)
 
 
+@pytest.mark.slow
 def test_count_past_32_bits():
     assert rr.nanmean(ones(100_000).expand(42_000, -1)).item() == 1
 

@@ -112,6 +112,7 @@ class Pool(torch.nn.Module):
         return rr.reduce_by("std", x, index, x.shape[0] - 5, correction=0)
 
 
+@pytest.mark.slow
 def test_compile_vmap_and_export_keep_the_bits():
     x, model = values((9, 2)).requires_grad_(), Pool()
     with rr.use_backend("reference"):
@@ -157,6 +158,7 @@ def test_scatter_reduce_means_what_torch_s_does(kind, include_self):
         torch.testing.assert_close(got, want)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sum", "mean"])
 def test_few_elements_into_a_large_tensor_have_the_same_bits(kind, monkeypatch):
     x, source = values((3, 50)), values((2, 9), seed=1)

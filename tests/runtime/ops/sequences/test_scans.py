@@ -165,6 +165,7 @@ class Model(torch.nn.Module):
         return rr.logcumsumexp(rr.cumsum(x, 0), 1) + rr.cummax(x, -1).values, hashed
 
 
+@pytest.mark.slow
 def test_compile_vmap_and_export_keep_the_bits():
     x, model = values((3, 7)).requires_grad_(), Model()
     want = model(x)
