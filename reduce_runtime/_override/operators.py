@@ -80,7 +80,7 @@ class Operator:
         return _private.has_kernel(self.qualified, key)
 
     def has_device_kernel(self, keyset: Any) -> bool:
-        return self.has_kernel(keyset.remove(_BACKEND_SELECT).highestPriorityTypeId().name)
+        return self.has_kernel(_device_key(keyset.raw_repr()))
 
     def run_generic(self, *args: Any, **kwargs: Any) -> Any:
         """Run torch's kernel for any device, even where the device has one of its own."""
@@ -89,40 +89,29 @@ class Operator:
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
         """Call it through the dispatcher, with arguments as a kernel gets them."""
-        return self._overload[0](*self._with_wrapped(args, []), **kwargs)
+        numbers = [at for at in self._operands if type(args[at]) in NUMBERS]
+        wrapped = [_wrapped(x)[0] if at in numbers else x for at, x in enumerate(args)]
+        return self._overload[0](*wrapped, **kwargs)
 
     def torch_kernel(self, key: str) -> Kernel:
         """What a call would run at this key without us. Ask before registering any of ours."""
-        found = None
+        registered = None
         if key != BELOW_AUTOGRAD or self.has_kernel(key):
-            found = torch.library.get_kernel(self.qualified, key)
+            registered = torch.library.get_kernel(self.qualified, key)
 
         def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-            used: list[Any] = []
-            args = self._with_wrapped(args, used)
-            if found is None:
-                result = self._redispatch(keyset.remove(_BACKEND_SELECT), *args, **kwargs)
-            else:
-                result = found.call_boxed(keyset, *args, **kwargs)
-            if used and key == BELOW_AUTOGRAD:  # higher up, autograd may have saved them
-                for spare, wrapped in used:
-                    spare.append(wrapped)
-            return result
+            for at in self._operands:
+                if type(number := args[at]) in NUMBERS:
+                    wrapped = _wrapped(number)
+                    result = kernel(keyset, *args[:at], wrapped[0], *args[at + 1 :], **kwargs)
+                    if key == BELOW_AUTOGRAD:  # higher up, autograd may have saved it
+                        _SPARE[type(number)].append(wrapped)
+                    return result
+            if registered is None:
+                return self._redispatch(_keys_below(keyset.raw_repr()), *args, **kwargs)
+            return registered.call_boxed(keyset, *args, **kwargs)
 
         return kernel
-
-    def _with_wrapped(self, args: tuple[Any, ...], used: list[Any]) -> tuple[Any, ...]:
-        """With a tensor for each number that stands for one."""
-        for at in self._operands:
-            if (spare := _SPARE.get(kind := type(args[at]))) is not None:
-                try:
-                    tensor, memory = wrapped = spare.pop()
-                except IndexError:
-                    tensor, memory = wrapped = _new_wrapped(kind)
-                memory[()] = args[at]
-                used.append((spare, wrapped))
-                args = (*args[:at], tensor, *args[at + 1 :])
-        return args
 
     @functools.cached_property
     def _redispatch(self) -> Kernel:
@@ -148,6 +137,16 @@ class Operator:
         return torch.random.fork_rng(devices, device_type=device.type if devices else "cuda")
 
 
+@functools.cache
+def _keys_below(keyset: int) -> Any:
+    return _private.DispatchKeySet.from_raw_repr(keyset).remove(_BACKEND_SELECT)
+
+
+@functools.cache
+def _device_key(keyset: int) -> str:
+    return _keys_below(keyset).highestPriorityTypeId().name
+
+
 def names(*texts: str) -> frozenset[str]:
     """The words of some texts, which is the most compact way to list operators."""
     return frozenset(" ".join(texts).split())
@@ -169,7 +168,7 @@ def device_of(args: Any, kwargs: dict[str, Any]) -> torch.device:
     return devices[0] if devices else kwargs.get("device") or _CPU
 
 
-def _wrapped_models() -> dict[type, Tensor]:
+def _wrapped_models() -> dict[type, Any]:
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -180,19 +179,24 @@ def _wrapped_models() -> dict[type, Tensor]:
 
 
 _WRAPPED = _wrapped_models()
-#: For each type of number, what `_new_wrapped` has made and no call is using.
+#: For each type of number, what `_wrapped` has made and no call is using.
 _SPARE: dict[type, list[tuple[Tensor, np.ndarray]]] = {kind: [] for kind in NUMBERS}
 
 
-def _new_wrapped(kind: type) -> tuple[Tensor, np.ndarray]:
-    """A tensor as torch makes of the 0.1 in `x * 0.1`, which promotes as a number does; its memory.
+def _wrapped(number: Any) -> tuple[Tensor, np.ndarray]:
+    """The tensor that torch makes of the 0.1 in `x * 0.1`, which promotes as a number does.
 
     A Python kernel receives it as a number, and torch's kernels refuse to take that back. Only
-    autograd ever shows such a tensor to Python, so this copies one that it saved.
+    autograd ever shows such a tensor to Python, so this copies one that it saved. Its memory comes
+    with it, as an array through which the next call can give it another value.
     """
-    model: Any = _WRAPPED[kind]
-    memory = np.zeros((), kind)
-    no_keys = _private.DispatchKeySet(torch.DispatchKey.Undefined)
-    # A fake tensor's kernel would otherwise send even these calls to the meta device.
-    with torch.inference_mode(False), _private.ForceDispatchKeyGuard(no_keys, no_keys):
-        return model.data.set_(torch.from_numpy(memory)), memory
+    try:
+        wrapped = _SPARE[type(number)].pop()
+    except IndexError:
+        model, memory = _WRAPPED[type(number)], np.zeros((), type(number))
+        no_keys = _private.DispatchKeySet(torch.DispatchKey.Undefined)
+        # A fake tensor's kernel would otherwise send even these calls to the meta device.
+        with torch.inference_mode(False), _private.ForceDispatchKeyGuard(no_keys, no_keys):
+            wrapped = model.data.set_(torch.from_numpy(memory)), memory
+    wrapped[1][()] = number
+    return wrapped

@@ -61,8 +61,8 @@ def run(arguments: argparse.Namespace) -> int:
     argv = arguments.program[arguments.program[:1] == ["--"] :]
     if not argv:
         raise UsageError("give a script, or -m and a module")
-    given = {name: getattr(arguments, name) for name in ("ops", "strict", "allow", "audit")}
-    options = {name: value for name, value in given.items() if value is not None}
+    parsed = {name: getattr(arguments, name) for name in ("ops", "strict", "allow", "audit")}
+    options = {name: value for name, value in parsed.items() if value is not None}
     if arguments.probe and options:
         flags = [f"--{'no-' * (value is False)}{name}" for name, value in options.items()]
         raise UsageError(f"--probe runs torch's own kernels; leave out {', '.join(flags)}")

@@ -23,7 +23,7 @@ _VIEWS = """
     unfold view view_as view_as_complex view_as_real reshape reshape_as flatten unflatten chunk
     movedim contiguous to type_as _unsafe_view _reshape_alias _conj _neg_view _fw_primal _make_dual
     lift lift_fresh values _values indices _indices crow_indices col_indices ccol_indices
-    row_indices set resize resize_as _resize_output
+    row_indices resolve_conj resolve_neg set resize resize_as _resize_output
 """
 _COPIES = """
     copy clone _to_copy _copy_from _copy_from_and_resize _reshape_copy _lazy_clone _pin_memory
@@ -125,10 +125,9 @@ def division(a: Any, b: Any, rounding_mode: str | None = None, out: Any = None) 
 
 def integers(x: Tensor, *args: Any, dtype: Any = None, out: Any = None, **kwargs: Any) -> bool:
     """Whether it computes in integers, whose sums and products have no order."""
-    given = x.dtype
-    if given.is_floating_point or given.is_complex:
+    if x.dtype.is_floating_point or x.dtype.is_complex:
         return False
-    result = dtype or getattr(out, "dtype", given)
+    result = dtype or getattr(out, "dtype", x.dtype)
     return not (result.is_floating_point or result.is_complex)
 
 
@@ -177,7 +176,7 @@ def _are_distinct(indices: list[Tensor], sizes: Sequence[int]) -> bool:
         return False
     try:
         keys = np.ravel_multi_index([index.numpy() for index in indices], sizes, "wrap").ravel()
-    except (TypeError, ValueError):
+    except (RuntimeError, TypeError, ValueError):
         return True  # torch raises its own error
     keys.sort()
     return not np.count_nonzero(keys[1:] == keys[:-1])

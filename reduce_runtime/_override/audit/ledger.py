@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import multiprocessing
 import os
+import sys
 import threading
+import traceback
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,7 +14,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from reduce_runtime._override.audit.callers import caller
+from reduce_runtime import _private
 from reduce_runtime._runtime.registry import BackendError
 from reduce_runtime._warn import warn
 
@@ -25,6 +27,10 @@ RANDOM = "random"
 #: It is counted and allowed as if it were an operator.
 COMPILE = "torch.compile"
 _CHILD_BYTES = 256
+_LIBRARIES = tuple(
+    os.path.dirname(sys.modules[name].__file__ or "") + os.sep
+    for name in ("torch", "reduce_runtime")
+)
 #: torch starts with 64 bits from the system. A shorter seed was set before this import.
 SYSTEM_SEED = torch.initial_seed() if torch.initial_seed() >> 32 else None
 
@@ -111,6 +117,23 @@ def refuses(name: str, outside: bool = False) -> bool:
     """An outside call is an error only if all groups were chosen. Any override may allow it."""
     strict = any(one.strict and (one.has_all_groups or not outside) for one in active)
     return strict and not _is_allowed(name)
+
+
+def caller() -> tuple[str, str]:
+    """The running autograd node or the innermost module, and the innermost line outside torch."""
+    node = _private.autograd_node()
+    within, stacks = node.name() if node else "", [sys._getframe()]
+    if node:  # A device's backward pass has a thread of its own, while the program's thread waits.
+        waiting = _private.run_backward.__code__
+        for top in sys._current_frames().values():
+            stacks += [frame for frame, _ in traceback.walk_stack(top) if frame.f_code is waiting]
+    for stack in stacks:
+        for frame, number in traceback.walk_stack(stack):
+            if not within and frame.f_code.co_name == "forward" and "self" in frame.f_locals:
+                within = type(frame.f_locals["self"]).__name__
+            if not frame.f_code.co_filename.startswith(_LIBRARIES):
+                return within, f"{frame.f_code.co_filename}:{number}"
+    return within, "a thread of torch's"
 
 
 def refuse(name: str, why: str) -> NoReturn:

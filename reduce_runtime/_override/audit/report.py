@@ -31,13 +31,13 @@ def reasons(ledger: Ledger) -> list[str]:
         "{} ran on torch's kernels": on_torch - ledger.allowed,
         "the random numbers of {} vary with the machine": ledger.varying_draws,
     }
-    found = [text.format(_listing(names)) for text, names in named.items() if names]
-    found += ledger.doubts
+    causes = [text.format(_listing(names)) for text, names in named.items() if names]
+    causes += ledger.doubts
     if ledger.from_child.value:
-        found.append(f"in a child process, {ledger.from_child.value.decode(errors='replace')}")
+        causes.append(f"in a child process, {ledger.from_child.value.decode(errors='replace')}")
     if not ledger.audit:
-        found.append("operators outside the chosen groups were not audited")
-    return found
+        causes.append("operators outside the chosen groups were not audited")
+    return causes
 
 
 def report(ledger: Ledger) -> str:

@@ -25,8 +25,8 @@ PROPAGATING = (ledger.Refused, getattr(torch.distributed, "DistError", ledger.Re
 @functools.cache
 def backend_for(device: str) -> str | None:
     """Named in each call, so that what it lacks is passed on and not copied to the CPU."""
-    own = [b for b in registry.backends() if b.device_type == device and b.kind == "hardware"]
-    available = [backend for backend in own if backend.available]
+    backends = [b for b in registry.backends() if b.device_type == device and b.kind == "hardware"]
+    available = [backend for backend in backends if backend.available]
     return max(available, key=lambda backend: backend.priority).name if available else None
 
 

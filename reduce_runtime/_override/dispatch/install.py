@@ -207,10 +207,10 @@ def intercept(undo: contextlib.ExitStack, interceptor: Interceptor) -> None:
 
     def look_up_and_register(name: str, *args: Any) -> Any:
         """torch.ops calls this for an operator's first use, also that of a compiled extension."""
-        found, overloads = inner(name, *args)
-        if found is not None and not seen.issuperset(f"{name}.{x}".rstrip(".") for x in overloads):
+        packet, overloads = inner(name, *args)
+        if packet is not None and not seen.issuperset(f"{name}.{x}".rstrip(".") for x in overloads):
             register_new()
-        return found, overloads
+        return packet, overloads
 
     # The first vmap registers rules of torch's own, which would then replace ours.
     torch.vmap(torch.detach)(torch.empty(1, device="cpu"))

@@ -1,4 +1,4 @@
-"""Shrinking a call to a few elements, so that torch's kernel can judge it at no cost.
+"""Shrinking a call to a few elements, so that torch's kernel can judge it cheaply.
 
 A miniature keeps the dtypes, devices, ranks and the order of strides, which strides are 0 or dense,
 and the order of all sizes, of which 0 and 1 stay as they are. Calls with one miniature are of one
@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from reduce_runtime import _private
 from reduce_runtime._override.audit.ledger import with_serving
@@ -56,29 +57,26 @@ class _Outline:
         shape, strides = self.shape, [0] * len(self.shape)
         # The last stride, and where the dims so far end: in the real tensor, and in the small one.
         last, end, small_last, small_end = 0, 1, 0, 1
-        dims = range(0, -len(shape), -1)  # negated, since of two equal dims the later is inner
-        for stride, size, dim in sorted(
-            zip(self.real.stride(), self.real.shape, dims, strict=True)
-        ):
+        # Dims are negated, since of two that are alike the later is the inner one.
+        dims = zip(self.real.stride(), self.real.shape, range(0, -len(shape), -1), strict=True)
+        for stride, size, dim in sorted(dims):
             if stride == end:
                 small_last = small_end
             elif stride != last:
                 small_last = 2 * max(small_last, small_end) if stride > end else small_last + 1
             last, strides[-dim] = stride, small_last
-            if size > 1 or shape[-dim] > 1:
-                end, small_end = max(end, stride * size), max(small_end, small_last * shape[-dim])
+            if size > 1 and stride * size > end:
+                end = stride * size
+            if shape[-dim] > 1 and small_last * shape[-dim] > small_end:
+                small_end = small_last * shape[-dim]
         return tuple(strides)
 
     def blank(self, full_size: bool, device: str | None) -> Tensor:
         """Zeros, which are good indices. Floats of the full size are never touched."""
         real = self.real
         layout = (real.shape, real.stride()) if full_size else (self.shape, self.strides())
-        x = torch.empty_strided(
-            *layout,
-            dtype=real.dtype,
-            device=device or real.device,
-            requires_grad=real.requires_grad,
-        )
+        flags: Any = {"dtype": real.dtype, "requires_grad": real.requires_grad}
+        x = torch.empty_strided(*layout, device=device or real.device, **flags)
         return x if full_size and x.is_floating_point() else x.zero_()
 
 
@@ -87,12 +85,12 @@ def describe(values: Iterable[Any], ints_are_numbers: bool = False) -> list[Any]
     key: list[Any] = []
     for x in values:
         what = type(x)
-        if what is Tensor or what is torch.nn.Parameter:
+        if what is Tensor or what is Parameter:
             key += x.dtype, x.shape, x.stride(), x.is_cpu or x.device, x.requires_grad
-        elif what is float or (what is int and ints_are_numbers) or what is _Number:
-            key += what, x == x and bisect(_LIMITS, x)
-        elif what is int or x is None or what is str:
+        elif (what is int and not ints_are_numbers) or x is None or what is str:
             key.append(x)
+        elif what is float or what is int or what is _Number:
+            key += what, x == x and bisect(_LIMITS, x)
         elif what is bool or what is torch.dtype or what is torch.device:
             key += what, x
         elif what is list or what is tuple:
@@ -124,16 +122,16 @@ class Miniature:
         shapes: list[list[int]] = []
 
         def outline(x: Any) -> Any:
-            if not isinstance(x, Tensor):
-                return list(map(outline, x)) if type(x) is list else x
+            if x is None:
+                return x
             if x.layout is not torch.strided or x.is_nested or x.is_quantized:
                 raise NotImplementedError("it has a sparse, nested or quantized tensor")
             shapes.append(list(x.shape))
             return _Outline(x, shapes[-1])
 
         for name, x in small.items():
-            if name in operator.outs and isinstance(x, Tensor):
-                small[name] = _Outline(x.new_empty(0), [0])  # torch resizes it, with no warning
+            if isinstance(x, Tensor):  # torch resizes an empty `out` with no warning
+                small[name] = outline(x.new_empty(0) if name in operator.outs else x)
             elif name in _SIZES and type(x) in (int, list):
                 small[name] = list(x) if type(x) is list else [x]
                 shapes.append(small[name])
@@ -143,8 +141,8 @@ class Miniature:
                 small[name] = None  # `interpolate` then takes them from the sizes
             elif type(x) is int and "int" not in operator.types[name].lower():
                 small[name] = _Number(x)
-            else:
-                small[name] = outline(x)
+            elif type(x) is list and "Tensor" in operator.types[name]:
+                small[name] = list(map(outline, x))
         sizes = sorted({n for shape in shapes for n in shape if n > 1})
         shrunk = {n: rank for rank, n in enumerate(sizes, 2)}
         for shape in shapes:
@@ -274,17 +272,13 @@ def _fit_put(call: dict[str, Any]) -> None:
 
 
 _FITS: dict[str, Callable[[dict[str, Any]], None]] = {
-    **dict.fromkeys(
-        names("conv1d conv2d convolution _convolution"), partial(_fit_convolution, False)
-    ),
-    **dict.fromkeys(names("conv_transpose1d conv_transpose2d"), partial(_fit_convolution, True)),
-    **dict.fromkeys(names("native_group_norm native_group_norm_backward"), _fit_group_norm),
-    **{f"max_pool{n}d_with_indices_backward": _fit_gradient for n in (2, 3)},
-    **{
-        f"{name}_pad{n}d_backward": _fit_gradient
-        for name in ("reflection", "replication")
-        for n in (1, 2, 3)
-    },
+    **{f"conv{n}d": partial(_fit_convolution, False) for n in "12"},
+    **{f"conv_transpose{n}d": partial(_fit_convolution, True) for n in "12"},
+    **dict.fromkeys(["convolution", "_convolution"], partial(_fit_convolution, False)),
+    **dict.fromkeys(["native_group_norm", "native_group_norm_backward"], _fit_group_norm),
+    **{f"max_pool{n}d_with_indices_backward": _fit_gradient for n in "23"},
+    **{f"reflection_pad{n}d_backward": _fit_gradient for n in "123"},
+    **{f"replication_pad{n}d_backward": _fit_gradient for n in "123"},
     "scaled_dot_product_attention": _fit_attention,
     "_scaled_dot_product_attention_math": _fit_attention,
     "_int_mm": _fit_int_mm,

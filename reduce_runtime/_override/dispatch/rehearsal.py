@@ -22,10 +22,10 @@ Orders = list[list[int]]
 
 def shrink(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Miniature | None:
     """None if the call cannot be rehearsed. Only aten's operators are known to have no effects."""
-    if operator.namespace == "aten":
-        with contextlib.suppress(NotImplementedError):
-            return Miniature(operator, args, kwargs)
-    return None
+    try:
+        return Miniature(operator, args, kwargs) if operator.namespace == "aten" else None
+    except NotImplementedError:
+        return None
 
 
 def is_watched() -> bool:

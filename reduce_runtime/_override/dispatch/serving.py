@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 from typing import Any
 
 from torch import is_grad_enabled
@@ -30,9 +29,7 @@ def server(
     by_dtype = route.check is Check.DTYPE and not above_autograd
     # Any other call that `leaves` is exact, and needs no audit.
     left_to = otherwise if above_autograd or not counted else torch_kernel
-    # It starts this kernel's keys in the cache, whose entries outlive an override.
-    name = sys.intern(f"{operator.qualified} {above_autograd}")
-    serve = route.serve
+    name = _identity(operator.qualified, route.serve, above_autograd)
     ints_are_numbers = not any("int" in kind.lower() for kind in operator.types.values())
     set_grad_enabled = _private.set_grad_enabled
     dispatch_modes, saved_tensors_hooks = _private.dispatch_modes, _private.saved_tensors_hooks
@@ -51,11 +48,11 @@ def server(
         try:
             if by_dtype:
                 x = args[0]
-                options = describe(kwargs.items()) if kwargs else ()
-                traits = x.dtype, x.ndim, x.is_cpu or x.device, x.requires_grad, *options
+                options = tuple(describe((*kwargs, *kwargs.values()))) if kwargs else None
+                known = entry(name, x.dtype, x.ndim, x.is_cpu or x.device, x.requires_grad, options)
             else:
-                traits = describe((*args, *kwargs.items()) if kwargs else args, ints_are_numbers)
-            known = entry(name, serve, *traits)
+                values = (*args, *kwargs, *kwargs.values()) if kwargs else args
+                known = entry(name, *describe(values, ints_are_numbers))
         except RuntimeError:  # a tensor that is not plain
             known = []
         function, records = known or (functools.partial(serve_first, known), not above_autograd)
@@ -105,7 +102,7 @@ def server(
             raise NotImplementedError("a tensor subclass takes it apart")
         function, orders, checked = None, [], route.check is Check.NONE
         if not checked and (miniature := rehearsal.shrink(operator, args, kwargs)):
-            if of_kind := entry(serve, name, *miniature.kind()):
+            if of_kind := entry(name, rehearsal, *miniature.kind()):
                 (function, orders), checked = of_kind, True
             elif checked := not rehearsal.is_watched():
                 orders, holds_for_kind = rehearsal.rehearse(miniature)
@@ -123,6 +120,12 @@ def server(
         return result
 
     return kernel
+
+
+@functools.cache
+def _identity(*kernel: Any) -> object:
+    """What starts a kernel's keys in the cache. It outlives an override, as the entries do."""
+    return object()
 
 
 def _with_strides(strides: Any, function: Serve, *args: Any, **kwargs: Any) -> Any:

@@ -18,8 +18,7 @@ import torch
 
 from reduce_runtime import _private
 from reduce_runtime._override.audit import auditor, exact
-from reduce_runtime._override.audit.callers import caller
-from reduce_runtime._override.audit.ledger import GROUPS, RANDOM, thread, with_serving
+from reduce_runtime._override.audit.ledger import GROUPS, RANDOM, caller, thread, with_serving
 from reduce_runtime._override.dispatch import install
 from reduce_runtime._override.dispatch.miniature import describe
 from reduce_runtime._override.dispatch.rehearsal import ERRORS, is_watched
@@ -173,12 +172,12 @@ class Probe:
 
     def report(self) -> str:
         lines = self._moved()
-        for title, found in (
+        for title, calls in (
             ("No group serves these, so a strict run needs --allow for each:", self.unserved),
             ("These draw random numbers, which are torch's and vary with the device:", self.random),
         ):
-            lines += [title] * bool(found)
-            lines += [f"    {name}, called by {called_by}" for name, called_by in sorted(found)]
+            lines += [title] * bool(calls)
+            lines += [f"    {name}, called by {called_by}" for name, called_by in sorted(calls)]
         return "\n".join(lines)
 
     def _moved(self) -> list[str]:
@@ -189,10 +188,16 @@ class Probe:
         if not self.findings:
             return [f"{lines[0]} No bits moved here; they still may on another device."]
         table = [("operator", "moved with", "by up to", "of its largest", "--ops", "called by")]
-        for (name, called_by), found in sorted(self.findings.items()):
-            sizes = f"{found.difference:.1e}", f"{found.share:.1e}"
+        for (name, called_by), finding in sorted(self.findings.items()):
+            sizes = f"{finding.difference:.1e}", f"{finding.share:.1e}"
             table.append(
-                (name, ", ".join(sorted(found.causes)), *sizes, found.group or "none", called_by)
+                (
+                    name,
+                    ", ".join(sorted(finding.causes)),
+                    *sizes,
+                    finding.group or "none",
+                    called_by,
+                )
             )
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]

@@ -8,7 +8,6 @@ from reduce_runtime._override.operators import Operator, names
 from reduce_runtime._override.routes import (
     absent_terms,
     assignments,
-    derivatives,
     elementwise,
     indexing,
     layers,
@@ -23,7 +22,7 @@ from reduce_runtime._override.routes.route import Check, Route
 Routes = dict[str, list[tuple[str, Route]]]
 
 _TABLES = {
-    "reductions": reductions.ROUTES | derivatives.ROUTES,
+    "reductions": reductions.ROUTES,
     "elementwise": elementwise.ROUTES
     | absent_terms.ROUTES
     | powers.ROUTES

@@ -73,11 +73,8 @@ def _scatter(
 
 
 ROUTES = {
-    name: Route(serve, leaves=exact.SOMETIMES[name])
-    for name, serve in [
-        ("_index_put_impl", _index_put),
-        ("index_copy", _index_copy),
-        ("put", _put),
-        ("scatter", _scatter),
-    ]
+    "_index_put_impl": Route(_index_put, leaves=exact.SOMETIMES["_index_put_impl"]),
+    "index_copy": Route(_index_copy, leaves=exact.SOMETIMES["index_copy"]),
+    "put": Route(_put, leaves=exact.SOMETIMES["put"]),
+    "scatter": Route(_scatter, leaves=exact.SOMETIMES["scatter"]),
 }

@@ -18,7 +18,7 @@ from torch.nn.functional import linear
 from reduce_runtime._ops.core.dispatch import reshaped
 from reduce_runtime._ops.nn.matmul import distances
 from reduce_runtime._override.operators import Operator
-from reduce_runtime._override.routes.route import Check, Route, from_parts
+from reduce_runtime._override.routes.route import Check, from_parts, on_top
 
 _rebuilt = functools.partial(from_parts, above_autograd=True, above_vmap=True)
 _EINSUM, _PACKED_LSTM = Operator("aten::einsum"), Operator("aten::lstm.data")
@@ -100,11 +100,8 @@ ROUTES = {
     ),
     "tensordot": _rebuilt(_tensordot, leaves=_has_many_results),
     # From 26 rows on, torch takes a formula of matmuls. Mode 1 asks for it at any size.
-    "cdist": Route(
-        lambda a, b, *_: distances(a, b),
-        above_autograd=True,
-        above_vmap=True,
-        leaves=lambda a, b, p=2, mode=None: p != 2 or mode == 1,
+    "cdist": on_top(
+        lambda a, b, *_: distances(a, b), leaves=lambda a, b, p=2, mode=None: p != 2 or mode == 1
     ),
     "lstm.input": from_parts(_lstm, above_autograd=True, check=Check.NONE),
     "lstm.data": from_parts(_packed_lstm, above_autograd=True, check=Check.NONE),

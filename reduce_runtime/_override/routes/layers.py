@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 import reduce_runtime as rr
-from reduce_runtime import _private
+from reduce_runtime import _private, functional
 from reduce_runtime._ops.core.dispatch import reshaped
 from reduce_runtime._ops.nn.matmul import addmm, broadcast
 from reduce_runtime._ops.nn.pooling import adaptive_avg_pool2d, avg_pool2d
@@ -31,11 +31,10 @@ from reduce_runtime._override.audit.ledger import (
 )
 from reduce_runtime._override.operators import Operator
 from reduce_runtime._override.routes import composites
-from reduce_runtime._override.routes.route import Route, check_shape, from_parts
+from reduce_runtime._override.routes.route import Route, check_shape, from_parts, on_top
 from reduce_runtime._reduction import accumulator
 from reduce_runtime._runtime.modes import is_unwatched
 
-_on_top = partial(Route, above_autograd=True, above_vmap=True)
 _REDUCTIONS = ("none", "mean", "sum")
 _ATTENTION_BY_PARTS = Operator("aten::_scaled_dot_product_attention_math")
 _MATH = SDPBackend.MATH.value
@@ -47,7 +46,10 @@ def _records(*tensors: Tensor | None) -> bool:
     Where torch would save a copy of an argument, a program may go on to edit the argument in place.
     There we compute on a copy, which takes the memory that torch's would.
     """
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+    for x in tensors:
+        if x is not None and x.requires_grad:
+            return torch.is_grad_enabled()
+    return False
 
 
 def _softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -76,7 +78,7 @@ def _cross_entropy(
         x = x.clone()  # torch saves the log-probabilities, and our gradient reads the logits
     if records and label_smoothing and target.is_floating_point():
         target = target.clone()  # torch saves the smoothed probabilities
-    return rr.functional.cross_entropy(
+    return functional.cross_entropy(
         x,
         target,
         weight,
@@ -117,7 +119,7 @@ def _product(a: Tensor, b: Tensor, out: Any = None) -> Tensor:
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if x.ndim > 2 and not x.is_contiguous() and _records(weight):
         x = x.clone()
-    return rr.functional.linear(x, weight, bias)
+    return functional.linear(x, weight, bias)
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -133,7 +135,7 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: 
         if not fused:
             # Autograd runs later calls first, and must add a shared input's gradients in order.
             value, key, query = value.clone(), key.clone(), query.clone()
-    return rr.functional.scaled_dot_product_attention(query, key, value, mask, *options, **kwargs)
+    return functional.scaled_dot_product_attention(query, key, value, mask, *options, **kwargs)
 
 
 def _attention_with_weights(*args: Any, **kwargs: Any) -> Any:
@@ -147,9 +149,9 @@ def _attention_with_weights(*args: Any, **kwargs: Any) -> Any:
 
 
 SOFTMAX = {
-    "softmax.int": _on_top(_softmax),
-    "log_softmax.int": _on_top(rr.log_softmax),
-    "cross_entropy_loss": _on_top(_cross_entropy),
+    "softmax.int": on_top(_softmax),
+    "log_softmax.int": on_top(rr.log_softmax),
+    "cross_entropy_loss": on_top(_cross_entropy),
     "_softmax": Route(_widening(_softmax), above_autograd=True),
     "_log_softmax": Route(_widening(rr.log_softmax), above_autograd=True),
     "_softmax_backward_data": Route(partial(softmax_gradient, False)),
@@ -166,7 +168,7 @@ def _convolution(
     if transposed:
         options = (stride, padding, extra, groups, dilation)
         return with_serving(False, _transposed_convolution, x, weight, bias, *options)
-    convolve = rr.functional.conv1d if x.ndim == 3 else rr.functional.conv2d
+    convolve = functional.conv1d if x.ndim == 3 else functional.conv2d
     return convolve(x, weight, bias, stride, padding, dilation, groups)
 
 
@@ -220,7 +222,7 @@ def _addbmm(bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
     return addmm(bias, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **scales)
 
 
-_of_floats = partial(_on_top, leaves=exact.integers)
+_of_floats = partial(on_top, leaves=exact.integers)
 
 MATMUL = {
     "linear": _of_floats(_linear),
@@ -234,21 +236,21 @@ MATMUL = {
     "_int_mm": Route(lambda a, b: rr.matmul(a.int(), b.int())),  # oneDNN's may saturate
     "addr": _of_floats(_addr),
     "addbmm": _of_floats(_addbmm),
-    "conv1d": _of_floats(rr.functional.conv1d),
-    "conv2d": _of_floats(rr.functional.conv2d),
-    "conv1d.padding": _of_floats(partial(_padded_by_name, rr.functional.conv1d)),
-    "conv2d.padding": _of_floats(partial(_padded_by_name, rr.functional.conv2d)),
+    "conv1d": _of_floats(functional.conv1d),
+    "conv2d": _of_floats(functional.conv2d),
+    "conv1d.padding": _of_floats(partial(_padded_by_name, functional.conv1d)),
+    "conv2d.padding": _of_floats(partial(_padded_by_name, functional.conv2d)),
     **{
         f"conv_transpose{n}d": from_parts(_transposed_convolution, above_autograd=True)
         for n in "12"
     },
     **dict.fromkeys(["convolution", "_convolution"], _of_floats(_convolution)),
     "avg_pool2d": _of_floats(avg_pool2d),
-    **dict.fromkeys(["adaptive_avg_pool2d", "_adaptive_avg_pool2d"], _on_top(adaptive_avg_pool2d)),
+    **dict.fromkeys(["adaptive_avg_pool2d", "_adaptive_avg_pool2d"], on_top(adaptive_avg_pool2d)),
     **composites.ROUTES,
 }
 
 ATTENTION = {
-    "scaled_dot_product_attention": _on_top(_attention),
-    "_scaled_dot_product_attention_math": _on_top(_attention_with_weights),
+    "scaled_dot_product_attention": on_top(_attention),
+    "_scaled_dot_product_attention_math": on_top(_attention_with_weights),
 }

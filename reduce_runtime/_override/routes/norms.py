@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-import reduce_runtime as rr
+from reduce_runtime import _private, functional
 from reduce_runtime._ops.core.dispatch import reshaped
 from reduce_runtime._ops.nn import norms
-from reduce_runtime._override.routes.route import Route, decomposed, from_parts
+from reduce_runtime._override.routes.route import from_parts, on_top
 from reduce_runtime._runtime.launch import Tensors
-
-_on_top = partial(Route, above_autograd=True, above_vmap=True)
 
 
 def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Tensor:
     if x.numel() == 0:  # torch then computes nothing, and checks no shapes
         return NotImplemented
-    return rr.functional.batch_norm(x, mean, variance, weight, bias, *rest[:3])
+    return functional.batch_norm(x, mean, variance, weight, bias, *rest[:3])
 
 
 def _native(results: Tensors, shape: Sequence[int], weight: Any, bias: Any) -> tuple[Tensor, ...]:
@@ -59,16 +56,16 @@ def _native_batch_norm(x: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
 
 ROUTES = {
     # The last argument of torch's operators chooses cuDNN.
-    "layer_norm": _on_top(lambda *args: rr.functional.layer_norm(*args[:5])),
-    "group_norm": _on_top(lambda *args: rr.functional.group_norm(*args[:5])),
-    "batch_norm": _on_top(_batch_norm),
-    "rms_norm": _on_top(rr.functional.rms_norm),
-    "native_layer_norm": _on_top(_native_layer_norm),
-    "native_group_norm": _on_top(_native_group_norm),
-    **dict.fromkeys(["native_batch_norm", "_native_batch_norm_legit"], _on_top(_native_batch_norm)),
+    "layer_norm": on_top(lambda *args: functional.layer_norm(*args[:5])),
+    "group_norm": on_top(lambda *args: functional.group_norm(*args[:5])),
+    "batch_norm": on_top(_batch_norm),
+    "rms_norm": on_top(functional.rms_norm),
+    "native_layer_norm": on_top(_native_layer_norm),
+    "native_group_norm": on_top(_native_group_norm),
+    **dict.fromkeys(["native_batch_norm", "_native_batch_norm_legit"], on_top(_native_batch_norm)),
     **{
-        f"native_{kind}_norm_backward": decomposed(f"native_{kind}_norm_backward")
-        for kind in ("layer", "group", "batch")
+        name: from_parts(_private.decompositions[getattr(torch.ops.aten, name).default])
+        for name in (f"native_{kind}_norm_backward" for kind in ("layer", "group", "batch"))
     },
     "_weight_norm": from_parts(
         lambda v, g, dim=0: v * (g / torch.norm_except_dim(v, 2, dim)), above_autograd=True

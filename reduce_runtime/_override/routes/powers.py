@@ -20,7 +20,7 @@ from reduce_runtime.scalar._value import raw_bitcast
 
 #: 3^15 and 3^33 are the highest powers of an odd number above 1 that float32 and float64 hold.
 _EXPONENT_BITS = {Type.F32: 4, Type.F64: 6}
-_MAY_BE_EXACT = frozenset(range(34))
+_WHOLE_EXPONENTS = frozenset(range(34))
 
 
 def _has_no_fraction(x: Scalar) -> Scalar:
@@ -35,7 +35,7 @@ def _multiplied(x: Scalar, exponent: Scalar) -> Scalar:
     return functools.reduce(lambda power, factor: power * power * factor, factors)
 
 
-def _exact_pow(x: Scalar, y: Scalar) -> Scalar:
+def _corrected_pow(x: Scalar, y: Scalar) -> Scalar:
     """`signed_pow`, but exact where y is whole and the type holds the result.
 
     x is an odd number times `unit`, a power of two. The result is held if the odd number's power
@@ -76,17 +76,17 @@ def _prepare_power(base: Any, exponent: Any) -> Serve:
     general = prepare("pow", signed_pow, True, base, exponent)
     if general is not_ours:
         return general
-    exact = prepare("exact pow", _exact_pow, True, base, exponent)
+    corrected = prepare("corrected pow", _corrected_pow, True, base, exponent)
     is_number = type(exponent) in (int, float)
     special = {n: prepare(f"pow {n}", f, False, base) for n, f in _POWERS.items() if is_number}
 
     def serve(base: Any, exponent: Any, out: Any = None) -> Tensor:
         if is_number and exponent in special:
             return special[exponent](base, out=out)
-        may_be_exact = not is_number or exponent in _MAY_BE_EXACT
+        may_be_whole = not is_number or exponent in _WHOLE_EXPONENTS
         # Rounding to 16 bits finds an exact result by itself.
-        corrects = may_be_exact and torch.result_type(base, exponent).itemsize > 2
-        return (exact if corrects else general)(base, exponent, out=out)
+        corrects = may_be_whole and torch.result_type(base, exponent).itemsize > 2
+        return (corrected if corrects else general)(base, exponent, out=out)
 
     return serve
 

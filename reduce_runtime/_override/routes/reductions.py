@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,11 +11,14 @@ from torch import Tensor
 
 from reduce_runtime import _ops as rr
 from reduce_runtime import _private
-from reduce_runtime._ops.core.reduction_op import REDUCTIONS
-from reduce_runtime._override.audit.ledger import with_serving
+from reduce_runtime._compiler.specialize import as_list
+from reduce_runtime._ops.core.dispatch import apply
+from reduce_runtime._ops.core.reduction_op import REDUCTIONS, Reduce
+from reduce_runtime._override.audit.ledger import thread, with_serving
 from reduce_runtime._override.operators import Operator
-from reduce_runtime._override.routes.route import MEAN, NONE, SUM, Check, Route
+from reduce_runtime._override.routes.route import MEAN, NONE, SUM, Check, Route, Serve, on_top
 from reduce_runtime._reduction import accumulator
+from reduce_runtime._runtime.modes import is_unwatched
 
 aten = torch.ops.aten
 
@@ -56,15 +58,15 @@ def _foreach_max(tensors: list[Tensor]) -> list[Tensor]:
     return [rr.max(x) for x in tensors]
 
 
-def _loss(name: str) -> Callable[..., Any]:
+def _loss(name: str) -> Serve:
     """The loss of each element, which is torch's or another group's, then our sum or mean."""
     unreduced = getattr(aten, name).default
     arguments = Operator(f"aten::{name}").arguments
     at = [argument.name for argument in arguments].index("reduction")
     defaults = [argument.default_value for argument in arguments]
 
-    def loss(*given: Any) -> Any:
-        args = [*given, *defaults[len(given) :]]
+    def loss(*written: Any) -> Any:
+        args = [*written, *defaults[len(written) :]]
         if args[at] == NONE:
             return NotImplemented
         final, args[at] = rr.mean if args[at] == MEAN else rr.sum, NONE
@@ -141,6 +143,40 @@ def _fused_cross_entropy(
     return _reduce_targets(losses, target, weight, reduction, ignore_index)[0]
 
 
+def _only_in(rows: Tensor, x: Tensor) -> Tensor:
+    """x, with a gradient of -0.0 outside these rows. Adding that changes no bit, as +0.0 would."""
+    negated = -x
+    return -torch.where(rows, negated, negated.detach())
+
+
+def _ours_at_extremes(name: str, down: Serve, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """torch's formula divides by a power of the result. Rows where that is extreme get our own."""
+    order, dims = (*args, None, None)[:2] if "norm" in name else (None, (*args, None)[0])
+    order = 2 if order is None else order
+    reverse = x.requires_grad and torch.is_grad_enabled() and (order != 2 or "std" in name)
+    if (
+        thread.serving
+        or not ((reverse or _private.in_dual_level()) and x.is_floating_point() and x.numel())
+        or not (type(x) in (Tensor, torch.nn.Parameter) or hasattr(x, "placements"))
+        or order in (0, 1, math.inf, -math.inf)
+    ):
+        return down(x, *args, **kwargs)
+    theirs = down(x, *args, **kwargs)
+    exponent = 0.85 * math.frexp(torch.finfo(x.dtype).max)[1] / max(abs(order - 1), 1)
+    limit = float(f"{2**exponent:.4g}")  # a C library's last digits are its own
+    size = as_list(theirs)[0].detach()
+    extreme = (size > limit) | ((size <= 1 / limit) & ((size > 0) | (order < 0)))
+    if x.is_cpu and is_unwatched(x) and not extreme.any():  # a device is never waited for
+        return theirs
+    rows = extreme
+    for dim in sorted(dim % x.ndim for dim in dims) if dims and 0 < rows.ndim < x.ndim else ():
+        rows = rows.unsqueeze(dim)
+    ours = with_serving(True, ROUTES[name].serve, _only_in(rows, x), *args, **kwargs)
+    pairs = zip(as_list(ours), as_list(down(_only_in(~rows, x), *args, **kwargs)), strict=True)
+    results = tuple(torch.where(extreme, a, b) for a, b in pairs)
+    return results if results[1:] else results[0]
+
+
 #: The other losses call aten's sum or mean themselves.
 _LOSSES = (
     *("mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy"),
@@ -150,18 +186,36 @@ _LOSSES = (
 _route = partial(Route, check=Check.DTYPE)
 
 
-def _as_it_is(name: str, function: Callable[..., Any]) -> Route:
+def _along(record: Reduce) -> Serve:
+    """aten gives even a single dim as a list, and `apply` looks an int up sooner."""
+
+    def serve(
+        x: Tensor, dims: Any = None, keepdim: bool = False, *, dtype: Any = None, out: Any = None
+    ) -> Tensor:
+        dims = dims[0] if dims and len(dims) == 1 else dims
+        return apply(record, (x,), dims, keepdim, dtype, (), out)[0]
+
+    return serve
+
+
+def _reduction(name: str, function: Serve) -> Route:
     if name in ("linalg_vecdot", "nanmean"):  # torch builds these from parts, and rounds between
-        return Route(function, above_autograd=True, above_vmap=True)
-    return _route(function)
+        return on_top(function)
+    # torch's derivatives start from the rounded result, and prod's changes if any row holds a zero.
+    if name in ("logsumexp", "prod"):
+        return Route(function, above_autograd=True)
+    if name in ("std", "std_mean", "linalg_vector_norm", "norm"):
+        return _route(function, around=partial(_ours_at_extremes, name))
+    return _route(_along(REDUCTIONS[name]) if name in ("sum", "mean") else function)
 
 
 ROUTES = {
     **{
-        name: _as_it_is(name, getattr(rr, function))
+        name: _reduction(name, getattr(rr, function))
         for function, record in REDUCTIONS.items()
         for name in record.interface.aten
     },
+    **{name: _reduction(name, _norm) for name in ("linalg_vector_norm", "norm")},
     **{name: Route(_loss(name)) for name in _LOSSES},
     **{
         f"{name}_forward": Route(
@@ -177,8 +231,6 @@ ROUTES = {
         for name in ("nll_loss", "nll_loss2d")
     },
     "_fused_cross_entropy_loss_2d_forward": Route(_fused_cross_entropy),
-    "linalg_vector_norm": _route(_norm),
-    "norm": _route(_norm),
     "dot": Route(_dot, above_vmap=True),
     "vdot": Route(_vdot, above_vmap=True),
     "trace": _route(_trace),

@@ -7,10 +7,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from reduce_runtime import _private
 from reduce_runtime._override.audit.ledger import with_serving
 from reduce_runtime._runtime.out import fill
 
@@ -53,6 +51,10 @@ class Route(NamedTuple):
     around: Callable[..., Any] | None = None
 
 
+#: A route that catches a call as the program wrote it.
+on_top = partial(Route, above_autograd=True, above_vmap=True)
+
+
 def check_shape(name: str, x: Tensor, shape: Sequence[int]) -> None:
     if x.shape != tuple(shape):
         raise RuntimeError(f"{name} has shape {tuple(x.shape)}, but must have {tuple(shape)}")
@@ -67,8 +69,3 @@ def edited(x: Tensor, out: Tensor | None, edit: Serve, *args: Any) -> Tensor:
 def from_parts(function: Callable[..., Any], **options: Any) -> Route:
     """Run a function of torch's other operators, which are served and counted in their turn."""
     return Route(partial(with_serving, False, function), counted=False, **options)
-
-
-def decomposed(name: str, **options: Any) -> Route:
-    """The same, with torch's own Python definition of the operator."""
-    return from_parts(_private.decompositions[getattr(torch.ops.aten, name).default], **options)

@@ -102,7 +102,7 @@ def test_a_refusal_in_a_backward_pass_names_the_node_and_the_line():
 
 def test_a_devices_backward_thread_finds_the_line_that_waits_for_it(monkeypatch):
     """As on a device, the thread that asks has no frame of the program's."""
-    from reduce_runtime._override.audit.callers import caller
+    from reduce_runtime._override.audit.ledger import caller
 
     x, found = torch.ones((), requires_grad=True), queue.Queue()
     loss = -x
