@@ -9,6 +9,8 @@ import reduce_runtime as rr
 
 # Process groups stay on the loopback, whatever the host name resolves to.
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+# For workers and subprocesses, which share the cores: an idle thread that spins starves the others.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
