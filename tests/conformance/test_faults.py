@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import pytest
 
+from helpers import slow_except
 from reduce_conformance.cases import corpus
 from reduce_conformance.cases.case import Case
 from reduce_conformance.run import runner, shrink
@@ -43,7 +44,9 @@ FAULTS = [
 ]
 
 
-@pytest.mark.parametrize(("backend", "case", "check", "elements"), FAULTS)
+@pytest.mark.parametrize(
+    ("backend", "case", "check", "elements"), slow_except(FAULTS, FAULTS[0], FAULTS[-1])
+)
 def test_quick_catches(conform, monkeypatch, backend, case, check, elements):
     monkeypatch.setattr(runner, "_EXAMPLES", 1)
     cases = corpus.cases  # none of these faults needs the slow checks of state
@@ -111,7 +114,10 @@ def test_only_the_large_tier_catches_narrow_offsets(conform):
 
 @pytest.mark.parametrize(
     ("backend", "check", "reason"),
-    [("crashing", "crash", "Segmentation fault"), ("hanging", "hang", "no result after 10 s")],
+    [
+        ("crashing", "crash", "Segmentation fault"),
+        pytest.param("hanging", "hang", "no result after 10 s", marks=pytest.mark.slow),
+    ],
 )
 def test_a_lost_worker_fails_one_case_and_the_run_goes_on(
     conform, monkeypatch, backend, check, reason

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers import HAS_OVERRIDE
+from helpers import HAS_OVERRIDE, slow_except
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -30,7 +30,9 @@ def script(page):
     return "\n".join(parts)
 
 
-@pytest.mark.parametrize("page", list(filter(script, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", slow_except(filter(script, PAGES), ROOT / "README.md"), ids=lambda page: page.name
+)
 def test_examples_run(page, tmp_path):
     if not HAS_OVERRIDE and re.search(r"rr.override\(|fully_shard", script(page)):
         pytest.skip("this torch is too old for the override and for FSDP2")

@@ -11,6 +11,19 @@ needs_override = pytest.mark.skipif(
 )
 
 
+def slow_except(cases, *quick):
+    """Parameters of a test, all marked slow but for `quick`. A tuple holds several arguments."""
+    cases = list(cases)
+    assert all(case in cases for case in quick), f"not all of {quick} are cases"
+    return [
+        pytest.param(
+            *(case if isinstance(case, tuple) else (case,)),
+            marks=() if case in quick else pytest.mark.slow,
+        )
+        for case in cases
+    ]
+
+
 def bits(tensor):
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     if tensor.is_complex():

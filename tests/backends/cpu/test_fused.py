@@ -10,7 +10,7 @@ import torch
 
 import launches
 from guard_pages import GuardedWorkspace, guarded
-from helpers import assert_same_bits, values
+from helpers import assert_same_bits, slow_except, values
 from reduce_backends.cpu import CpuBackend, fused, jit, native
 from reduce_conformance.reference import ReferenceBackend
 from reduce_runtime._runtime.memory import span
@@ -53,7 +53,7 @@ MOMENTS = Reduction(
 )
 
 
-@pytest.fixture(params=["host", "avx2"])
+@pytest.fixture(params=slow_except(["host", "avx2"], "host"))
 def cpu(request, monkeypatch):
     """A backend whose workspace ends at a guard page, and which wakes threads for small inputs."""
     backend = CpuBackend()

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import reduce_runtime as rr
-from helpers import assert_same_bits, values
+from helpers import assert_same_bits, slow_except, values
 from reduce_backends.cpu import jit, native
 from reduce_conformance.reference import ReferenceBackend
 from reduce_runtime._ops.reductions.linalg import EUCLIDEAN
@@ -38,7 +38,7 @@ def litter():
     rr.argmax(LITTER[:1000].view(8, -1), 1)
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", slow_except(CALLS, "var", "stream"))
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 def test_ordinary_input_never_leaves_the_range(name):
     for shape in [(3, 5), (37, 301), (1001, 101)]:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from guard_pages import GuardedWorkspace, guarded
-from helpers import assert_same_bits, values
+from helpers import assert_same_bits, slow_except, values
 from reduce_backends.cpu import jit, native, sequences
 from reduce_kernels.llvm.sequences.tiles import Form
 from reduce_kernels.llvm.target import Target
@@ -20,7 +20,7 @@ from sequences import PROGRAMS, grouped, masked, over, scanned
 SHAPES = [(1,), (70,), (4099,), (3, 2500), (40, 3), (130, 19), (2, 65, 35), (5, 1, 16), (9, 300)]
 
 
-@pytest.fixture(params=["hash", "mean", "sum-8"])
+@pytest.fixture(params=slow_except(["hash", "mean", "sum-8"], "mean"))
 def program(request, monkeypatch):
     """Small inputs are cut as large ones are. A name that ends in 8 runs with 8 lanes.
 

@@ -209,7 +209,7 @@ def test_a_failed_launch_raises_and_restores_the_device(machine, monkeypatch):
 @pytest.mark.parametrize(
     ("reduction", "dtype", "shape", "dims"),
     [
-        (WITNESS, torch.float32, (2, 2101 * 4), [1]),
+        pytest.param(WITNESS, torch.float32, (2, 2101 * 4), [1], marks=pytest.mark.slow),
         (WITNESS, torch.float32, (300, 36), [0]),
         (WITNESS, torch.float32, (7, 3, 13), [0, 2]),
         (definitions.SUM, torch.bfloat16, (700, 136), [0]),

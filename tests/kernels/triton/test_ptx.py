@@ -13,6 +13,7 @@ import definitions
 import reduce_runtime as rr
 import sass
 from cuda_launches import grids, planned, started
+from helpers import slow_except
 from reduce_kernels.triton.lowering import lower
 from reduce_runtime import functional
 from reduce_runtime.plugin import Launch, program_for
@@ -62,8 +63,13 @@ def compile_variant(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("capability", "case"),
-    [(capability, case) for capability in (80, 90, 100) for case in SUMS + OTHERS]
-    + [(90, case) for case in ON_HOPPER],
+    slow_except(
+        [(capability, case) for capability in (80, 90, 100) for case in SUMS + OTHERS]
+        + [(90, case) for case in ON_HOPPER],
+        (80, SUMS[1]),
+        (90, SUMS[0]),
+        (100, OTHERS[0]),
+    ),
     ids=str,
 )
 def test_ptx_is_exact_wide_and_in_registers(compile_variant, capability, case):

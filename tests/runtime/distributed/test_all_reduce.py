@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed import ReduceOp
 
 import reduce_runtime as rr
-from helpers import assert_same_bits, values
+from helpers import assert_same_bits, slow_except, values
 from reduce_runtime.distributed import (
     _collectives,
     _peers,
@@ -56,7 +56,7 @@ def reduce_in_messages(group):
     assert_same_bits(output, rr.sum(stack, 0).split(uneven)[rank])
 
 
-@pytest.mark.parametrize("size", range(1, 7))
+@pytest.mark.parametrize("size", slow_except(range(1, 7), 1, 3))
 def test_the_tree_over_ranks_whatever_the_message_size(ranks, size):
     ranks.run(size, reduce_in_messages)
 

@@ -39,7 +39,10 @@ def lose_rank_1(world, fate):
     return "raised"
 
 
-@pytest.mark.parametrize(("fate", "seen"), [("dies", "it died"), ("stays away", "absent")])
+@pytest.mark.parametrize(
+    ("fate", "seen"),
+    [("dies", "it died"), pytest.param("stays away", "absent", marks=pytest.mark.slow)],
+)
 def test_a_lost_rank_is_an_error_on_the_others(tmp_path, fate, seen):
     ranks = Ranks(3, tmp_path)
     try:

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import reduce_runtime as rr
-from helpers import assert_same_bits, values
+from helpers import assert_same_bits, slow_except, values
 from reduce_runtime._runtime.planner import aligned_blocks
 from reduce_runtime.distributed import matmul_shards, merge, reduce_shards, shard_range
 from reduce_runtime.distributed._peers import Peers
@@ -36,7 +36,7 @@ def reduce_cases(group, every):
         assert_same_bits(result, rr.reduce(TANGLE, whole, dims, salt=2), shape)
 
 
-@pytest.mark.parametrize("size", LENGTHS)
+@pytest.mark.parametrize("size", slow_except(LENGTHS, 3))
 def test_every_rank_gets_the_unsharded_bits(ranks, size):
     ranks.run(size, reduce_cases, 1 if size == 3 else 9)
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import reduce_runtime as rr
-from helpers import assert_same_bits, values
+from helpers import assert_same_bits, slow_except, values
 from reduce_runtime import scalar
 from reduce_runtime._runtime import registry
 from reduce_runtime.scalar import TraceError, exp, index, maximum, sigmoid, sqrt, tanh, where
@@ -91,7 +91,7 @@ def floating(results):
     return tuple(y for y in results if y.is_floating_point())
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize("name", slow_except(FUNCTIONS, "arithmetic", "several"))
 def test_derivatives_match_finite_differences(name):
     function, inputs = (
         lambda *xs: floating(rr.map(FUNCTIONS[name], *xs)),

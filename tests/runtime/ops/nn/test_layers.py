@@ -13,7 +13,7 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
 import reduce_runtime as rr
-from helpers import assert_same_bits, values
+from helpers import assert_same_bits, slow_except, values
 
 OURS = SimpleNamespace(**vars(rr.functional), softmax=rr.softmax, log_softmax=rr.log_softmax)
 CLASSES = torch.tensor([[0, 3, -100], [2, -100, 1]])
@@ -82,8 +82,7 @@ def test_results_and_gradients_are_torchs(name, dtype):
         assert_close(got.double(), want, rtol=0, atol=bound)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", slow_except(LAYERS, "softmax", "cross_entropy"))
 def test_first_and_second_derivatives_match_finite_differences(name):
     function = partial(LAYERS[name], OURS)
     assert gradcheck(

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import reduce_runtime as rr
-from helpers import assert_same_bits
+from helpers import assert_same_bits, slow_except
 
 TOTALS = ["sum", "mean", "prod", "nansum", "nanmean"]
 EXTREMES = ["amax", "amin", "aminmax", "max", "min", "argmax", "argmin"]
@@ -111,7 +111,7 @@ def differs_on_purpose(name, tensors, kwargs, out):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="older torch accepts other corner cases")
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", slow_except(NAMES, "sum", "max", "var", "vector_norm"))
 def test_generated_calls_behave_as_torch(name):
     rng, results, errors = random.Random(name), 0, 0
     theirs = getattr(torch.linalg if name in LINALG else torch, name)
