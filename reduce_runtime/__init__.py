@@ -6,35 +6,17 @@ import sys
 from typing import TYPE_CHECKING
 
 from reduce_runtime import _stored, functional, scalar
-from reduce_runtime._ops import (
-    all,
-    amax,
-    amin,
-    aminmax,
-    any,
-    argmax,
-    argmin,
-    count_nonzero,
-    logsumexp,
-    map,
-    max,
-    mean,
-    min,
-    nanmean,
-    nansum,
-    prod,
-    reduce,
-    std,
-    std_mean,
-    sum,
-    var,
-    var_mean,
-    vecdot,
-    vector_norm,
-)
 from reduce_runtime._ops.explain import plan
+from reduce_runtime._ops.maps import map
 from reduce_runtime._ops.nn.matmul import matmul
 from reduce_runtime._ops.nn.softmax import log_softmax, softmax
+from reduce_runtime._ops.reductions.custom import reduce
+from reduce_runtime._ops.reductions.extremes import amax, amin, aminmax, argmax, argmin, max, min
+from reduce_runtime._ops.reductions.linalg import vecdot, vector_norm
+from reduce_runtime._ops.reductions.log_sum_exp import logsumexp
+from reduce_runtime._ops.reductions.logical import all, any, count_nonzero
+from reduce_runtime._ops.reductions.moments import std, std_mean, var, var_mean
+from reduce_runtime._ops.reductions.sums import mean, nanmean, nansum, prod, sum
 from reduce_runtime._ops.sequences.groups import reduce_by
 from reduce_runtime._ops.sequences.scans import cummax, cummin, cumprod, cumsum, logcumsumexp, scan
 from reduce_runtime._override import Override, override

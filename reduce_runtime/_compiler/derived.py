@@ -11,19 +11,14 @@ import torch
 from reduce_runtime._cache import memoized
 from reduce_runtime._compiler.program import Program, constants, trace_functions
 from reduce_runtime.scalar._dtypes import stored
-from reduce_runtime.scalar._ir import Function, Type
-from reduce_runtime.scalar._trace import inline, trace
+from reduce_runtime.scalar._ir import Type
+from reduce_runtime.scalar._trace import inline
 from reduce_runtime.scalar._value import Scalar, constant, convert, where
 
 
 def choose(condition: Scalar, a: Sequence[Scalar], b: Sequence[Scalar]) -> list[Scalar]:
     """`where` for two states."""
     return [where(condition, x, y) for x, y in zip(a, b, strict=True)]
-
-
-def keep_left(state: Sequence[Type], params: Sequence[Type]) -> Function:
-    """A combine that costs nothing to compile, for launches with one element per output."""
-    return trace([*state, *state, Type.I64, Type.I64, *params], lambda *args: args[: len(state)])
 
 
 def mapping(

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from reduce_runtime._compiler.program import Program
-from reduce_runtime._compiler.specialize import Source, parts_of, specialize
+from reduce_runtime._compiler.specialize import Source, from_parts, parts_of, specialize
 from reduce_runtime._reduction import Reduction
 from reduce_runtime.scalar import Complex, Scalar, where
 from reduce_runtime.scalar._derivative import in_order, pull_back, rule_of, with_derivative
@@ -210,8 +210,7 @@ def over(
     floats = [number for number, part in enumerate(parts) if part.type.is_float]
 
     def regroup(flat: Sequence[Scalar | None]) -> list[Value]:
-        rest = iter(flat)
-        return [pair(next(rest), next(rest)) if d.is_complex else next(rest) for d in typed.results]
+        return from_parts(flat, [dtype.is_complex for dtype in typed.results], pair)
 
     def to_operands(gradients: Any, _: Scalar) -> list[Scalar | None]:
         assert pullback is not None
@@ -271,8 +270,8 @@ def gradients(
         for value, grad, place in seeds
         for part, g in zip(parts_of([value]), parts_of([grad]), strict=False)
     ]
-    rest = iter(pull_back(flat, parts_of(wanted), place_of, gather))
-    return [pair(next(rest), next(rest)) if isinstance(x, Complex) else next(rest) for x in wanted]
+    parts = pull_back(flat, parts_of(wanted), place_of, gather)
+    return from_parts(parts, [isinstance(x, Complex) for x in wanted], pair)
 
 
 def float_type(dtypes: Sequence[torch.dtype]) -> Type:

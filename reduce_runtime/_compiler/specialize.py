@@ -149,10 +149,10 @@ def parts_of(fields: Sequence[Scalar | Complex]) -> list[Scalar]:
     return [x for f in fields for x in ((f.real, f.imag) if isinstance(f, Complex) else (f,))]
 
 
-def from_parts(parts: Iterable[Scalar], complexes: Iterable[bool]) -> list[Any]:
+def from_parts(parts: Iterable[Any], complexes: Iterable[bool], join: Any = Complex) -> list[Any]:
     """The inverse of `parts_of`, given which values are complex."""
     rest = iter(parts)
-    return [Complex(next(rest), next(rest)) if two else next(rest) for two in complexes]
+    return [join(next(rest), next(rest)) if two else next(rest) for two in complexes]
 
 
 def traced(source: str, value: Any) -> Scalar | Complex:

@@ -1,9 +1,11 @@
-"""The operations: for each its definition, its derivative, and torch's forms of calling it."""
+"""The operations: for each its definition, its derivative, and torch's forms of calling it.
+
+The reductions are named here for the override, which may not import the package above it.
+"""
 
 # ruff: noqa: F401
 
 from reduce_runtime._ops import flops
-from reduce_runtime._ops.maps import map
 from reduce_runtime._ops.reductions.custom import reduce
 from reduce_runtime._ops.reductions.extremes import amax, amin, aminmax, argmax, argmin, max, min
 from reduce_runtime._ops.reductions.linalg import vecdot, vector_norm

@@ -58,8 +58,9 @@ def plan(
     if reduction not in names:
         raise ValueError(f"plan(): unknown reduction {reduction!r}; choose from {', '.join(names)}")
     record, inputs = REDUCTIONS[reduction], torch.broadcast_tensors(*inputs)
-    given = Call(record, dims, False, None, tuple(record.interface.defaults.values()), backend)  # type: ignore[arg-type]
-    call = record.check(given, inputs, None)
+    params = tuple(record.interface.defaults.values())
+    unchecked = Call(record, dims, False, None, params, backend)  # type: ignore[arg-type]
+    call = record.check(unchecked, inputs, None)
     program = call.operation.specialized(call, inputs).program
     device = torch.device("cpu") if input.is_meta else input.device
     strides = tuple(operand.stride() for operand in operands(inputs))

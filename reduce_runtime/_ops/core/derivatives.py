@@ -136,9 +136,6 @@ class _Derivative(Differentiable):
         key = self.primal.key_for(self.taken_as, *dtypes[: self.inputs - self.masked])
         return f"{self.word} {json.dumps(fields, separators=(',', ':'))} {key}"
 
-    def check(self, call: Call, inputs: Tensors, out: Tensors | None) -> Call:
-        return call
-
     def plain(self, call: Call, inputs: Tensors) -> Plain | None:
         """Only the first input's first gradient is written to underflow on every extreme row."""
         first = 0 in self.needed and not isinstance(self.primal, _Derivative)

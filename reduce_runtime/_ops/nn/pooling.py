@@ -110,9 +110,6 @@ class _AdaptiveSum(Operation):
     name = "adaptive_avg_pool2d"
     key = "adaptive_sum"
 
-    def check(self, call: Call, inputs: Tensors, out: Tensors | None) -> Call:
-        return call
-
     def allocate(self, call: Call, inputs: Tensors) -> tuple[Tensor, ...]:
         x, like = inputs
         return (like.new_empty((*x.shape[:-2], *like.shape[-2:])),)

@@ -19,19 +19,11 @@ from reduce_runtime._ops.core.reduction_op import REDUCTIONS, Reduce, Row
 from reduce_runtime._ops.core.scheduled_op import broadcast_shape
 from reduce_runtime._ops.reductions.custom import record_of
 from reduce_runtime._ops.reductions.sums import SUMS
-from reduce_runtime._ops.sequences.sequence_op import (
-    SequenceOp,
-    convert,
-    for_inputs,
-    for_results,
-    launch_along,
-    only_params,
-)
+from reduce_runtime._ops.sequences.sequence_op import SequenceOp, convert, launch_along, only_params
 from reduce_runtime._reduction import Reduction, accumulator
 from reduce_runtime._runtime import execute, prepared
 from reduce_runtime._runtime.call import OPERATIONS, READERS, Call, Operation, Saved
 from reduce_runtime._runtime.defaults.groups import Groups
-from reduce_runtime._runtime.execute import prepare_groups
 from reduce_runtime._runtime.launch import Kernel, Launch, Tensors
 from reduce_runtime._runtime.steps import broadcast_strides
 from reduce_runtime.scalar import Scalar
@@ -72,7 +64,7 @@ def groups_kernel(
     call: Call, launch: Launch, keys: Tensor, size: int, update: Function | None = None
 ) -> Kernel:
     strides = broadcast_strides(keys.shape, keys.stride(), len(launch.shape))
-    return prepare_groups(Groups(launch, strides, keys.dtype, size, update), call.backend)
+    return execute.prepare_groups(Groups(launch, strides, keys.dtype, size, update), call.backend)
 
 
 def along_dim(index: Tensor, dim: int, rank: int) -> Tensor:
@@ -128,28 +120,25 @@ class _Grouped(SequenceOp):
     ) -> Sequence[Tensor | None]:
         call, keys = saved.call, saved.kept[saved.inputs - 2]
         if self.record.name == "sum" and self.record.key:
-            return for_inputs(saved, [spread(call, grads[0], keys)], needed)
+            return self.fit_gradients(saved, [spread(call, grads[0], keys)], needed)
         inputs = self.in_compute_type(saved)
         wide = [g if g is None else convert(g, accumulator(g.dtype), call) for g in grads]
         row = _Group(saved, inputs)
         seeds = [g if g is None else row.read(spread(call, g, keys)) for g in wide]
         terms = row.evaluate(lambda: self.record.element_gradients(row, seeds))
-        return for_inputs(saved, terms, needed)
+        return self.fit_gradients(saved, terms, needed)
 
     def tangents(self, saved: Saved, tangents: Sequence[Any]) -> Sequence[Tensor | None]:
         row = _Group(saved, self.in_compute_type(saved))
         moves = dict(enumerate(map(row.read, self.in_compute_type(saved, tangents))))
         terms = row.evaluate(lambda: self.record.element_tangents(row, moves))
-        return for_results(saved, [row.collect(SUMS, term)[0] for term in terms])
+        return self.fit_tangents(saved, [row.collect(SUMS, term)[0] for term in terms])
 
 
 class _Spread(Operation):
     """Each element gets its group's value. The inputs are those values and the keys."""
 
     name = key = "spread"
-
-    def check(self, call: Call, inputs: Tensors, out: Tensors | None) -> Call:
-        return call
 
     def allocate(self, call: Call, inputs: Tensors) -> tuple[Tensor, ...]:
         (values, keys), (dim,) = inputs, call.dims
@@ -200,10 +189,9 @@ def collect(
 ) -> tuple[Tensor, ...]:
     """Another grouped reduction, along the dim of a call and on its backend."""
     params = call.params if record.params else ()
-    grouped = Call(
-        _Grouped.of_record(record, "reduce_by"), call.dims, True, None, params, call.backend
-    )
-    return run(grouped, (*values, keys, _dummy(keys, size)))
+    grouped = _Grouped.of_record(record, "reduce_by")
+    inputs = (*values, keys, _dummy(keys, size))
+    return run(Call(grouped, call.dims, True, None, params, call.backend), inputs)
 
 
 class _Group(Row):

@@ -20,18 +20,10 @@ from reduce_runtime._ops.reductions.extremes import MAX, MIN, unsigned
 from reduce_runtime._ops.reductions.log_sum_exp import LOGSUMEXPS
 from reduce_runtime._ops.reductions.sums import PRODS, SUMS
 from reduce_runtime._ops.sequences.scan_derivatives import Prefixes
-from reduce_runtime._ops.sequences.sequence_op import (
-    SequenceOp,
-    convert,
-    for_inputs,
-    for_results,
-    launch_along,
-    only_params,
-)
+from reduce_runtime._ops.sequences.sequence_op import SequenceOp, convert, launch_along, only_params
 from reduce_runtime._reduction import Reduction, accumulator
 from reduce_runtime._runtime import execute
 from reduce_runtime._runtime.call import READERS, Call, Saved
-from reduce_runtime._runtime.execute import prepare_scan
 from reduce_runtime._runtime.launch import Kernel, Tensors
 
 
@@ -45,7 +37,7 @@ class _Scan(SequenceOp):
 
     def prepare(self, call: Call, inputs: Tensors, results: Tensors) -> Kernel:
         launch = launch_along(call, self.record.specialized(call, inputs).program, inputs, results)
-        scan = prepare_scan(launch, self.reverse, call.backend)
+        scan = execute.prepare_scan(launch, self.reverse, call.backend)
         kernel = execute.on_numbers(
             lambda xs, ys, *params: scan(xs, ys, (), 0, *params), launch.program
         )
@@ -68,15 +60,15 @@ class _Scan(SequenceOp):
         self, saved: Saved, grads: Sequence[Any], needed: Sequence[bool]
     ) -> Sequence[Tensor | None]:
         if self.record.name != "sum" or not self.record.key:
-            return for_inputs(saved, self._prefixes(saved).gradients(grads), needed)
+            return self.fit_gradients(saved, self._prefixes(saved).gradients(grads), needed)
         (g,), dtype = grads, saved.outlines[0].dtype
         if g.dtype != dtype:  # so that it is rounded once
             g = convert(g, accumulator(g.dtype), saved.call)
-        return for_inputs(saved, self._scan(saved.call, SUMS, g, back=True), needed)
+        return self.fit_gradients(saved, self._scan(saved.call, SUMS, g, back=True), needed)
 
     def tangents(self, saved: Saved, tangents: Sequence[Any]) -> Sequence[Tensor | None]:
         pushed = self._prefixes(saved).tangent(self.in_compute_type(saved, tangents))
-        return for_results(saved, [pushed])
+        return self.fit_tangents(saved, [pushed])
 
 
 class _Reversed(_Scan):

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -201,12 +202,6 @@ def scatter_reduce(
     return _combined(x, dim, index if index.ndim else index.view(1), src, reduce, include_self, out)
 
 
-def scatter_add(
-    x: Tensor, dim: int, index: Tensor, src: Tensor, *, out: Tensor | None = None
-) -> Tensor:
-    return scatter_reduce(x, dim, index, src, "sum", out=out)
-
-
 def index_reduce(
     x: Tensor,
     dim: int,
@@ -242,16 +237,7 @@ def _scaled(source: Tensor, alpha: Any) -> Tensor:
     return maps.map(lambda x, alpha: x * alpha, source, result_dtype=wide, alpha=alpha)
 
 
-def index_add(
-    x: Tensor,
-    dim: int,
-    index: Tensor,
-    source: Tensor,
-    *,
-    alpha: complex = 1,
-    out: Tensor | None = None,
-) -> Tensor:
-    return index_reduce(x, dim, index, source, "sum", alpha=alpha, out=out)
+scatter_add, index_add = partial(scatter_reduce, reduce="sum"), partial(index_reduce, reduce="sum")
 
 
 def _indices_by_dim(x: Tensor, indices: Sequence[Tensor | None]) -> dict[int, Tensor]:

@@ -47,9 +47,7 @@ class SequenceOp(Operation):
         return cls(record, name) if is_compiling() else interned(cls, record, name)
 
     @classmethod
-    def read(
-        cls, key: str, taken_as: torch.dtype | None, dtypes: Sequence[torch.dtype]
-    ) -> SequenceOp:
+    def read(cls, key: str, taken_as: torch.dtype | None, dtypes: Sequence[torch.dtype]) -> Any:
         record = operation_of(key, taken_as, dtypes[: len(dtypes) - cls.extra])
         return cls.of_record(record, cls.word.removeprefix("@"))
 
@@ -96,6 +94,26 @@ class SequenceOp(Operation):
         converted = [convert(convert(x, taken, call), accumulator(taken), call) for x in values]
         return list(torch.broadcast_tensors(*converted))
 
+    def fit_gradients(
+        self, saved: Saved, gradients: Sequence[Tensor], needed: Sequence[bool]
+    ) -> list[Tensor | None]:
+        """Gradients of the broadcast inputs, summed and rounded to each one's shape and dtype."""
+        fitted: list[Tensor | None] = [None] * len(needed)
+        for k, g in enumerate(gradients):
+            shape, dtype, _ = saved.outlines[k]
+            if needed[k]:
+                sizes = [1] * (g.ndim - len(shape)) + list(shape)
+                dims = [dim for dim, size in enumerate(sizes) if size != g.shape[dim]]
+                g = sums.sum(g, dims, True, backend=saved.call.backend) if dims else g
+                fitted[k] = convert(g.reshape(shape), dtype, saved.call)
+        return fitted
+
+    def fit_tangents(self, saved: Saved, tangents: Sequence[Tensor]) -> list[Tensor | None]:
+        """Tangents of the first results, rounded to their dtypes."""
+        dtypes = [outline.dtype for outline in saved.outlines[saved.inputs :]]
+        rounded = [convert(t, d, saved.call) for t, d in zip(tangents, dtypes, strict=False)]
+        return [*rounded, *[None] * (len(dtypes) - len(rounded))]
+
 
 def only_params(name: str, record: Reduce, keywords: dict[str, Any]) -> tuple[float, ...]:
     """The record's parameters, from keywords that must hold nothing else."""
@@ -124,25 +142,3 @@ def convert(x: Tensor, dtype: torch.dtype, call: Call) -> Tensor:
         return v.real if x.is_complex() else cast(v, v.dtype, accumulator(dtype))
 
     return maps.map(converted, x, result_dtype=dtype, backend=call.backend)
-
-
-def for_inputs(
-    saved: Saved, gradients: Sequence[Tensor], needed: Sequence[bool]
-) -> list[Tensor | None]:
-    """Gradients of the broadcast inputs, summed and rounded to the inputs' shapes and dtypes."""
-    fitted: list[Tensor | None] = [None] * len(needed)
-    for k, g in enumerate(gradients):
-        shape, dtype, _ = saved.outlines[k]
-        if needed[k]:
-            sizes = [1] * (g.ndim - len(shape)) + list(shape)
-            dims = [dim for dim, size in enumerate(sizes) if size != g.shape[dim]]
-            g = sums.sum(g, dims, True, backend=saved.call.backend) if dims else g
-            fitted[k] = convert(g.reshape(shape), dtype, saved.call)
-    return fitted
-
-
-def for_results(saved: Saved, tangents: Sequence[Tensor]) -> list[Tensor | None]:
-    """Tangents of the first results, rounded to their dtypes."""
-    dtypes = [outline.dtype for outline in saved.outlines[saved.inputs :]]
-    rounded = [convert(t, dtype, saved.call) for t, dtype in zip(tangents, dtypes, strict=False)]
-    return [*rounded, *[None] * (len(dtypes) - len(rounded))]
