@@ -114,6 +114,26 @@ def test_wrong_calls_get_torchs_errors():
     assert len(calls) > 100
 
 
+@pytest.mark.slow
+def test_after_good_calls_a_strict_override_raises_torchs_types():
+    def run(op, sample):
+        return sweep.attempt(lambda: op(sample.input, *sample.args, **sample.kwargs))
+
+    chosen = [op for op in served() if op.error_inputs_func]
+    wrong = [(op, x.sample_input) for op in chosen for x in op.error_inputs("cpu")]
+    good = [case.without_grad() for op in chosen for case in some_samples(op, 3)]
+    expected = [run(*call) for call in wrong]
+    with rr.use_backend("reference"), rr.override():
+        for case in good:
+            sweep.attempt(sweep.call, case)
+        raised = [run(*call) for call in wrong]
+    assert not [
+        (op.name, theirs, ours)
+        for (op, _), theirs, ours in zip(wrong, expected, raised, strict=True)
+        if not isinstance(ours, type(theirs)) or sweep.is_refusal(ours)
+    ]
+
+
 def is_exact(case):
     """Whether float64 gives what float32 does: a copy, a choice, or one rounding."""
     narrow, wide = (sweep.run(case.map(to)).results for to in (torch.clone, sweep.widened))
