@@ -22,8 +22,10 @@ _RESERVED |= {"keepdims", "dtype", "out", "backend", "where", "start", "group"}
 def accumulator(dtype: torch.dtype) -> torch.dtype:
     """The dtype that the contract accumulates `dtype` in."""
     if dtype in PARTS:
-        return torch.promote_types(dtype, torch.complex64)
-    return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else torch.int64
+        return dtype if dtype == torch.complex128 else torch.complex64
+    if dtype.is_floating_point:
+        return dtype if dtype == torch.float64 else torch.float32
+    return torch.int64
 
 
 def same(dtype: torch.dtype) -> torch.dtype:

@@ -17,7 +17,7 @@ from reduce_runtime._runtime.chain import Chain, Link, Temporary
 from reduce_runtime._runtime.defaults.blocks import Push
 from reduce_runtime._runtime.defaults.groups import Groups
 from reduce_runtime._runtime.defaults.scans import Scan
-from reduce_runtime._runtime.launch import Kernel, Launch, Tensors
+from reduce_runtime._runtime.launch import Kernel, Launch, Recipe, Tensors
 from reduce_runtime._runtime.planner import (
     Axis,
     Contraction,
@@ -29,7 +29,6 @@ from reduce_runtime._runtime.planner import (
     floor_pow2,
 )
 from reduce_runtime._runtime.registry import Unsupported, hookimpl
-from reduce_runtime._runtime.replay import replayed
 from reduce_runtime.scalar._ir import BITS_DTYPES, CONVERSIONS, LOAD_TYPES, Function, Node, Op, Type
 
 __all__ = [
@@ -52,6 +51,7 @@ __all__ = [
     "Plan",
     "Program",
     "Push",
+    "Recipe",
     "Reduction",
     "Scan",
     "Split",
@@ -64,7 +64,6 @@ __all__ = [
     "floor_pow2",
     "hookimpl",
     "program_for",
-    "replayed",
     "scalar",
     "unselected",
 ]

@@ -15,7 +15,7 @@ from reduce_runtime._runtime.defaults.blocks import Push, block_by_block
 from reduce_runtime._runtime.defaults.groups import Groups, size_by_size
 from reduce_runtime._runtime.defaults.masks import packed
 from reduce_runtime._runtime.defaults.scans import Scan, level_by_level
-from reduce_runtime._runtime.launch import Kernel, Launch
+from reduce_runtime._runtime.launch import Kernel, Launch, Recipe
 from reduce_runtime._runtime.planner import Limits, Split, ceil_pow2
 from reduce_runtime._signals import signals_deferred
 from reduce_runtime.scalar._ir import LOAD_TYPES, Op, Type
@@ -89,6 +89,16 @@ class Backend(abc.ABC):
         default needs only `prepare`; override it to read each row once.
         """
         return link_by_link(chain, self.prepare)
+
+    def tile(self, chain: Chain) -> Recipe | None:
+        """`prepare_chain` but for its last step, so that a new size redoes only the arithmetic.
+
+        The core also calls this on stand-ins for the chain's integers, and replays what was done to
+        them. So it depends on nothing else that changes but torch's thread count, and the recipe's
+        arguments hold those integers only in tuples, lists and dataclasses. It needs
+        `takes_params`. With None, as by default, each new size is prepared in full.
+        """
+        return None
 
     def prepare_scan(self, launch: Launch, reverse: bool) -> Scan:
         """A function that finishes the tree of every prefix along the launch's one dim.

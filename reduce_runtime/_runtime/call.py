@@ -112,6 +112,10 @@ class Operation(abc.ABC):
     def prepare(self, call: Call, inputs: Tensors, results: Tensors) -> Kernel:
         """A kernel for tensors of these shapes, strides, dtypes and lazy flags. It keeps none."""
 
+    def for_any_size(self, call: Call, inputs: Tensors) -> Any:
+        """What has its `allocate` and `prepare` for inputs of this signature, perhaps quicker."""
+        return self
+
     def plain(self, call: Call, inputs: Tensors) -> Plain | None:
         """A quicker way that leaves out what only keeps it in range, if it has any such thing."""
         return None

@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 
 from reduce_runtime._runtime.launch import Kernel, Launch, Tensors
 from reduce_runtime._runtime.memory import views
-
-_FORM = ("program", "device", "dims")
-_NUMBERS = tuple(name for name in Launch.__annotations__ if name not in _FORM)
-_form_of, _numbers_of = attrgetter(*_FORM), attrgetter(*_NUMBERS)
 
 
 class Link(NamedTuple):
@@ -77,27 +72,6 @@ class Chain:
         pairs = zip(self.links, self.param_slices(), strict=True)
         links = [x._replace(launch=x.launch.with_params(params[own])) for x, own in pairs]
         return replace(self, links=tuple(links))
-
-    def as_data(self) -> tuple[Hashable, Any]:
-        """Its form, and apart from that all its sizes, strides and parameters, for `replayed`."""
-        dtypes, elements = zip(*self.temporaries, strict=True) if self.temporaries else ((), ())
-        links = tuple([(_form_of(x), reads, writes) for x, reads, writes in self.links])
-        numbers = tuple([_numbers_of(link[0]) for link in self.links])
-        return (self.dims, links, self.inputs, self.outputs, dtypes), (
-            self.shape,
-            numbers,
-            elements,
-        )
-
-    @classmethod
-    def from_data(cls, form: Any, numbers: Any) -> Chain:
-        (dims, forms, inputs, outputs, dtypes), (shape, of_links, elements) = form, numbers
-        links = [
-            Link(Launch(**dict(zip(_FORM + _NUMBERS, fixed + own, strict=True))), reads, writes)
-            for (fixed, reads, writes), own in zip(forms, of_links, strict=True)
-        ]
-        temporaries = tuple(map(Temporary, dtypes, elements))
-        return cls(shape, dims, tuple(links), inputs, outputs, temporaries)
 
 
 def link_by_link(chain: Chain, prepare: Callable[[Launch], Kernel]) -> Kernel:

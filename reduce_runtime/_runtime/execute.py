@@ -19,7 +19,7 @@ from reduce_runtime._runtime.chain import Chain, link_by_link
 from reduce_runtime._runtime.defaults.groups import Groups, size_by_size
 from reduce_runtime._runtime.defaults.masks import packed
 from reduce_runtime._runtime.defaults.scans import Scan
-from reduce_runtime._runtime.launch import Kernel, Launch, Tensors
+from reduce_runtime._runtime.launch import Kernel, Launch, Recipe, Tensors
 from reduce_runtime._runtime.memory import operands
 from reduce_runtime._runtime.planner import contiguous_strides
 from reduce_runtime._warn import warn
@@ -117,13 +117,27 @@ def prepare_launch(launch: Launch, name: str | None = None) -> Kernel:
 prepare = memoized(prepare_launch)
 
 
+def _one_backend(chain: Chain, name: str | None) -> Backend | None:
+    """The backend that gets the whole chain, if it has elements and its links agree on one."""
+    first, *others = {backend_for(name, chain.device, x.launch.program) for x in chain.links}
+    return None if others or 0 in chain.shape else first
+
+
 def prepare_chain(chain: Chain, name: str | None = None) -> Kernel:
     """The kernel for any chain. Its tensors give only addresses."""
-    device = chain.device
-    first, *others = {backend_for(name, device, link.launch.program) for link in chain.links}
-    if others or 0 in chain.shape:
-        return link_by_link(chain, lambda launch: prepare(launch, name))
-    return _for_any_params(first, first.prepare_chain, chain)
+    if backend := _one_backend(chain, name):
+        return _for_any_params(backend, backend.prepare_chain, chain)
+    return link_by_link(chain, lambda launch: prepare(launch, name))
+
+
+def recipe_for(work: Launch | Chain | Groups, name: str | None) -> Recipe:
+    """How to get the kernel of work on a whole range, with as much done as its backend allows."""
+    if isinstance(work, Groups):
+        return prepare_groups, work, name
+    chain = work if isinstance(work, Chain) else Chain.of(work)
+    backend = _one_backend(chain, name)
+    recipe = backend.tile(chain) if backend and backend.takes_params else None
+    return recipe or (prepare_chain if work is chain else prepare_launch, work, name)
 
 
 @memoized

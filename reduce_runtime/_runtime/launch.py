@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
@@ -26,6 +26,9 @@ Tensors: TypeAlias = Sequence[torch.Tensor]
 #: and no output overlaps another operand. It may be called often, and from several threads.
 #: See `Backend.takes_params` for the arguments that may follow.
 Kernel: TypeAlias = Callable[..., None]
+
+#: A function that returns a kernel, followed by its arguments.
+Recipe: TypeAlias = tuple[Any, ...]
 
 
 @dataclass(frozen=True)

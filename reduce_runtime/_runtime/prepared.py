@@ -23,6 +23,8 @@ from reduce_runtime._runtime.memory import has_memory, is_addressed, on_cpu
 from reduce_runtime._runtime.ranges import in_range
 from reduce_runtime._runtime.registry import Unsupported
 
+_CAN_ALLOCATE = _private.has("empty_strided_cpu")
+
 
 def signature(inputs: Tensors) -> Hashable:
     """All that checks and programs depend on. Of sizes, that is only which are 0 or 1."""
@@ -43,7 +45,7 @@ class Checked:
         #: What its gradient reads, once one has been recorded.
         self.saves: Collection[int] | None = None
         self.in_place: bool | None = None
-        self._prepare = in_range(call, inputs)
+        self.allocate, self._prepare = in_range(call, inputs)
 
     @classmethod
     def of(cls, call: Call, inputs: Tensors) -> Checked:
@@ -120,7 +122,7 @@ class Prepared:
 
     def run(self, inputs: Tensors, *params: float) -> tuple[Tensor, ...]:
         if self.allocators is None:
-            results = self.call.operation.allocate(self.call, inputs)
+            results = self.checked.allocate(self.call, inputs)
             self.kernel = self.checked.kernel(self.call, inputs, results)
             self.allocators, self.has_run = list(map(_allocator, results)), True
         else:
@@ -159,7 +161,7 @@ class Prepared:
 
 def _allocator(model: Tensor) -> Callable[[], Tensor]:
     shape, strides, dtype = tuple(model.shape), model.stride(), model.dtype
-    if model.is_cpu and _private.has("empty_strided_cpu"):
+    if model.is_cpu and _CAN_ALLOCATE:
         return partial(_private.empty_strided_cpu, shape, strides, dtype)
     return partial(torch.empty_strided, shape, strides, dtype=dtype, device=model.device)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -11,16 +12,18 @@ from reduce_runtime._runtime.call import Call
 from reduce_runtime._runtime.launch import Kernel, Tensors
 
 
-def in_range(call: Call, inputs: Tensors) -> Callable[[Call, Tensors, Tensors], Kernel]:
-    """The operation's `prepare`. The whole definition is compiled only once some input needs it."""
+def in_range(call: Call, inputs: Tensors) -> tuple[Callable[..., Any], Callable[..., Kernel]]:
+    """The operation's `allocate` and `prepare`. All of it is compiled only once that is needed."""
     operation = call.operation
     errors = range_errors(call.backend, inputs[0].device)
-    if errors is None or (plain := operation.plain(call, inputs)) is None:
-        return operation.prepare
+    plain = None if errors is None else operation.plain(call, inputs)
+    first = (plain.operation if plain else operation).for_any_size(call, inputs)
+    if errors is None or plain is None:
+        return first.allocate, first.prepare
     in_place = operation.in_place(call, inputs)  # then an attempt could destroy its own input
 
     def prepare(call: Call, inputs: Tensors, results: Tensors) -> Kernel:
-        attempt = plain.operation.prepare(call.but(operation=plain.operation), inputs, results)
+        attempt = first.prepare(call.but(operation=plain.operation), inputs, results)
         least, whole = plain.least_trusted, None
 
         def kernel(inputs: Tensors, results: Tensors, *params: float) -> None:
@@ -37,7 +40,7 @@ def in_range(call: Call, inputs: Tensors) -> Callable[[Call, Tensors, Tensors], 
 
         return kernel
 
-    return prepare
+    return first.allocate, prepare
 
 
 def range_errors(name: str | None, device: torch.device) -> memoryview | None:

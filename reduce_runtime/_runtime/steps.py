@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
+from torch import get_num_threads
 
 from reduce_runtime._cache import memoized
 from reduce_runtime._compiler.formula import Count, Dims, Param
@@ -18,7 +19,7 @@ from reduce_runtime._runtime import execute
 from reduce_runtime._runtime.call import Call
 from reduce_runtime._runtime.chain import Chain, Link, Temporary
 from reduce_runtime._runtime.defaults.groups import Groups
-from reduce_runtime._runtime.launch import Kernel, Launch, Tensors, spread
+from reduce_runtime._runtime.launch import Kernel, Launch, Recipe, Tensors, spread
 from reduce_runtime._runtime.replay import replayed
 from reduce_runtime.scalar._ir import Type
 
@@ -48,9 +49,10 @@ def prepare_steps(schedule: Schedule, call: Call, inputs: Tensors, results: Tens
     name, device, backend = call.operation.name, inputs[0].device, call.backend
     types = _param_types(schedule, len(call.params)) if call.params else ()
     layouts = tuple([(x.shape, x.stride()) for x in (*inputs, *results)])
-    lay_out = replayed(_lay_out, schedule, len(inputs), call.dims, call.keepdim, backend, device)
-    parts, scratch = lay_out((layouts, types and execute.encode_numbers(name, types, call.params)))
-    kernels = [_PREPARE[type(part.work)](part.work, backend) for part in parts]
+    fixed = (schedule, len(inputs), call.dims, call.keepdim, backend, device, get_num_threads())
+    encoded = types and execute.encode_numbers(name, types, call.params)
+    recipes, parts, scratch = replayed(_lay_out, *fixed)((layouts, encoded))
+    kernels = [finish(*arguments) for finish, *arguments in recipes]
     if scratch is None and not types:
         return kernels[0]
 
@@ -69,13 +71,6 @@ def prepare_steps(schedule: Schedule, call: Call, inputs: Tensors, results: Tens
     return on_same_tensors if scratch is None else kernel
 
 
-_PREPARE: dict[type, Callable[..., Kernel]] = {
-    Launch: execute.prepare_launch,
-    Chain: execute.prepare_chain,
-    Groups: execute.prepare_groups,
-}
-
-
 @memoized
 def _param_types(schedule: Schedule, count: int) -> tuple[Type | None, ...]:
     types = {
@@ -88,9 +83,8 @@ def _param_types(schedule: Schedule, count: int) -> tuple[Type | None, ...]:
 
 
 class _Part(NamedTuple):
-    """What one kernel does, and the slots of its tensors."""
+    """The slots of one kernel's tensors."""
 
-    work: Launch | Chain | Groups
     reads: tuple[int, ...]
     writes: tuple[int, ...]
     #: For each of its parameters, the call's that it is, or else its value.
@@ -107,27 +101,29 @@ def _lay_out(
     keepdim: bool,
     backend: str | None,
     device: torch.device,
+    threads: int,
     numbers: tuple[Sequence[Layout], tuple[int, ...]],
-) -> tuple[list[_Part], list[Any] | None]:
-    """The parts, and how to make each tensor between them, which follow the call's own.
+) -> tuple[tuple[Recipe, ...], tuple[_Part, ...], list[Any] | None]:
+    """Each kernel's recipe and slots, and how to make the tensors that follow the call's own.
 
-    That is None if there is one part, and it takes the call's tensors as they are.
+    That is None if there is one kernel, and it takes the call's tensors as they are. A backend
+    reads the thread count itself: `threads` only keeps the replays for each count apart.
     """
     layouts, params = numbers
     slots = _Slots(schedule.slots, layouts, inputs, () if keepdim else dims)
     steps = [(step, slots.launch(step, params, backend, device)) for step in schedule.steps]
-    parts: list[_Part] = []
+    recipes: tuple[Recipe, ...] = ()
+    parts: tuple[_Part, ...] = ()
     for run in reversed(_runs(steps, dims, slots.shape)):
-        parts.insert(0, slots.part(run, dims, {slot for after in parts for slot in after.reads}))
+        work, part = slots.part(run, dims, {slot for after in parts for slot in after.reads})
+        recipes, parts = (execute.recipe_for(work, backend), *recipes), (part, *parts)
     own = tuple(range(len(layouts)))
     if not parts[1:] and parts[0].reads + parts[0].writes == own:
-        return parts, None
+        return recipes, parts, None
     between = sorted({slot for x in parts for slot in x.reads + x.writes}.difference(own))
     at = [*own, *between].index
-    parts = [
-        x._replace(reads=tuple(map(at, x.reads)), writes=tuple(map(at, x.writes))) for x in parts
-    ]
-    return parts, [slots.scratch(slot) for slot in between]
+    parts = tuple(_Part(tuple(map(at, a)), tuple(map(at, b)), sources) for a, b, sources in parts)
+    return recipes, parts, [slots.scratch(slot) for slot in between]
 
 
 class _Slots:
@@ -187,7 +183,7 @@ class _Slots:
 
     def part(
         self, run: list[tuple[Step, Launch]], dims: tuple[int, ...], read_later: set[int]
-    ) -> _Part:
+    ) -> tuple[Launch | Chain | Groups, _Part]:
         step, first = run[0]
         sources = tuple(
             source if isinstance(source, Param) else value
@@ -196,10 +192,10 @@ class _Slots:
         )
         if step.mask is not None:
             groups = Groups(first, self.strides[step.mask])
-            return _Part(groups, (*step.reads, step.mask), step.writes, sources)
+            return groups, _Part((*step.reads, step.mask), step.writes, sources)
         # A plain reduction's tensors have the launch's shape, so no backend needs views of them.
         if not self.slots and not self.broadcasts:
-            return _Part(first, step.reads, step.writes, sources)
+            return first, _Part(step.reads, step.writes, sources)
         written = [slot for step, _ in run for slot in step.writes]
         reads = tuple(sorted({slot for step, _ in run for slot in step.reads}.difference(written)))
         writes = tuple(sorted(slot for slot in written if slot < self.own or slot in read_later))
@@ -208,7 +204,7 @@ class _Slots:
         links = tuple(Link(x, tuple(map(at, s.reads)), tuple(map(at, s.writes))) for s, x in run)
         rows = (self.shape, dims) if run[1:] else (first.shape, first.dims)
         chain = Chain(*rows, links, len(reads), len(writes), tuple(map(self.temporary, inner)))
-        return _Part(chain, reads, writes, sources)
+        return chain, _Part(reads, writes, sources)
 
     def temporary(self, slot: int) -> Temporary:
         return Temporary(self.slots[slot].dtype, math.prod(self.sizes(self.slots[slot].constant)))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import platform
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -19,9 +18,9 @@ from reduce_runtime.plugin import (
     Launch,
     Limits,
     Push,
+    Recipe,
     Split,
     Tensors,
-    replayed,
 )
 
 
@@ -67,22 +66,17 @@ class CpuBackend(Sequences):
         return self.prepare_chain(Chain.of(launch))
 
     def prepare_chain(self, chain: Chain) -> Kernel:
-        target, (form, numbers) = self.target, chain.as_data()
-        kernel = native.kernel(lambda threads: replayed(_table, target, threads, form)(numbers))
-        return kernel or self._link_by_link(chain)
+        finish, *arguments = self.tile(chain)
+        return finish(*arguments)
 
-    def _link_by_link(self, chain: Chain) -> Kernel:
-        """Unlike the default it makes no views, since these kernels read only addresses."""
-        kernels = [self.prepare(link.launch) for link in chain.links]
-        links = list(zip(kernels, chain.links, chain.param_slices(), strict=True))
-
-        def kernel(inputs: Tensors, outputs: Tensors, *params: int) -> None:
-            scratch = [torch.empty(n, dtype=dtype, device="cpu") for dtype, n in chain.temporaries]
-            at = [*inputs, *outputs, *scratch].__getitem__
-            for run, (_, reads, writes), own in links:
-                run(tuple(map(at, reads)), tuple(map(at, writes)), *params[own])
-
-        return kernel
+    def tile(self, chain: Chain) -> Recipe:
+        threads = pool.threads()
+        table = _table(chain, self.target, threads)
+        if table is None:
+            return _link_by_link, chain, [self.tile(Chain.of(link.launch)) for link in chain.links]
+        if table.brief:
+            return native.Table.bind, table
+        return _on_any_threads, chain, self.target, threads, table
 
     def prepare_push(self, launch: Launch) -> Push:
         kernel = native.kernel(functools.partial(general.table, launch, self.target, pushes=True))
@@ -94,9 +88,26 @@ class CpuBackend(Sequences):
         return push
 
 
-def _table(target: Target, threads: int, form: Any, numbers: Any) -> native.Table | None:
+def _on_any_threads(chain: Chain, target: Target, threads: int, table: native.Table) -> Kernel:
+    return native.on_any_threads(functools.partial(_table, chain, target), threads, table)
+
+
+def _link_by_link(chain: Chain, recipes: list[Recipe]) -> Kernel:
+    """Unlike the default it makes no views, since these kernels read only addresses."""
+    kernels = [finish(*arguments) for finish, *arguments in recipes]
+    links = list(zip(kernels, chain.links, chain.param_slices(), strict=True))
+
+    def kernel(inputs: Tensors, outputs: Tensors, *params: int) -> None:
+        scratch = [torch.empty(n, dtype=dtype, device="cpu") for dtype, n in chain.temporaries]
+        at = [*inputs, *outputs, *scratch].__getitem__
+        for run, (_, reads, writes), own in links:
+            run(tuple(map(at, reads)), tuple(map(at, writes)), *params[own])
+
+    return kernel
+
+
+def _table(chain: Chain, target: Target, threads: int) -> native.Table | None:
     """The choice of a walk, and its table. None if each link is to have a walk of its own."""
-    chain = Chain.from_data(form, numbers)
     chain = chain.with_params([native.Param(value, k) for k, value in enumerate(chain.params)])
     (first, reads, writes), *others = chain.links
     fused_is_best = fused.is_best(first, target)

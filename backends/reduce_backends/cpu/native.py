@@ -122,15 +122,14 @@ class Table(NamedTuple):
         return lambda *arguments: call(packed, Workspace(workspace_bytes), *arguments)
 
 
-def kernel(table_for: Callable[[int], Any]) -> Any:
-    """The kernel that runs `table_for(threads)`, for torch's thread count at each call.
+def kernel(table_for: Callable[[int], Table]) -> Callable[..., Any]:
+    """The kernel that runs `table_for(threads)`, for torch's thread count at each call."""
+    table = table_for(threads := pool.threads())
+    return table.bind() if table.brief else on_any_threads(table_for, threads, table)
 
-    It is None if the table is.
-    """
-    first = pool.threads()
-    table = table_for(first)
-    if table is None or table.brief:
-        return table and table.bind()
+
+def on_any_threads(table_for: Callable[[int], Any], first: int, table: Table) -> Callable[..., Any]:
+    """`table` is that for `first` threads."""
     kernels = {first: table.bind()}
 
     def on_present_threads(*arguments: Any) -> None:

@@ -114,51 +114,27 @@ class Scheduled(Operation):
         schedule = Cutter(self.name, trace, slots, stored).schedule()
         return Compiled(schedule, [(y.dtype, y.constant) for y in results], trace.ranged)
 
-    def _lookup(self, call: Call, inputs: Tensors) -> tuple[Compiled, list[_Allocation]]:
-        """All that holds for any sizes. Each new size comes here, so the key is kept cheap."""
+    def for_any_size(self, call: Call, inputs: Tensors) -> _AnySize:
         traits: list[Any] = []
         for x in inputs:
             traits += x.dtype, x.is_conj(), x.is_neg()
             for size in x.shape:  # a symbolic size is not compared, which would tie a graph to it
                 traits.append(type(size) is int and size == 1)
         if not (kept := entry(self, call.dims, call.keepdim, call.dtype, call.masked, *traits)):
-            kept.append(self._for_any_size(call, inputs))
+            kept.append(_AnySize(self, call, inputs))
         return kept[0]
 
-    def _for_any_size(self, call: Call, inputs: Tensors) -> tuple[Compiled, list[_Allocation]]:
-        rank, varying = max([x.ndim for x in inputs]), tuple([_varying(x.shape) for x in inputs])
-        sources = tuple([Source(x.dtype, x.is_conj(), x.is_neg()) for x in inputs])
-        reduced = frozenset([dim - rank for dim in call.dims])
-        typing = Typing(tuple([x.dtype for x in inputs]), call.dtype, call.masked)
-        compiled, allocations = self.compile(sources, varying, reduced, typing), []
-        kept = [dim for dim in range(-rank, 0) if call.keepdim or dim not in reduced]
-        for dtype, constant in compiled.results:
-            sized = frozenset().union(*varying) - constant
-            dims = [dim if dim in sized else None for dim in kept]
-            along = frozenset([k for k, dim in enumerate(dims, -len(dims)) if dim is not None])
-            models = [k for k, x in enumerate(inputs) if (x.ndim, varying[k]) == (len(dims), along)]
-            allocations.append(_Allocation(dtype, dims, [] if self.contiguous else models, along))
-        return compiled, allocations
-
     def schedule(self, call: Call, inputs: Tensors) -> Schedule:
-        return self._lookup(call, inputs)[0].schedule
+        return self.for_any_size(call, inputs).compiled.schedule
 
     def allocate(self, call: Call, inputs: Tensors) -> tuple[Tensor, ...]:
-        shape, results = self.shape_of(call, inputs), []
-        for dtype, dims, models, varying in self._lookup(call, inputs)[1]:
-            sizes = [1 if dim is None else shape[dim] for dim in dims]
-            model = _model(call, [inputs[k] for k in models], sizes, varying) if models else None
-            if model is None or model.is_contiguous():
-                results.append(inputs[0].new_empty(sizes, dtype=dtype))
-            else:
-                results.append(torch.empty_like(model, dtype=dtype))
-        return tuple(results)
+        return self.for_any_size(call, inputs).allocate(call, inputs)
 
     def outlines(self, call: Call, inputs: Tensors) -> list[Outline]:
         shape, device = self.shape_of(call, inputs), inputs[0].device
         return [
             Outline(tuple([1 if dim is None else shape[dim] for dim in y.dims]), y.dtype, device)
-            for y in self._lookup(call, inputs)[1]
+            for y in self.for_any_size(call, inputs).allocations
         ]
 
     def shape_of(self, call: Call, inputs: Tensors) -> Sequence[int]:
@@ -166,12 +142,10 @@ class Scheduled(Operation):
         return broadcast_shape(inputs)
 
     def prepare(self, call: Call, inputs: Tensors, results: Tensors) -> Kernel:
-        schedule = self._lookup(call, inputs)[0].schedule
-        kernel = prepare_steps(schedule, call, operands(inputs), operands(results))
-        return execute.on_operands(kernel, inputs, results)
+        return self.for_any_size(call, inputs).prepare(call, inputs, results)
 
     def plain(self, call: Call, inputs: Tensors) -> Plain | None:
-        return Plain(self.plain_form) if self._lookup(call, inputs)[0].ranged else None
+        return Plain(self.plain_form) if self.for_any_size(call, inputs).compiled.ranged else None
 
     @cached_property
     def plain_form(self) -> Any:
@@ -181,10 +155,49 @@ class Scheduled(Operation):
         return twin
 
     def in_place(self, call: Call, inputs: Tensors) -> bool:
-        (_, (step, *others)), _, ranged = self._lookup(call, inputs)[0]
+        (_, (step, *others)), _, ranged = self.for_any_size(call, inputs).compiled
         if ranged or others or step.dims or any(x.is_complex() for x in inputs):
             return False
         return choose(call.backend, inputs[0].device, step.program)[0].maps_in_place
+
+
+class _AnySize:
+    """An operation for inputs of these dtypes and ranks, with sizes of 1 in the same dims."""
+
+    def __init__(self, operation: Scheduled, call: Call, inputs: Tensors) -> None:
+        rank, varying = max([x.ndim for x in inputs]), tuple([_varying(x.shape) for x in inputs])
+        sources = tuple([Source(x.dtype, x.is_conj(), x.is_neg()) for x in inputs])
+        reduced = frozenset([dim - rank for dim in call.dims])
+        typing = Typing(tuple([x.dtype for x in inputs]), call.dtype, call.masked)
+        self.compiled = operation.compile(sources, varying, reduced, typing)
+        self.shape_of, self.allocations = operation.shape_of, list[_Allocation]()
+        kept = [dim for dim in range(-rank, 0) if call.keepdim or dim not in reduced]
+        for dtype, constant in self.compiled.results:
+            sized = frozenset().union(*varying) - constant
+            dims = [dim if dim in sized else None for dim in kept]
+            along = frozenset([k for k, dim in enumerate(dims, -len(dims)) if dim is not None])
+            models = [k for k, x in enumerate(inputs) if (x.ndim, varying[k]) == (len(dims), along)]
+            models = [] if operation.contiguous else models
+            self.allocations.append(_Allocation(dtype, dims, models, along))
+        dtypes = [*typing.dtypes, *[y.dtype for y in self.allocations]]
+        self.needs_views = any(x.is_neg() for x in inputs) or any(x.is_complex for x in dtypes)
+
+    def allocate(self, call: Call, inputs: Tensors) -> tuple[Tensor, ...]:
+        shape, results = self.shape_of(call, inputs), []
+        for dtype, dims, models, varying in self.allocations:
+            sizes = [1 if dim is None else shape[dim] for dim in dims]
+            model = _model(call, [inputs[k] for k in models], sizes, varying) if models else None
+            if model is None or model.is_contiguous():
+                results.append(inputs[0].new_empty(sizes, dtype=dtype))
+            else:
+                results.append(torch.empty_like(model, dtype=dtype))
+        return tuple(results)
+
+    def prepare(self, call: Call, inputs: Tensors, results: Tensors) -> Kernel:
+        if not self.needs_views:
+            return prepare_steps(self.compiled.schedule, call, inputs, results)
+        kernel = prepare_steps(self.compiled.schedule, call, operands(inputs), operands(results))
+        return execute.on_operands(kernel, inputs, results)
 
 
 @memoized
