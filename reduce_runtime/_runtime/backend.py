@@ -90,7 +90,7 @@ class Backend(abc.ABC):
         """
         return link_by_link(chain, self.prepare)
 
-    def tile(self, chain: Chain) -> Recipe | None:
+    def recipe(self, chain: Chain) -> Recipe | None:
         """`prepare_chain` but for its last step, so that a new size redoes only the arithmetic.
 
         The core also calls this on stand-ins for the chain's integers, and replays what was done to

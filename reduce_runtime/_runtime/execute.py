@@ -136,7 +136,7 @@ def recipe_for(work: Launch | Chain | Groups, name: str | None) -> Recipe:
         return prepare_groups, work, name
     chain = work if isinstance(work, Chain) else Chain.of(work)
     backend = _one_backend(chain, name)
-    recipe = backend.tile(chain) if backend and backend.takes_params else None
+    recipe = backend.recipe(chain) if backend and backend.takes_params else None
     return recipe or (prepare_chain if work is chain else prepare_launch, work, name)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import mul
 
 import torch
 from torch import Tensor
@@ -14,9 +15,7 @@ from reduce_runtime.scalar._ir import BITS_DTYPES
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     """How many elements of storage a view reaches over."""
-    if 0 in shape:
-        return 0
-    return 1 + sum([(size - 1) * stride for size, stride in zip(shape, strides, strict=True)])
+    return 0 if 0 in shape else 1 + sum(map(mul, shape, strides)) - sum(strides)
 
 
 def reach_of(tensor: Tensor) -> int:

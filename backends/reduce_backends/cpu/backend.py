@@ -66,14 +66,18 @@ class CpuBackend(Sequences):
         return self.prepare_chain(Chain.of(launch))
 
     def prepare_chain(self, chain: Chain) -> Kernel:
-        finish, *arguments = self.tile(chain)
+        finish, *arguments = self.recipe(chain)
         return finish(*arguments)
 
-    def tile(self, chain: Chain) -> Recipe:
+    def recipe(self, chain: Chain) -> Recipe:
         threads = pool.threads()
         table = _table(chain, self.target, threads)
         if table is None:
-            return _link_by_link, chain, [self.tile(Chain.of(link.launch)) for link in chain.links]
+            return (
+                _link_by_link,
+                chain,
+                [self.recipe(Chain.of(x.launch)) for x in chain.links],
+            )
         if table.brief:
             return native.Table.bind, table
         return _on_any_threads, chain, self.target, threads, table

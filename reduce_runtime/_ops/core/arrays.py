@@ -75,7 +75,7 @@ def call_on_arrays(function: Callable[..., Any], *arguments: Any, **named: Any) 
 
 
 def takes_arrays(function: F) -> F:
-    """For a public function that looks at its tensors before the gate does."""
+    """For a public function that looks at its tensors before `apply` does."""
 
     @functools.wraps(function)
     def public(*arguments: Any, **named: Any) -> Any:

@@ -98,10 +98,10 @@ def apply(
             shortcut.kernel(inputs, results)
             return results
 
-    given = Call(operation, dims, keepdim, dtype, params, backend, where is not None)
+    written = (operation, dims, keepdim, dtype, params, backend, where is not None)
     if shortcuts is None or not all(map(_is_ordinary, inputs)):
-        return _without_shortcut(given, inputs, out)
-    return _on_new_layout(given, inputs, out, arguments, spelled, shortcuts)
+        return _without_shortcut(Call(*written), inputs, out)
+    return _on_new_layout(written, inputs, out, arguments, spelled, shortcuts)
 
 
 def _is_ordinary(x: Any) -> bool:
@@ -109,17 +109,17 @@ def _is_ordinary(x: Any) -> bool:
 
 
 def _on_new_layout(
-    given: Call, inputs: Tensors, out: Any, arguments: Any, spelled: Any, shortcuts: list[_Shortcut]
+    written: Any, inputs: Tensors, out: Any, arguments: Any, spelled: Any, shortcuts: list[Any]
 ) -> tuple[Tensor, ...]:
     """A call on plain tensors that has no shortcut. It is checked once for their signature."""
-    operation = given.operation
-    if given.dtype is not None and any(x.is_complex() for x in inputs):
-        return _without_shortcut(given, inputs, out)  # its check may warn, and must do so each time
-    kept = entry(operation, arguments, given.dtype, given.backend, signature(inputs), Checked)
+    operation, _, _, dtype, params, backend, _ = written
+    if dtype is not None and any(x.is_complex() for x in inputs):
+        return _without_shortcut(Call(*written), inputs, out)  # its check may warn, each time
+    kept = entry(operation, arguments, dtype, backend, signature(inputs), Checked)
     if kept and operation.checks_once:
-        checked, params = kept[0], given.params and _numbers(operation, given.params)
+        checked, params = kept[0], params and _numbers(operation, params)
     else:
-        call = _check(given, inputs, out)
+        call = _check(Call(*written), inputs, out)
         checked, params = Checked.of(call, inputs), call.params
         kept[:] = [checked]
     prepared = checked.prepared(inputs, params)
@@ -133,7 +133,7 @@ def _on_new_layout(
         return _run(prepared, inputs, out, params)
     except RuntimeError as error:
         unfit = error
-    _check(given, inputs, out)  # it knows better how to say that sizes do not fit
+    _check(Call(*written), inputs, out)  # it knows better how to say that sizes do not fit
     raise unfit
 
 

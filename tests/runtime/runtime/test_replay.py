@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import pytest
 
-from reduce_runtime._runtime.replay import MOST_REPLAYS
-from reduce_runtime.plugin import ceil_div, ceil_pow2, replayed
+from reduce_runtime._runtime.replay import MOST_REPLAYS, replayed
+from reduce_runtime.plugin import ceil_div, ceil_pow2
 
 
 class Pair(NamedTuple):

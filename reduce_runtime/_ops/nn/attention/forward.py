@@ -32,17 +32,17 @@ _MOST_REMEMBERED = 256
 
 
 def _prepare_band(
-    band: Band, x: Operands, out: Tensor, scratch: Tensors, guard: bool, options: Options
+    band: Band, x: Operands, out: Tensor, memory: Tensor, guard: bool, options: Options
 ) -> tuple[Callable[..., None], list[Tensor]]:
     """A band's kernel, which reads only addresses, and its views of the operands."""
     query, out = rows(x.query, band.queries), rows(out, band.queries)
     key, value = band.of_keys(x.key), band.of_keys(x.value)
-    dots, weights = (shaped(memory, *out.shape[:-1], band.size) for memory in scratch)
+    scores = shaped(memory, *out.shape[:-1], band.size)  # the dots and the weights lie alike
     counts = () if band.counts is None else (band.counts,)
-    weighing = softmax(band, x, (dots,), (weights,), options)
-    multiply = kernel_of(*dot_products(query, key, dots, options))
+    weighing = softmax(band, x, (scores,), (scores,), options)
+    multiply = kernel_of(*dot_products(query, key, scores, options))
     weigh = kernel_of(*weighing)
-    mix = kernel_of(*weighted_sums(weights, value, out, guard and bool(counts), options))
+    mix = kernel_of(*weighted_sums(scores, value, out, guard and bool(counts), options))
 
     def kernel(dots: Tensor, weights: Tensor, out: Tensor, *inputs: Tensor) -> None:
         multiply(inputs[:2], (dots,))
@@ -71,7 +71,7 @@ def prepare_forward(
     if len(inputs) == 3 and not options.causal and queries <= block and math.prod(shape) == scores:
         # One band is all of it. A step of decoding is so, and has a new length each time.
         band = Band(slice(0, queries), slice(0, keys), keys)
-        whole, _ = _prepare_band(band, x, out, (new(), new()), False, options)
+        whole, _ = _prepare_band(band, x, out, new(), False, options)
         return lambda inputs, results: whole(new(), new(), *results, *inputs)
 
     masked, is_bool = x.mask is not None, x.mask is not None and x.mask.dtype == torch.bool
@@ -95,7 +95,7 @@ def prepare_forward(
         (x, (out,)), steps = views(inputs, results), []
         for place, own, blocks, bands_of in parts(x, extents):
             for band in itertools.chain.from_iterable(map(bands_of, blocks)):
-                run, seen = _prepare_band(band, own, out[place], scratch, guard, options)
+                run, seen = _prepare_band(band, own, out[place], scratch[0], guard, options)
                 run(*scratch, *seen)
                 pairs = zip(seen, tensors, strict=True)
                 steps.append((run, [a.storage_offset() - b.storage_offset() for a, b in pairs]))

@@ -87,9 +87,7 @@ def test_a_new_number_gives_what_it_would_alone_and_plans_nothing(name, on, monk
             expected.append(function(x, k))
     with rr.use_backend(on):
         function(x, numbers[0])
-        planned = count_calls(
-            monkeypatch, CpuBackend, "prepare_chain", "prepare_scan", "prepare_groups"
-        )
+        planned = count_calls(monkeypatch, CpuBackend, "recipe", "prepare_scan", "prepare_groups")
         for k, alone in zip(numbers, expected, strict=True):
             assert_same_bits(function(x, k), alone, str(k))
     assert not planned
@@ -198,3 +196,17 @@ def test_the_cache_drops_what_was_used_longest_ago():
         _cache.entry("filler", number)
         _cache.entry("used")
     assert (_cache.entry("used"), _cache.entry("unused")) == ([1], [])
+
+
+def test_new_sizes_follow_the_thread_count():
+    x, before = values((300, 1100)), torch.get_num_threads()
+    with rr.use_backend("reference"):
+        expected = {length: rr.sum(x[:, :length], 1) for length in range(1000, 1040)}
+    try:
+        for length in [*expected, *expected]:
+            torch.set_num_threads(1 + random.Random(length).randrange(3))
+            assert_same_bits(rr.sum(x[:, :length], 1), expected[length], str(length))
+            torch.set_num_threads(1 + length % 2)
+            assert_same_bits(rr.sum(x[:, :length], 1), expected[length], str(length))
+    finally:
+        torch.set_num_threads(before)
