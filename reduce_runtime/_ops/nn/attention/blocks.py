@@ -36,8 +36,8 @@ _CPU_BLOCK, _DEVICE_BLOCK = (64, 1 << 20), (512, 1 << 22)
 #: The most elements of keys that are gathered at a time.
 _GATHERED = 1 << 20
 
-#: A call, its inputs and its results.
-Step: TypeAlias = tuple[Call, Tensors, Tensors]
+#: What `kernel_of` takes: a call, its inputs and its results.
+Arguments: TypeAlias = tuple[Call, Tensors, Tensors]
 
 
 class Options(NamedTuple):
@@ -112,20 +112,20 @@ def _call(formula: Formula, rank: int, dim: int, options: Options, dtype: Any = 
     return Call(formula, (rank + dim,), bool(params), dtype, params, options.backend)
 
 
-def dot_products(rows: Tensor, packed: Tensor, out: Tensor, options: Options) -> Step:
+def dot_products(rows: Tensor, packed: Tensor, out: Tensor, options: Options) -> Arguments:
     return _call(PRODUCT, packed.ndim, -1, options, out.dtype), (rows.unsqueeze(-2), packed), (out,)
 
 
 def weighted_sums(
     weights: Tensor, packed: Tensor, out: Tensor, guard: bool, options: Options
-) -> Step:
+) -> Arguments:
     """For each row of weights, the weighted sum of the packed rows."""
     taken_as = None if out.dtype == packed.dtype else out.dtype
     call = _call(_GUARDED if guard else PRODUCT, packed.ndim, -2, options, taken_as)
     return call, (weights.unsqueeze(-1), packed), (out,)
 
 
-def softmax(band: Band, x: Operands, dots: Tensors, outs: Tensors, options: Options) -> Step:
+def softmax(band: Band, x: Operands, dots: Tensors, outs: Tensors, options: Options) -> Arguments:
     """Backward, the second of `dots` is the weights' gradient."""
     given = {"gradient": dots[1]} if dots[1:] else {}
     if x.mask is not None and x.mask.is_floating_point():
