@@ -25,7 +25,7 @@ from reduce_runtime.scalar._value import Scalar, floating, where
 
 #: A pickle of a model that holds `rr.softmax`, say, names the module that defined it then.
 _FORMER_MODULES = """
-    _explain _registry distributed._all_reduce distributed._wrappers
+    _explain _registry _runtime.groups distributed._all_reduce distributed._wrappers
     _functions _functions.custom _functions.extremes _functions.linalg _functions.moments
     _functions.totals _functions.truth
     _ops.attention _ops.convolution _ops.custom _ops.extremes _ops.groups _ops.linalg _ops.losses
@@ -39,8 +39,8 @@ class _FormerModule(ModuleType):
     def __getattr__(self, name: str) -> Any:
         if name in ("all_reduce", "ddp_hook", "use_in_fsdp"):
             return getattr(importlib.import_module("reduce_runtime.distributed"), name)
-        for package in (sys.modules["reduce_runtime"], sys.modules["reduce_runtime.functional"]):
-            if name in package.__all__:
+        for public in ("", ".functional", ".plugin"):
+            if name in (package := importlib.import_module(f"reduce_runtime{public}")).__all__:
                 return getattr(package, name)
         raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
 

@@ -12,6 +12,7 @@ import torch
 import reduce_runtime as rr
 import stored_names
 from helpers import assert_same_bits
+from reduce_runtime import plugin
 from stored_names import X
 
 FILES = Path(__file__).with_name("files")
@@ -75,6 +76,10 @@ def test_a_pickle_may_be_the_first_to_import_the_package():
     stored = f"({stored}t.".encode()
     code = f"import pickle; print(*(f.__name__ for f in pickle.loads({stored!r})))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == [*modules]
+
+
+def test_a_pickled_class_of_the_plugin_interface_is_found():
+    assert pickle.loads(b"creduce_runtime._runtime.groups\nGroups\n.") is plugin.Groups
 
 
 def test_a_new_pickle_names_an_operation_by_its_public_module():

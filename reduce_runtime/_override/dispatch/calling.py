@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from reduce_runtime import _private
 from reduce_runtime._ops.sequences.groups import IndexOutOfRange
 from reduce_runtime._override.audit import ledger
 from reduce_runtime._override.dispatch import rehearsal
@@ -17,9 +18,16 @@ from reduce_runtime._override.operators import Kernel, Operator, device_of, tens
 from reduce_runtime._override.routes.route import Check, Route, Serve
 from reduce_runtime._runtime import out as rules_of_out
 from reduce_runtime._runtime import registry
+from reduce_runtime._runtime.memory import reach_of
+
+
+class CannotWrite(RuntimeError):
+    """torch refuses this too, but in a way that a miniature cannot show."""
+
 
 #: These reach the program as they are.
-PROPAGATING = (ledger.Refused, getattr(torch.distributed, "DistError", ledger.Refused))
+PROPAGATING = (CannotWrite, ledger.Refused, getattr(torch.distributed, "DistError", CannotWrite))
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 @functools.cache
@@ -35,13 +43,13 @@ def bind(operator: Operator, route: Route, args: Any, kwargs: dict[str, Any]) ->
     function, device = route.serve, device_of(args, kwargs).type
     if route.prepares:
         function = function(*args, **{k: x for k, x in kwargs.items() if k not in operator.outs})
-    function = with_outputs(operator, function)
+    function = with_outputs(operator, route, function)
     if route.check is Check.NONE or (device == "cpu" and backend_for(device)):
         return function
     return functools.partial(_on_device, device, function)
 
 
-def with_outputs(operator: Operator, function: Serve) -> Serve:
+def with_outputs(operator: Operator, route: Route, function: Serve) -> Serve:
     """The in-place or `out=` form of a function, if the operator is one."""
     names, label = operator.outs, operator.label
     if operator.namespace != "aten" or not operator.writes:
@@ -53,17 +61,37 @@ def with_outputs(operator: Operator, function: Serve) -> Serve:
             out = args[0]
         else:
             out = kwargs.pop(names[0]) if len(names) == 1 else tuple(map(kwargs.pop, names))
+        if route.prepares or route.indexed:
+            for x in tensors_in(*args[1:]) if route.indexed else args:
+                if type(x) in _PLAIN and type(out) in _PLAIN and _private.is_alias_of(x, out):
+                    _refuse_overlap(label, out, x, same_is_safe=not route.indexed)
         if takes_out:
             return function(*args, **kwargs, out=out)
         results = function(*args, **kwargs)
         if results is NotImplemented:
             return results
         outs, results = (out, results) if type(out) is tuple else ((out,), (results,))
+        if out is args[0] and out.shape != results[0].shape:
+            raise CannotWrite(f"{label}(): {out.shape} cannot hold a result of {results[0].shape}")
         rules_of_out.check(label, outs, [x.dtype for x in outs], results[0].device)
         rules_of_out.fill(label, outs, results)
         return out
 
     return write
+
+
+def _refuse_overlap(name: str, out: Tensor, x: Tensor, same_is_safe: bool) -> None:
+    """A miniature has no shared memory. Like torch, this judges only tensors without gaps."""
+    if x is out and same_is_safe:
+        return
+    if any(reach_of(y) != y.numel() or 0 in y.stride() for y in (out, x)):
+        return
+    same = (x.data_ptr(), x.nbytes, x.stride()) == (out.data_ptr(), out.nbytes, out.stride())
+    if rules_of_out.overlaps(out, [x], False) and not (same and same_is_safe):
+        raise CannotWrite(
+            f"{name}(): some elements of an input and of the tensor that is written refer to a "
+            "single memory location; clone the input"
+        )
 
 
 def _on_device(device: str, function: Serve, *args: Any, **kwargs: Any) -> Any:

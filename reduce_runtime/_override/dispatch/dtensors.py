@@ -60,6 +60,6 @@ def is_dtensor(x: Tensor) -> bool:
 def serve_dtensor(operator: Operator, route: Route, args: Any, kwargs: dict[str, Any]) -> Any:
     from reduce_runtime.distributed import _override
 
-    serve = with_outputs(operator, route.serve)
+    serve = with_outputs(operator, route, route.serve)
     intercepted = functools.partial(ledger.with_serving, False)
     return _override.serve_dtensor(operator.name, serve, args, kwargs, intercepted)

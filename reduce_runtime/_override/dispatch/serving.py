@@ -26,6 +26,7 @@ def server(
 ) -> Kernel:
     """A kernel that serves calls by a route, and gives `otherwise` those that are not its own."""
     label, counted, leaves = operator.label, route.counted, route.leaves
+    switches = route.switches
     by_dtype = route.check is Check.DTYPE and not above_autograd
     # Any other call that `leaves` is exact, and needs no audit.
     left_to = otherwise if above_autograd or not counted else torch_kernel
@@ -52,7 +53,7 @@ def server(
                 known = entry(name, x.dtype, x.ndim, x.is_cpu or x.device, x.requires_grad, options)
             else:
                 values = (*args, *kwargs, *kwargs.values()) if kwargs else args
-                known = entry(name, *describe(values, ints_are_numbers))
+                known = entry(name, switches and switches(), *describe(values, ints_are_numbers))
         except RuntimeError:  # a tensor that is not plain
             known = []
         function, records = known or (functools.partial(serve_first, known), not above_autograd)
@@ -102,7 +103,7 @@ def server(
             raise NotImplementedError("a tensor subclass takes it apart")
         function, orders, checked = None, [], route.check is Check.NONE
         if not checked and (miniature := rehearsal.shrink(operator, args, kwargs)):
-            if of_kind := entry(name, rehearsal, *miniature.kind()):
+            if of_kind := entry(name, rehearsal, switches and switches(), *miniature.kind()):
                 (function, orders), checked = of_kind, True
             elif checked := not rehearsal.is_watched():
                 orders, holds_for_kind = rehearsal.rehearse(miniature)

@@ -5,6 +5,7 @@ Every repeat is given the last one's value, so torch's kernel may write them in 
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -72,9 +73,11 @@ def _scatter(
     return scatter.scatter_reduce(x, dim, index, source, kind, out=out)
 
 
+_assigning = partial(Route, indexed=True)
+
 ROUTES = {
-    "_index_put_impl": Route(_index_put, leaves=exact.SOMETIMES["_index_put_impl"]),
-    "index_copy": Route(_index_copy, leaves=exact.SOMETIMES["index_copy"]),
-    "put": Route(_put, leaves=exact.SOMETIMES["put"]),
-    "scatter": Route(_scatter, leaves=exact.SOMETIMES["scatter"]),
+    "_index_put_impl": _assigning(_index_put, leaves=exact.SOMETIMES["_index_put_impl"]),
+    "index_copy": _assigning(_index_copy, leaves=exact.SOMETIMES["index_copy"]),
+    "put": _assigning(_put, leaves=exact.SOMETIMES["put"]),
+    "scatter": _assigning(_scatter, leaves=exact.SOMETIMES["scatter"]),
 }

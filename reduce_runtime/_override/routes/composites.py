@@ -7,7 +7,6 @@ operator here has one.
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,7 +30,7 @@ def _left_to_right(matrices: Sequence[Tensor]) -> Tensor:
 def _has_many_results(a: Tensor, b: Tensor, dims_a: Any, dims_b: Any, **outs: Any) -> bool:
     """torch's `tensordot` is then a matmul. For one result it may round each product."""
     sides = ((a, dims_a), (b, dims_b))
-    return any(x.numel() != math.prod(x.shape[dim] for dim in dims) for x, dims in sides)
+    return any(x.ndim - x.shape.count(1) > sum(x.shape[d] != 1 for d in dims) for x, dims in sides)
 
 
 def _tensordot(a: Tensor, b: Tensor, dims_a: list[int], dims_b: list[int]) -> Tensor:

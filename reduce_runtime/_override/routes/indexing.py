@@ -122,7 +122,7 @@ SCANS = {
 
 SCATTER = {
     **{
-        name: Route(getattr(scatter, name), leaves=_adds_no_floats)
+        name: Route(getattr(scatter, name), leaves=_adds_no_floats, indexed=True)
         for name in ("index_add", "index_reduce", "scatter_add", "scatter_reduce")
     },
     "embedding_dense_backward": Route(scatter.embedding_dense_backward),

@@ -122,10 +122,19 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return functional.linear(x, weight, bias)
 
 
+def _attention_kernels() -> tuple[bool, ...]:
+    """Those that `sdpa_kernel` allows. Each gives its result other strides."""
+    cuda = torch.backends.cuda
+    fused = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
+    return *fused, cuda.math_sdp_enabled()
+
+
 def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     mask, *options = args or [None]
     if any(options[:1]):
         count_outside(RANDOM, "dropout in scaled_dot_product_attention")
+    if kwargs.get("enable_gqa") and key.shape[-3] == 0:  # torch's choice would divide by that
+        return functional.scaled_dot_product_attention(query, key, value, mask, *options)
     if _records(query, key, value, mask):
         # torch's fused kernels save all but a bool mask. Without them it saves copies, or nothing.
         can_ask = is_unwatched(query) and (query.is_cpu or query.is_cuda)
@@ -251,6 +260,6 @@ MATMUL = {
 }
 
 ATTENTION = {
-    "scaled_dot_product_attention": on_top(_attention),
+    "scaled_dot_product_attention": on_top(_attention, switches=_attention_kernels),
     "_scaled_dot_product_attention_math": on_top(_attention_with_weights),
 }

@@ -14,6 +14,7 @@ from reduce_runtime import _private
 from reduce_runtime._compiler.specialize import as_list
 from reduce_runtime._ops.core.dispatch import apply
 from reduce_runtime._ops.core.reduction_op import REDUCTIONS, Reduce
+from reduce_runtime._override.audit import exact
 from reduce_runtime._override.audit.ledger import thread, with_serving
 from reduce_runtime._override.operators import Operator
 from reduce_runtime._override.routes.route import MEAN, NONE, SUM, Check, Route, Serve, on_top
@@ -198,12 +199,18 @@ def _along(record: Reduce) -> Serve:
     return serve
 
 
+def _logsumexp(x: Tensor, dims: Any, keepdim: bool = False, *, out: Any = None) -> Tensor:
+    """Of integers, torch's has the default dtype, and ours is always float32."""
+    dtype = torch.get_default_dtype() if out is None and exact.integers(x) else None
+    return rr.logsumexp(x, dims, keepdim, dtype=dtype, out=out)
+
+
 def _reduction(name: str, function: Serve) -> Route:
     if name in ("linalg_vecdot", "nanmean"):  # torch builds these from parts, and rounds between
         return on_top(function)
     # torch's derivatives start from the rounded result, and prod's changes if any row holds a zero.
     if name in ("logsumexp", "prod"):
-        return Route(function, above_autograd=True)
+        return Route(_logsumexp if name == "logsumexp" else function, above_autograd=True)
     if name in ("std", "std_mean", "linalg_vector_norm", "norm"):
         return _route(function, around=partial(_ours_at_extremes, name))
     return _route(_along(REDUCTIONS[name]) if name in ("sum", "mean") else function)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -49,6 +49,10 @@ class Route(NamedTuple):
     by_shard: bool = False
     #: It takes the call above autograd, after a function that sends one on to torch's derivative.
     around: Callable[..., Any] | None = None
+    #: The values of torch's global switches that its checks or strides depend on.
+    switches: Callable[[], Hashable] | None = None
+    #: It writes at indices, so what it writes shares no memory with any argument but the first.
+    indexed: bool = False
 
 
 #: A route that catches a call as the program wrote it.

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 import reduce_runtime as rr
@@ -269,6 +270,90 @@ def test_a_refusal_runs_torchs_kernel_only_in_miniature(rehearsals):
     with pytest.raises(rr.BackendError, match="complex"):
         served(x.exp_)
     assert set(rehearsals) == {6} and (x == 0.5).all()
+
+
+def outcome_of(function, *args):
+    try:
+        return function(*args).shape
+    except rr.BackendError:
+        raise
+    except RuntimeError:
+        return RuntimeError
+
+
+WRITES = {
+    "lerp_": lambda x, y: x.lerp_(y, 0.5),
+    "addcmul_": lambda x, y: x.addcmul_(y, x),
+    "div_": lambda x, y: x.div_(y.flatten()[0]),
+    "exp": lambda x, y: torch.exp(y, out=x),
+    "index_put_": lambda x, y: x.index_put_([i(len(y))], y),
+    "accumulate": lambda x, y: x.index_put_([i(len(y))], y, True),
+    "index_copy_": lambda x, y: x.index_copy_(0, i(len(y)), y),
+    "index_add_": lambda x, y: x.index_add_(0, i(len(y)), y),
+    "scatter_add_": lambda x, y: x.scatter_add_(0, i(*y.shape), y),
+    "put_": lambda x, y: x.put_(i(*y.shape), y),
+}
+SHARING = [
+    lambda x: (x[:3], x[3:]),
+    lambda x: (x[:3], x[1:4]),
+    lambda x: (x[:3], x[:3]),
+    lambda x: (x[:3], x[:3].T),
+    lambda x: (x[:3], x[::2]),
+    lambda x: (x[:3], x[0].expand(3, 3)),
+    lambda x: (x[::2], x[1:4]),
+]
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_a_write_over_an_input_is_refused_where_torch_refuses_it(name):
+    def outcomes():
+        return [outcome_of(WRITES[name], *views(f(6, 3))) for views in SHARING]
+
+    expected = outcomes()
+    assert RuntimeError in expected
+    assert served(outcomes) == expected
+
+
+def test_a_call_in_place_does_not_resize_its_tensor():
+    x = f(1, 3)
+    with pytest.raises(RuntimeError, match="cannot hold"):
+        served(x.addr_, f(2), f(3))
+    assert x.tolist() == [[0.5] * 3]
+
+
+def test_attentions_strides_follow_the_kernels_that_are_allowed():
+    def strides():
+        found = []
+        for length, kernel in [(10, "MATH"), (11, "FLASH_ATTENTION"), (11, "MATH")]:
+            x = f(2, length, 3, 64).transpose(1, 2)
+            with sdpa_kernel(getattr(SDPBackend, kernel)):
+                found.append(attend(x, x, x).stride())
+        return found
+
+    expected = strides()
+    assert expected[1] != expected[2]
+    assert served(strides) == expected
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda: torch.tensordot(f(3, 0), f(0, 4), 1),
+        lambda: torch.inner(f(3, 0), f(4, 0)),
+        lambda: torch.tensordot(f(1, 0), f(0), 1),
+        lambda: attend(*[f(2, 0, 3, 4).requires_grad_()] * 3, enable_gqa=True),
+    ],
+)
+def test_a_dim_of_size_0_gives_torchs_result(function):
+    assert torch.equal(served(function), function())
+
+
+def test_logsumexp_of_integers_has_the_default_dtype():
+    torch.set_default_dtype(torch.float64)
+    try:
+        torch.testing.assert_close(served(torch.logsumexp, i(2, 3), 1), i(2, 3).logsumexp(1))
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 @pytest.mark.slow
