@@ -191,7 +191,7 @@ def reshaped(result: Tensor, shape: Sequence[int]) -> Tensor:
     """
     if torch.jit.is_tracing():
         return result.view(shape).clone()  # the operator below would record the sizes as constants
-    return _private.unsafe_view(result, shape)
+    return _private.unsafe_view(result, list(shape))
 
 
 def ending_in(x: Tensor, sizes: Sequence[int]) -> Tensor:

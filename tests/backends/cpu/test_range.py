@@ -20,6 +20,12 @@ def backward(function):
     return run
 
 
+def batch_norm(x):
+    weight = torch.ones(len(x), requires_grad=True)
+    images = x.expand(2, -1, -1).contiguous()
+    return rr.functional.batch_norm(images, None, None, weight, weight, training=True)[0]
+
+
 CALLS = {
     "var": rr.var,
     "norm": lambda x, dim: rr.vector_norm(x, 2, dim),
@@ -28,6 +34,8 @@ CALLS = {
     "masked var": lambda x, dim: rr.var(x, dim, where=x >= 1),
     "stream": lambda x, dim: rr.Accumulator("var", dim).update(x).update(x),
     "layer_norm": backward(lambda x: rr.functional.layer_norm(x, x.shape[1:])),
+    "rms_norm": backward(lambda x: rr.functional.rms_norm(x, x.shape[1:])),
+    "batch_norm": backward(batch_norm),
 }
 LITTER = values((native.KEPT_BYTES // 4,), torch.int32)
 
@@ -38,7 +46,7 @@ def litter():
     rr.argmax(LITTER[:1000].view(8, -1), 1)
 
 
-@pytest.mark.parametrize("name", slow_except(CALLS, "var", "stream"))
+@pytest.mark.parametrize("name", slow_except(CALLS, "var", "stream", "batch_norm"))
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 def test_ordinary_input_never_leaves_the_range(name):
     for shape in [(3, 5), (37, 301), (1001, 101)]:
