@@ -86,15 +86,16 @@ def _extent(tensor: torch.Tensor) -> range:
     return range(start, start + reach_of(tensor) * tensor.element_size())
 
 
-def overlaps(out: torch.Tensor, inputs: Tensors, same_is_safe: bool) -> bool:
+def overlaps(out: Tensors, inputs: Tensors, same_is_safe: bool) -> bool:
     """Whether a kernel that writes `out` could change what it has yet to read."""
-    mine = _extent(out)
-    for x in inputs:
-        theirs = mine if x is out else _extent(x)
-        if mine.start < theirs.stop and theirs.start < mine.stop:
-            same = x is out or (mine, out.shape, out.stride()) == (theirs, x.shape, x.stride())
-            if not (same and same_is_safe):
-                return True
+    for y in out:
+        mine = _extent(y)
+        for x in inputs:
+            theirs = mine if x is y else _extent(x)
+            if mine.start < theirs.stop and theirs.start < mine.stop:
+                same = x is y or (mine, y.shape, y.stride()) == (theirs, x.shape, x.stride())
+                if not (same and same_is_safe):
+                    return True
     return False
 
 

@@ -112,6 +112,8 @@ class Prepared:
     #: What autograd remembers of it, once a gradient has been recorded.
     recording: Any = None
     _outlines: list[Outline] | None = None
+    #: The kernel of a call in place. Its `out` is an input, so the checks of that hold each time.
+    _over_first: Kernel | None = None
 
     def __init__(self, checked: Checked, call: Call) -> None:
         self.checked, self.call = checked, call
@@ -132,6 +134,19 @@ class Prepared:
 
     def write(self, inputs: Tensors, out: Tensors, *params: float) -> tuple[Tensor, ...]:
         """Run into `out`. An error leaves it as it was."""
+        over_first = len(out) == 1 and out[0] is inputs[0] and not out[0].is_inference()
+        if (kernel := self._over_first if over_first else None) is None:
+            kernel = self._kernel_into(inputs, out)
+            self._over_first = kernel if over_first else self._over_first
+        if kernel is None or rules_of_out.overlaps(out, inputs, bool(self.checked.in_place)):
+            return rules_of_out.fill(self.call.operation.name, out, self.run(inputs, *params))
+        kernel(inputs, out, *params)
+        for tensor in out:
+            torch.autograd.graph.increment_version(tensor)
+        return tuple(out)
+
+    def _kernel_into(self, inputs: Tensors, out: Tensors) -> Kernel | None:
+        """Check `out`. It is None if the results must be made first, and then copied."""
         call, checked = self.call, self.checked
         name = call.operation.name
         if self._outlines is None:
@@ -141,22 +156,15 @@ class Prepared:
         rules_of_out.check(name, out, [y.dtype for y in self._outlines], checked.device)
         if checked.in_place is None:
             checked.in_place = call.operation.in_place(call, inputs)
-        for tensor, outline in zip(out, self._outlines, strict=True):
-            if (
-                tensor.shape != outline.shape
-                or tensor.is_conj()
-                or tensor.is_neg()
-                or not is_addressed(tensor)
-                or rules_of_out.overlaps(tensor, inputs, checked.in_place)
-            ):
-                return rules_of_out.fill(name, out, self.run(inputs, *params))
+        for y, outline in zip(out, self._outlines, strict=True):
+            if y.shape != outline.shape or y.is_conj() or y.is_neg() or not is_addressed(y):
+                return None
+            if y is inputs[0] and not checked.in_place:
+                return None
         if not (kept := entry(self, *[tensor.stride() for tensor in out])):
             kept.append(checked.kernel(call, inputs, out))
             self.has_run = True
-        kept[0](inputs, out, *params)
-        for tensor in out:
-            torch.autograd.graph.increment_version(tensor)
-        return tuple(out)
+        return kept[0]
 
 
 def _allocator(model: Tensor) -> Callable[[], Tensor]:

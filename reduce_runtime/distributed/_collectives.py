@@ -155,7 +155,7 @@ class Collective:
         rows = peers.compare_and_gather(self._name, self._text, flat)
         if self._sizes is not None:
             direct = output.device == wire and output.is_contiguous()
-            direct = direct and not _out.overlaps(output, [flat], False)
+            direct = direct and not _out.overlaps([output], [flat], False)
             result = output.view(-1) if direct else flat.new_empty(output.numel())
         if rows is not None:
             self._reduce(rows.split(self._sizes, 1)[peers.rank] if self._sizes else rows, result)

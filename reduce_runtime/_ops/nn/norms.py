@@ -58,8 +58,8 @@ def _near_one(size: Scalar, extreme: Scalar, room: int = 0) -> Scalar:
 def _spread(scale: Scalar, mean: Scalar) -> tuple[Scalar, Scalar]:
     """A row's size by its stored statistics, and whether its gradient could leave the range.
 
-    A constant row has no spread to speak of, and must not be scaled until it overflows. A scale of 0
-    loses nothing, and it is what a vector's unused lanes hold, which must raise no alarm.
+    A constant row has no spread to speak of, and must not be scaled until it overflows. A scale
+    of 0 loses nothing, and it is what a vector's unused lanes hold, which must raise no alarm.
     """
     size = maximum(1 / scale, minimum(abs(mean), 1))
     return size, ((size > 2.0**24) & (scale != 0)) | (size < 2.0**-24)

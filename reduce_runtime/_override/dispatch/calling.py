@@ -55,15 +55,16 @@ def with_outputs(operator: Operator, route: Route, function: Serve) -> Serve:
     if operator.namespace != "aten" or not operator.writes:
         return function
     takes_out = "out" in inspect.signature(function).parameters
+    is_alias_of = _private.is_alias_of
 
     def write(*args: Any, **kwargs: Any) -> Any:
         if not names:
             out = args[0]
         else:
             out = kwargs.pop(names[0]) if len(names) == 1 else tuple(map(kwargs.pop, names))
-        if route.prepares or route.indexed:
+        if (route.prepares or route.indexed) and type(out) in _PLAIN:
             for x in tensors_in(*args[1:]) if route.indexed else args:
-                if type(x) in _PLAIN and type(out) in _PLAIN and _private.is_alias_of(x, out):
+                if (x is not out or route.indexed) and type(x) in _PLAIN and is_alias_of(x, out):
                     _refuse_overlap(label, out, x, same_is_safe=not route.indexed)
         if takes_out:
             return function(*args, **kwargs, out=out)
@@ -82,12 +83,10 @@ def with_outputs(operator: Operator, route: Route, function: Serve) -> Serve:
 
 def _refuse_overlap(name: str, out: Tensor, x: Tensor, same_is_safe: bool) -> None:
     """A miniature has no shared memory. Like torch, this judges only tensors without gaps."""
-    if x is out and same_is_safe:
-        return
     if any(reach_of(y) != y.numel() or 0 in y.stride() for y in (out, x)):
         return
     same = (x.data_ptr(), x.nbytes, x.stride()) == (out.data_ptr(), out.nbytes, out.stride())
-    if rules_of_out.overlaps(out, [x], False) and not (same and same_is_safe):
+    if rules_of_out.overlaps([out], [x], False) and not (same and same_is_safe):
         raise CannotWrite(
             f"{name}(): some elements of an input and of the tensor that is written refer to a "
             "single memory location; clone the input"
