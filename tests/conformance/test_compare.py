@@ -30,6 +30,7 @@ def compare(tmp_path, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_real_reports_differ_in_exactly_the_failed_cases(conform, faulty, compare):
     runs = [
         conform(f"--quick --reduction amax --backend {b}") for b in ("reference", "dropped-nan")

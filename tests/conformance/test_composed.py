@@ -23,6 +23,7 @@ def usual(operation):
     )
 
 
+@pytest.mark.slow
 def test_the_digests_pin_what_torch_computes():
     for operation in (operation for operation in COMPOSED if operation.native):
         if operation.overrides and not HAS_OVERRIDE:

@@ -118,6 +118,7 @@ def test_list_prints_ids_that_select_their_case(conform):
     assert list(conform("--backend reference --case", ids[-1]).results) == ids[-1:]
 
 
+@pytest.mark.slow
 def test_drawn_cases_are_new_and_each_runs_again_by_its_name(conform):
     run = conform("--backend reference --seed 1 --cases 8")
     assert (run.status, len(run.results)) == (0, 8), run.out

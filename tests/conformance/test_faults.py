@@ -105,6 +105,7 @@ def test_a_snippet_is_a_program_that_shows_the_bits(conform):
     assert fnmatch.fnmatch(ran.stderr, "*expected 0x* (*), actual 0x* (*), * ulp apart\n")
 
 
+@pytest.mark.slow
 def test_only_the_large_tier_catches_narrow_offsets(conform):
     assert conform("--quick --backend narrow-offsets --reduction sum").status == 0
     run = conform("--quick --large --backend narrow-offsets --dtype uint8 --case */far")

@@ -85,6 +85,7 @@ def test_skipping_everything_is_no_pass():
     assert not any(map(passed, ([], [skipped], [good, bad])))
 
 
+@pytest.mark.slow
 def test_the_training_step_has_its_recorded_digest():
     (finding,) = suite().run(["training"])
     assert (finding.outcome, len(finding.data["digests"])) == ("pass", 1), finding.detail
@@ -165,6 +166,7 @@ def test_the_backend_must_be_the_default_for_its_device():
         behaviour.run(behaviour.default_choice, "cuda-sim", "cpu")
 
 
+@pytest.mark.slow
 def test_each_target_of_a_suite_is_a_finding():
     report = speed.bench("sum", "cpu", "cpu", 120, "--elements=3000", "--layout=columns")
     found = speed.findings("sum", report)

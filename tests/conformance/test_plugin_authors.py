@@ -25,6 +25,7 @@ def run_pytest(folder, words, *more):
     return subprocess.run(command, cwd=folder, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_the_example_passes(install, example_site, conform):
     install(example_site)
     run = conform("--quick --backend example")

@@ -3,12 +3,15 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from reduce_runtime.cli import main
 
 FILES = Path(__file__).with_name("files")
 TINY = ["--elements", "3000", "--rounds", "1"]
 
 
+@pytest.mark.slow
 def test_bench_writes_a_chart_and_every_field_of_the_released_json(tmp_path):
     report, chart = tmp_path / "bench.json", tmp_path / "bench.png"
     chosen = ["--suite", "sum", "--suite", "latency", "--layout", "columns"]

@@ -20,6 +20,7 @@ from reduce_runtime.plugin import Backend
 FILES = Path(__file__).with_name("files")
 
 
+@pytest.mark.slow
 def test_the_released_plugin_passes_every_quick_case_but_for_float64(monkeypatch):
     plugin = runpy.run_path(FILES / "plugin" / "reduce_example.py")
     installed = (*registry.backends(), *plugin["reduce_runtime_backends"]())

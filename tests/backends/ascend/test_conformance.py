@@ -17,6 +17,7 @@ def test_the_quick_corpus():
 
 
 @pytest.mark.parametrize(("chip", "drift"), [(ATLAS_A2, "up"), (Chip(1, 48 * 1024), "down")])
+@pytest.mark.slow
 def test_the_quick_corpus_on_other_chips(chip, drift, monkeypatch):
     backend = ModelBackend(chip, drift)
     backend.name = f"ascend-sim-{chip.cores}"

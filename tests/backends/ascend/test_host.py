@@ -113,6 +113,7 @@ def row_sums(x, program=TOTAL):
     return lambda: kernel([x], [out]), out
 
 
+@pytest.mark.slow
 def test_listing_the_backends_imports_none_of_their_code():
     code = """import sys, reduce_backends.ascend as plugin
 plugin.reduce_runtime_backends()

@@ -136,6 +136,7 @@ def test_maps(cpu):
     ],
     ids=["bfloat16", "index", "any order"],
 )
+@pytest.mark.slow
 def test_reductions_beside_a_broadcast_input(cpu, program):
     rng = random.Random(0)
     for _ in range(150):

@@ -21,6 +21,7 @@ from reduce_runtime._signals import signals_deferred
 from reduce_runtime.plugin import Launch, program_for
 
 
+@pytest.mark.slow
 def test_offsets_indices_and_counts_past_32_bits():
     size = 2**32 + 3
     # Untouched pages of a private mapping all share one page of zeros.

@@ -7,6 +7,7 @@ import reduce_runtime as rr
 from helpers import assert_same_bits, slow_except, values
 from reduce_backends.cpu import jit, native
 from reduce_conformance.reference import ReferenceBackend
+from reduce_runtime._ops.core import scheduled_op
 from reduce_runtime._ops.reductions.linalg import EUCLIDEAN
 from reduce_runtime._runtime import registry
 
@@ -74,8 +75,10 @@ def test_a_term_that_vanishes_beside_others_costs_no_second_run(monkeypatch):
     x[:, 5] = 1e-30
     expected = rr.vector_norm(x, 2, 1, backend="reference")
     record, seen = EUCLIDEAN, []
-    prepare = type(record).prepare
-    monkeypatch.setattr(type(record), "prepare", lambda *a: seen.append(a[0]) or prepare(*a))
+    prepare = scheduled_op.prepare_steps
+    monkeypatch.setattr(
+        scheduled_op, "prepare_steps", lambda *a: seen.append(a[1].operation) or prepare(*a)
+    )
     assert_same_bits(rr.vector_norm(x, 2, 1), expected)
     assert seen == [record.plain_form]
     rr.vector_norm(x * 1e-30, 2, 1)

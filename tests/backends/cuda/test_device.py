@@ -226,6 +226,7 @@ def test_compiled_ptx_gives_the_references_bits(machine, reduction, dtype, shape
     assert machine.check(program, [values(shape, dtype)], dims, index_base=2**40)
 
 
+@pytest.mark.slow
 def test_compiled_contraction(machine):
     inputs = torch.broadcast_tensors(values((20, 1, 19)), values((19, 36), seed=1).T)
     assert machine.check(program_for(PAIRS, torch.float32, torch.float32), inputs, [2])

@@ -111,6 +111,7 @@ def test_the_checks_can_fail():
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the launch would succeed")
+@pytest.mark.slow
 def test_the_library_loads_and_gives_the_runtimes_own_error():
     class NoCard(NvccBackend):
         def card(self, device):

@@ -24,6 +24,7 @@ def python(folder, *arguments):
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300)
 
 
+@pytest.mark.slow
 def test_a_script_keeps_its_arguments_imports_children_and_status(tmp_path):
     (tmp_path / "my code").mkdir()
     (tmp_path / "my code/witness.py").write_text(WITNESS)

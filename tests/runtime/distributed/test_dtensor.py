@@ -74,6 +74,7 @@ def reduce_every_way(group):
         check(function, wholes, [spread(x, mesh, Shard(0)) for x in wholes])
 
 
+@pytest.mark.slow
 def test_reductions_and_their_gradients_have_the_bits_of_the_whole(ranks):
     ranks.run(3, reduce_every_way)
 
@@ -199,5 +200,6 @@ def run_tensor_parallel(group):
         assert_same_bits(parallel(tokens).clone(), plain(tokens))
 
 
+@pytest.mark.slow
 def test_tensor_parallel_layers_have_the_unsharded_bits(ranks):
     ranks.run(3, run_tensor_parallel)

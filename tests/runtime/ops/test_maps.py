@@ -167,6 +167,7 @@ WEIGHTED_MEAN = rr.Reduction(
 
 
 @pytest.mark.parametrize("mask", [None, torch.tensor([True, False, True, True])])
+@pytest.mark.slow
 def test_a_custom_sum_has_derivatives(mask):
     def function(x, w):
         return rr.reduce(WEIGHTED_MEAN, (x, w), 1, where=mask, power=1.5)

@@ -79,6 +79,7 @@ def test_a_mode_that_is_set_meanwhile_holds_afterwards(new_thread):
 
 
 @pytest.mark.parametrize("pool_only", [False, True])
+@pytest.mark.slow
 def test_the_first_call_of_an_older_thread(new_thread, pool_only):
     for name in ("compare", "narrow", "multiply"):
         new_thread(start_flushing, pool_only)

@@ -131,6 +131,7 @@ class Model(torch.nn.Module):
 
 
 @pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.slow
 def test_export_with_dynamic_shapes(strict):
     sizes = {"x": {0: torch.export.Dim("rows"), 1: torch.export.Dim("columns")}}
     program = torch.export.export(Model(), (values((4, 9)),), dynamic_shapes=sizes, strict=strict)

@@ -237,6 +237,7 @@ def test_nan_reaches_only_the_pairs_that_are_seen(name):
             assert_same_bits(got[~reached], want[~reached])
 
 
+@pytest.mark.slow
 def test_a_bias_and_grouped_heads_get_torchs_gradients():
     (bias,) = normal((2, TOKENS, TOKENS))
     bias = bias.detach().masked_fill(~MASKS["sliding window"], -math.inf).requires_grad_()
