@@ -73,11 +73,7 @@ class CpuBackend(Sequences):
         threads = pool.threads()
         table = _table(chain, self.target, threads)
         if table is None:
-            return (
-                _link_by_link,
-                chain,
-                [self.recipe(Chain.of(x.launch)) for x in chain.links],
-            )
+            return _link_by_link, chain, [self.recipe(Chain.of(x.launch)) for x in chain.links]
         if table.brief:
             return native.Table.bind, table
         return _on_any_threads, chain, self.target, threads, table
