@@ -72,7 +72,8 @@ def with_outputs(operator: Operator, route: Route, function: Serve) -> Serve:
         if results is NotImplemented:
             return results
         outs, results = (out, results) if type(out) is tuple else ((out,), (results,))
-        if out is args[0] and out.shape != results[0].shape:
+        # torch's `addr_` tells that it is in place by an identity that the dispatcher loses for us.
+        if operator.family == "addr" and out is args[0] and out.shape != results[0].shape:
             raise CannotWrite(f"{label}(): {out.shape} cannot hold a result of {results[0].shape}")
         rules_of_out.check(label, outs, [x.dtype for x in outs], results[0].device)
         rules_of_out.fill(label, outs, results)

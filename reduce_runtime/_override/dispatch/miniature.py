@@ -71,13 +71,13 @@ class _Outline:
                 small_end = small_last * shape[-dim]
         return tuple(strides)
 
-    def blank(self, full_size: bool, device: str | None, written: bool) -> Tensor:
-        """Zeros, which are good indices. At the full size, what is no index is never touched."""
+    def blank(self, full_size: bool, device: str | None, value: int, written: bool) -> Tensor:
+        """At the full size, floats and a tensor that is written are never touched."""
         real = self.real
         layout = (real.shape, real.stride()) if full_size else (self.shape, self.strides())
         flags: Any = {"dtype": real.dtype, "requires_grad": real.requires_grad}
         x = torch.empty_strided(*layout, device=device or real.device, **flags)
-        return x if full_size and (written or x.is_floating_point()) else x.zero_()
+        return x if full_size and (written or x.is_floating_point()) else x.fill_(value)
 
 
 def describe(values: Iterable[Any], ints_are_numbers: bool = False) -> list[Any]:
@@ -160,11 +160,12 @@ class Miniature:
     def run(self, function: Callable[..., Any], full_size: bool = False, device: Any = None) -> Any:
         """Call a function on blank tensors, so that the program cannot tell."""
         written = self._small.get("self") if self.operator.in_place else None
+        value = int(self.operator.family == "div")  # 0 is a good index, but no good divisor
 
         def blank(x: Any) -> Any:
             if type(x) is list:
                 return list(map(blank, x))
-            return x.blank(full_size, device, x is written) if type(x) is _Outline else x
+            return x.blank(full_size, device, value, x is written) if type(x) is _Outline else x
 
         def call() -> Any:
             named = [

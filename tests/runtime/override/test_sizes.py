@@ -321,6 +321,25 @@ def test_a_call_in_place_does_not_resize_its_tensor():
     assert x.tolist() == [[0.5] * 3]
 
 
+@pytest.mark.parametrize("mode", ["floor", "trunc"])
+def test_a_miniature_does_not_divide_integers_by_zero(mode):
+    x, y = torch.arange(-6, 6).view(3, 4), torch.tensor([1, -2, 3, 5])
+    for divide in (
+        lambda: torch.div(x, y, rounding_mode=mode),
+        lambda: torch.div(x, 4, rounding_mode=mode),
+        lambda: torch.div(x, y, rounding_mode=mode, out=i(3, 4)),
+        lambda: x.clone().div_(y, rounding_mode=mode),
+        lambda: x.scatter_reduce(1, i(3, 4), x, "mean"),
+    ):
+        assert torch.equal(served(divide), divide())
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        served(partial(torch.div, rounding_mode=mode), x, i(4))
+
+
+def test_addbmm_in_place_resizes_its_tensor_as_torchs_does():
+    assert served(f(1).addbmm_, f(2, 3, 4), f(2, 4, 5)).shape == (3, 5)
+
+
 def test_attentions_strides_follow_the_kernels_that_are_allowed():
     def strides():
         found = []
