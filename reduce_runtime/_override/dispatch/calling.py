@@ -86,8 +86,7 @@ def _refuse_overlap(name: str, out: Tensor, x: Tensor, same_is_safe: bool) -> No
     """A miniature has no shared memory. Like torch, this judges only tensors without gaps."""
     if any(reach_of(y) != y.numel() or 0 in y.stride() for y in (out, x)):
         return
-    same = (x.data_ptr(), x.nbytes, x.stride()) == (out.data_ptr(), out.nbytes, out.stride())
-    if rules_of_out.overlaps([out], [x], False) and not (same and same_is_safe):
+    if rules_of_out.overlaps([out], [x], same_is_safe):
         raise CannotWrite(
             f"{name}(): some elements of an input and of the tensor that is written refer to a "
             "single memory location; clone the input"
