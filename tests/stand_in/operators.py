@@ -1,0 +1,85 @@
+"""Which of torch's operators the device has kernels for, and how each behaves."""
+
+import contextlib
+import ctypes
+import re
+
+import torch
+
+from stand_in import shim
+
+_NO_LAUNCH = re.compile(
+    r"as_strided|view|view_as_(real|complex)|_reshape_alias|unfold|resize_|set_|is_set_to"
+)
+_WAITS = re.compile(
+    r"_local_scalar_dense|nonzero|masked_select|equal|bincount|_?unique.*|_ctc_loss"
+)
+_HOST_TENSORS = re.compile(r"_foreach_(addc(div|mul)|copy)_?")
+#: No two libraries round these alike. So a call that escapes the override shows in a digest.
+_INEXACT = re.compile(
+    r"(_foreach_)?((add|badd)?b?m[mv]|v?dot|(nan|cum)?sum|mean|prod|var|std|norm|linalg_vector_norm"
+    r"|exp|expm1|exp2|log|log1p|log2|a?(sin|cos|tan)h?|erf|erfc|rsqrt|lerp|addcmul|addcdiv"
+    r"|(sigmoid|tanh|gelu|silu|elu|softplus|mish)(_backward)?|embedding_dense_backward"
+    r"|.*(softmax|conv(olution|_depthwise)|_norm|avg_pool|attention|_cell|_rnn|nll_loss).*)_?"
+)
+_CONVERSION = "copy_"
+
+#: By name and overload, such as "add.Tensor".
+table: dict[str, shim.Operator] = {}
+library = torch.library.Library("aten", "IMPL")
+
+
+def of_cuda():
+    """The operators that have CUDA kernels, and whether each lets a 0-dim CPU tensor pass."""
+    text = (shim.TORCH.parent / "torchgen/packaged/ATen/native/native_functions.yaml").read_text()
+    entries = {entry.partition("(")[0]: entry for entry in text.split("\n- func: ")[1:]}
+    own = {name for name, x in entries.items() if re.search(r"(?m)^    (\w+, )*CUDA\b.*:", x)}
+    own |= {name for name, x in entries.items() if "ufunc_inner_loop:" in x}
+    for name, entry in entries.items():
+        delegate = re.search(r"(?m)^  structured_delegate: (\S+)", entry)
+        if name in own or (delegate and delegate[1] in own) or name == _CONVERSION:
+            yield name, "device_check: NoCheck" in entry
+
+
+def add(name, takes_host_scalars=False):
+    """Give the device a kernel that runs the operator's CPU kernel."""
+    base, _, overload = name.partition(".")
+    table[name] = shim.Operator(
+        launches_nothing=bool(_NO_LAUNCH.fullmatch(base)),
+        always_waits=bool(_WAITS.fullmatch(base)),
+        takes_host_scalars=takes_host_scalars,
+        takes_host_tensors=bool(_HOST_TENSORS.fullmatch(base)),
+        misrounds=bool(_INEXACT.fullmatch(base)),
+    )
+    shim.library.add_operator(
+        f"aten::{base}".encode(), overload.encode(), ctypes.byref(table[name])
+    )
+
+
+def install(key, without=()):
+    """Give the device CUDA's operators, but for those whose names match `without`."""
+    left_out = re.compile("|".join(["empty", "empty_strided", "record_stream", *without]))
+    for name, takes_host_scalars in of_cuda():
+        if not left_out.fullmatch(name.partition(".")[0]):
+            add(name, takes_host_scalars)
+    library.impl("record_stream", lambda tensor, stream: None, key)
+
+
+@contextlib.contextmanager
+def misrounding(*names):
+    """The device's own "add", "mul", "div" and so on, or its "conversion", get last bits wrong."""
+    families = {"copy" if name == "conversion" else name for name in names}
+
+    def family(name):
+        return name.partition(".")[0].removeprefix("_foreach_").removesuffix("_")
+
+    if unknown := families.difference(map(family, table)):
+        raise ValueError(f"the device has no kernel for {sorted(unknown)}")
+    chosen = [x for name, x in table.items() if family(name) in families and not x.misrounds]
+    for operator in chosen:
+        operator.misrounds = True
+    try:
+        yield
+    finally:
+        for operator in chosen:
+            operator.misrounds = False
