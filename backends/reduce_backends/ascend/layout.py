@@ -139,7 +139,10 @@ def input_layout(
     )
     pitches = row_pitch, kept_pitch, step_pitch, run_pitch
     layout = Input(size, _FORMATS.get(dtype, 0), direct, offset, *pitches, *in_burst)
-    return layout, round_up(max(total, direct * shape.lanes * size), BLOCK_BYTES)
+    # A broadcast input has few bytes, but Gather wants a repeat of them, and a block for each
+    # further repeat.
+    gathered = 4 * REPEAT_LANES + (shape.lanes // REPEAT_LANES - 1) * BLOCK_BYTES
+    return layout, round_up(max(total, shape.lanes * size if direct else gathered), BLOCK_BYTES)
 
 
 def output_layout(

@@ -136,6 +136,14 @@ RULES = [
         "Gather must be aligned",
         "Duplicate(c, 0.0f, 8); PipeBarrier<PIPE_V>(); Gather(a, b, AS(uint32_t, c), 4 + bad, 8);",
     ),
+    *(
+        (
+            "source of Gather is too short",
+            f"""Duplicate(big, 0.0f, 256); PipeBarrier<PIPE_V>();
+            Gather(big[256], b[{start} + 8 * bad], AS(uint32_t, big), 0, {count});""",
+        )
+        for start, count in [(112, 16), (64, 127), (40, 256)]
+    ),
     ("0 to 5", "SetFlag<HardEvent::V_MTE2>(5 + bad); WaitFlag<HardEvent::V_MTE2>(5 + bad);"),
     (
         "SetFlag has no WaitFlag",
@@ -267,6 +275,12 @@ def test_reductions_add_adjacent_pairs(run):
     got = run(LAWFUL["sums"], [1, big, 1, 1, -big, 1, 1])
     assert (got[0], got[8]) == (4, 4)
     assert got[16:20].tolist() == [big, 2, 1 - big, 1]
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 100), (300, 1)])
+def test_a_broadcast_input_is_a_long_enough_source_for_gather(shape):
+    x = values(shape).expand(300, 100)
+    check(ModelBackend(), program_for(SUM, torch.float32), [x], [1])
 
 
 @pytest.mark.parametrize(

@@ -179,6 +179,11 @@ void Gather(const Operand& out, const Operand& a, const Operand& offsets, uint64
   Call call(kVector, Repeats(count, size));
   Core& core = call.core;
   RequireAligned(a);
+  // Huawei's CPU debugger measures the source as if each whole repeat read 64 elements, one block
+  // after the repeat before it. It does so whatever the offsets are.
+  const uint64_t whole = count * size / kRepeat;
+  const uint64_t measured = (whole ? whole - 1 : 0) * kBlock + (count < 64 ? count : 64) * size;
+  Require(a.address + measured <= a.end, "the source of Gather is too short for its repeats");
   Write(call, out, count * size);
   Read(call, offsets, count * 4, out, count * size, false);
   uint64_t checked = ~uint64_t(0);
