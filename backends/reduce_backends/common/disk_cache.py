@@ -12,6 +12,8 @@ from pathlib import Path
 
 import platformdirs
 
+from reduce_backends.common import progress
+
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _DEFAULT_MIB = 1024
 
@@ -50,7 +52,8 @@ def cached(name: str, build: Callable[[], bytes]) -> bytes:
                 with contextlib.suppress(OSError):
                     os.utime(path)  # marks it as used
                 return content
-    content = build()
+    with progress.compiling():
+        content = build()
     with contextlib.suppress(OSError):  # a read-only or full cache only costs time
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from reduce_backends.common import progress
 from reduce_backends.common.stages import Run
 from reduce_backends.cuda.backend import INSTALL, TritonBackend, triton_missing
 from reduce_backends.cuda.job import Job
@@ -53,7 +54,8 @@ def _load(variant: Variant, device: torch.device) -> tuple[Any, Any, tuple[Any, 
     from reduce_kernels.triton.build import compile_variant
 
     with torch.cuda.device(device.index):
-        compiled = compile_variant(variant, _capability(device))
+        with progress.compiling():
+            compiled = compile_variant(variant, _capability(device))
         try:
             return compiled, *triton_private.load(compiled)
         except (RuntimeError, OutOfResources) as error:

@@ -20,7 +20,7 @@ _START_SECONDS = 600
 def _serve(connection: Connection, environment: dict[str, str]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers
     os.environ.clear()
-    os.environ.update(environment)
+    os.environ.update(environment, REDUCE_RUNTIME_QUIET="1")  # the parent shows progress
     use_threads(Trial.threads)
     connection.send_bytes(pickle.dumps((None, None)))
     while True:
