@@ -80,6 +80,11 @@ def difference(
         else:
             distance = f"{abs(x - y):,} apart"
         others = f"; {len(wrong):,} of {wanted.size:,} differ" if wanted.size > 1 else ""
+        later = zip(
+            labels[number + 1 :], expected[number + 1 :], actual[number + 1 :], strict=False
+        )
+        also = ", ".join(name for name, *pair in later if digest(pair[:1]) != digest(pair[1:]))
+        others += also and f"; also wrong: {also}"
         return (
             f"{label}{list(at) or ''}: expected 0x{a:0{width // 4}x} ({x!r}), "
             f"actual 0x{b:0{width // 4}x} ({y!r}), {distance}{others}"

@@ -15,7 +15,8 @@ FIRST, SECOND = Case("sum", torch.float32, "3xr7"), Case("var", torch.float16, "
 @pytest.mark.slow
 def test_no_result_has_moved_since_it_was_recorded():
     cases = corpus.cases(large=True)
-    runnable = [c for c in cases if HAS_OVERRIDE or not OPERATIONS[c.operation].overrides]
+    newer = [c for c in cases if OPERATIONS[c.operation].overrides or c.reduction == "exact"]
+    runnable = cases if HAS_OVERRIDE else [case for case in cases if case not in newer]
     _, new, broken = digests.changes(runnable, digests.PATH)
     if not HAS_OVERRIDE:  # the cases that were left out count as gone
         gone = [line for line in broken if line.startswith("gone")]

@@ -150,6 +150,12 @@ def _composed(operation: Operation) -> Iterator[Case]:
     if operation.overrides:  # the kernels under these have cases of their own
         yield from (replace(usual, dtype=d, axes=a) for d in operation.dtypes for a in shapes)
         return
+    if usual.reduction == "exact":  # a second layout reaches the loops that have no vectors
+        for values in recipes:
+            yield from (
+                replace(usual, dtype=d, values=values, varied=True) for d in operation.dtypes
+            )
+        return
     forward = not name.endswith("grad")
     for dtype in operation.dtypes:
         yield from (replace(usual, dtype=dtype, axes=axes) for axes in shapes[:2])

@@ -195,6 +195,16 @@ def _edges(g: _Grid) -> np.ndarray:
     return np.where(g.row < size * size, paired, np.where(g.row % 2 == 0, _wide(g), other))
 
 
+def _halfway(g: _Grid) -> np.ndarray:
+    """Fractions that end early, so that roundings, sums and products meet ties."""
+    if not g.is_float:
+        return _wide(g)
+    beside_last_bit = (g.row % 2 == 1) & (g.stream > 0)
+    bits = np.where(beside_last_bit, g.floats(-g.point - 2, 1 - g.point), g.floats(-1, 2))
+    dropped = g.below(g.point + 1, 2)
+    return bits >> dropped << dropped
+
+
 RECIPES: dict[str, _Recipe] = {
     "wide": _wide,
     "moderate": lambda g: g.floats(-4, 1) if g.is_float else g.noise(0),
@@ -208,6 +218,7 @@ RECIPES: dict[str, _Recipe] = {
     "last": lambda g: np.where(g.column == g.length - 1, g.greatest, g.one),
     "special": _special,
     "edges": _edges,
+    "halfway": _halfway,
 }
 
 

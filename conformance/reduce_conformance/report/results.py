@@ -82,7 +82,8 @@ class Run:
             return f"not available: {self.absent}"
         if not self.results:
             return "no case was selected"
-        if counts["unsupported"] == len(self.results):
+        by_backend = [r for r in self.results if r.cell[0] != "exact"] or self.results
+        if all(result.outcome == "unsupported" for result in by_backend):
             return "every case is unsupported, so nothing was checked"
         if counts["fail"] and self.kind != "native":
             return f"{counts['fail']:,} of {len(self.results):,} cases failed"

@@ -3,6 +3,7 @@
 from reduce_conformance.cases.operations import (
     capabilities,
     contractions,
+    exact,
     layers,
     primitives,
     programs,
@@ -10,7 +11,7 @@ from reduce_conformance.cases.operations import (
     sequences,
 )
 
-_MODULES = reductions, primitives, layers, sequences, contractions, programs, capabilities
+_MODULES = reductions, primitives, layers, sequences, contractions, programs, capabilities, exact
 OPERATIONS = {
     variant.name: variant
     for module in _MODULES
