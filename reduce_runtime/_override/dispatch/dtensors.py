@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from reduce_runtime._out_of_memory import is_out_of_memory
 from reduce_runtime._override.audit import ledger
 from reduce_runtime._override.audit.ledger import active, thread
 from reduce_runtime._override.dispatch.calling import PROPAGATING, pass_on, with_outputs
@@ -32,6 +33,8 @@ def server(operator: Operator, route: Route, torch_kernel: Kernel, otherwise: Ke
         except PROPAGATING:
             raise
         except ERRORS as error:
+            if is_out_of_memory(error):
+                raise
             return pass_on(operator, route, error, torch_kernel, keyset, args, kwargs)
         served = [operator.label]
         if result is NotImplemented:

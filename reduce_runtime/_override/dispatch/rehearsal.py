@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from reduce_runtime import _private
 from reduce_runtime._compiler.specialize import as_list
+from reduce_runtime._out_of_memory import suppress_unless_out_of_memory
 from reduce_runtime._override.dispatch.miniature import Miniature
 from reduce_runtime._override.operators import Operator
 
@@ -35,14 +35,14 @@ def is_watched() -> bool:
 
 def rehearse(miniature: Miniature) -> tuple[Orders, bool]:
     """The results' orders, and whether they hold for the whole kind. A wrong call raises."""
-    with contextlib.suppress(*ERRORS):
+    with suppress_unless_out_of_memory(*ERRORS):
         return _orders(miniature.run(miniature.operator.call)), True
     # The message must name the real sizes. torch raises it in its checks, before any work.
     return _orders(miniature.run(miniature.operator.call, full_size=True)), False
 
 
 def fails(miniature: Miniature, function: Callable[..., Any]) -> bool:
-    with contextlib.suppress(*ERRORS):
+    with suppress_unless_out_of_memory(*ERRORS):
         miniature.run(function)
         return False
     return True

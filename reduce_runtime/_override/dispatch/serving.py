@@ -10,6 +10,7 @@ from torch.overrides import has_torch_function
 
 from reduce_runtime import _private
 from reduce_runtime._cache import entry
+from reduce_runtime._out_of_memory import is_out_of_memory
 from reduce_runtime._override.audit import watch
 from reduce_runtime._override.audit.ledger import active, thread
 from reduce_runtime._override.dispatch import rehearsal, subnormals
@@ -70,6 +71,8 @@ def server(
         except PROPAGATING:
             raise
         except ERRORS as error:
+            if is_out_of_memory(error):
+                raise
             failure = error
         finally:
             state["serving"] = False

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from reduce_runtime import _private
+from reduce_runtime._out_of_memory import suppress_unless_out_of_memory
 from reduce_runtime._override.audit import auditor, exact
 from reduce_runtime._override.audit.ledger import GROUPS, RANDOM, caller, thread, with_serving
 from reduce_runtime._override.dispatch import install
@@ -222,7 +223,7 @@ def _on_copies(operator: Operator, function: Any, args: Any, kwargs: dict[str, A
 def _is_served(operator: Operator, routes: Iterable[Route], /, *args: Any, **kwargs: Any) -> bool:
     kwargs = {name: x for name, x in kwargs.items() if name not in operator.outs}
     for route in routes:
-        with contextlib.suppress(*ERRORS):
+        with suppress_unless_out_of_memory(*ERRORS):
             if route.leaves is not None and route.leaves(*args, **kwargs):
                 return True
             serve = route.serve(*args, **kwargs) if route.prepares else route.serve
