@@ -34,7 +34,7 @@ _COPIES = """
     _conj_physical embedding gather take index _unsafe_index _unsafe_masked_index index_select
     index_fill masked_fill masked_select masked_scatter masked_scatter_backward where
     select_scatter slice_scatter diagonal_scatter as_strided_scatter select_backward slice_backward
-    diagonal_backward _pack_padded_sequence
+    diagonal_backward _pack_padded_sequence _cudnn_rnn_flatten_weight
     fsdp::all_gather_copy_in fsdp::split_with_sizes fsdp::chunk_cat fsdp::copy
 """
 _CONSTANTS = """

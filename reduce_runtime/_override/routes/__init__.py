@@ -45,7 +45,10 @@ BUILT_FROM_PARTS = {
         pairwise_distance linalg_norm linalg_matrix_norm frobenius_norm special_logsumexp dist
         std var std_mean var_mean
     """),
-    "matmul": names("_grouped_mm einsum tensordot bilinear _trilinear"),
+    # Ascend's packed sequences keep their padding.
+    "matmul": names("""
+        _grouped_mm einsum tensordot bilinear _trilinear _pack_padded_sequence _pad_packed_sequence
+    """),
 }
 
 

@@ -30,7 +30,7 @@ from reduce_runtime._override.audit.ledger import (
     with_serving,
 )
 from reduce_runtime._override.operators import Operator
-from reduce_runtime._override.routes import composites
+from reduce_runtime._override.routes import composites, recurrent
 from reduce_runtime._override.routes.route import Route, check_shape, from_parts, on_top
 from reduce_runtime._reduction import accumulator
 from reduce_runtime._runtime.modes import is_unwatched
@@ -71,10 +71,7 @@ def _cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Tensor:
     records = _records(x, target, weight)
-    if x.itemsize < 4 and torch.is_autocast_enabled(x.device.type):
-        # CUDA's autocast widens the parts of this operator, and not the operator itself.
-        x, weight = x.float(), None if weight is None else weight.float()
-    elif records:
+    if records:
         x = x.clone()  # torch saves the log-probabilities, and our gradient reads the logits
     if records and label_smoothing and target.is_floating_point():
         target = target.clone()  # torch saves the smoothed probabilities
@@ -257,6 +254,7 @@ MATMUL = {
     "avg_pool2d": _of_floats(avg_pool2d),
     **dict.fromkeys(["adaptive_avg_pool2d", "_adaptive_avg_pool2d"], on_top(adaptive_avg_pool2d)),
     **composites.ROUTES,
+    **recurrent.ROUTES,
 }
 
 ATTENTION = {
