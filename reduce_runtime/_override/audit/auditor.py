@@ -64,6 +64,7 @@ def is_always_exact(operator: Operator) -> bool:
         family in exact.ALWAYS
         or (family.removesuffix("_copy") in exact.ALWAYS and family != "index_copy")
         or operator.namespace in ("reduce_runtime", "profiler")
+        or family == "npu::get_npu_format"  # our Ascend backend asks it before each launch
     )
 
 

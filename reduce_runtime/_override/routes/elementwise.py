@@ -12,7 +12,7 @@ from torch import Tensor
 from reduce_runtime._ops.core.dispatch import apply
 from reduce_runtime._ops.core.formula_op import Formula
 from reduce_runtime._override.audit import exact
-from reduce_runtime._override.audit.ledger import with_serving
+from reduce_runtime._override.audit.ledger import thread, with_serving
 from reduce_runtime._override.operators import NUMBERS
 from reduce_runtime._override.routes import functions
 from reduce_runtime._override.routes.functions import Function
@@ -192,6 +192,14 @@ def _shrink_backward(grad: Tensor, x: Tensor, bound: float) -> Tensor:
     return torch.where(x.abs() <= bound, 0, grad)
 
 
+def _with_plain_mask(down: Serve, grad: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """Ascend's dropout packs its mask into bits, in an order that only its own kernel knows."""
+    if mask.dtype is torch.uint8 and mask.device.type == "npu" and not thread.serving:
+        ones = grad.new_ones(grad.shape)
+        mask = with_serving(True, aten.native_dropout_backward, ones, mask, 2.0) != 0
+    return down(grad, mask, scale)
+
+
 def _loss_routes(name: str, loss: Function, slope: Function) -> dict[str, Route]:
     at = 3 if name == "binary_cross_entropy" else 2
 
@@ -291,5 +299,8 @@ ROUTES = {
     "arange": _route(_arange, check=Check.NONE, leaves=_is_whole_range),
     "linspace": _route(_linspace, check=Check.NONE),
 }
+ROUTES["native_dropout_backward"] = ROUTES["native_dropout_backward"]._replace(
+    around=_with_plain_mask
+)
 if "copy" not in exact.ALWAYS:
     ROUTES["copy"] = _route(_copy, check=Check.NONE, leaves=exact.SOMETIMES["copy"])

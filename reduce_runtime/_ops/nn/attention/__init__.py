@@ -249,6 +249,6 @@ def scaled_dot_product_attention(
             check_tensor(_NAME, argument, x)
         _check_operands(inputs[:3], enable_gqa)
         ones = query.new_ones(_pairs(inputs, enable_gqa), dtype=accumulator(query.dtype))
-        inputs += (torch.native_dropout(ones, dropout_p, True)[1].bool(),)
+        inputs += (torch.native_dropout(ones, dropout_p, True)[0] != 0,)  # Ascend packs the mask
     params = (scale, dropout_p, bool(is_causal), bool(enable_gqa))
     return apply(_ATTENTION, inputs, (), True, None, params, None, backend)[0]
