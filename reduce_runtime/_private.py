@@ -55,6 +55,9 @@ PATHS = {
     # Distributed.
     "assert_async": "torch:_assert_async",
     "work_from_future": "torch:_C._distributed_c10d._create_work_from_future",
+    "world": "torch.distributed.distributed_c10d:_world",
+    "start_coalescing": "torch.distributed:ProcessGroup._start_coalescing",
+    "end_coalescing": "torch.distributed:ProcessGroup._end_coalescing",
     # The override.
     "operator_names": "torch:_C._dispatch_get_all_op_names",
     "has_kernel": "torch:_C._dispatch_has_kernel_for_dispatch_key",
@@ -85,6 +88,10 @@ PATHS = {
     "dispatch_mode_stack": "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
     "attention_choice": "torch:_fused_sdp_choice",
     "tree_map_only": "torch.utils._pytree:tree_map_only",
+    "is_view": "torch:Tensor._is_view",
+    "capturable_devices": "torch.optim.optimizer:_get_capturable_supported_devices",
+    "swa_foreach_devices": "torch.optim.swa_utils:_get_foreach_kernels_supported_devices",
+    "group_gradients": "torch.nn.utils.clip_grad:_group_tensors_by_device_and_dtype",
 }
 
 
@@ -119,9 +126,23 @@ def has(*names: str) -> bool:
     return True
 
 
+def place_of(name: str) -> tuple[Any, str]:
+    """The module or class that holds it, and its name there, for replacing it."""
+    require(name)
+    module, _, path = PATHS[name].partition(":")
+    owner, _, attribute = path.rpartition(".")
+    return pkgutil.resolve_name(f"{module}:{owner}"), attribute
+
+
 def in_dual_level() -> bool:
     """Whether forward-mode differentiation is on. It needs `current_dual_level`, which changes."""
     return forward_ad._current_level >= 0
+
+
+def optimizer_forms(module: Any) -> list[tuple[str, Any]]:
+    """In a module of `torch.optim`: the name of each `foreach` form, and the loop beside it."""
+    forms = [name for name in vars(module) if name.startswith("_multi_tensor_")]
+    return [(name, getattr(module, name.replace("multi", "single"))) for name in forms]
 
 
 def constant_while_compiling(function: Any) -> Any:

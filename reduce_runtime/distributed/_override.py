@@ -18,6 +18,10 @@ from reduce_runtime.distributed._collectives import Collective, op_name
 from reduce_runtime.distributed._peers import raising_dist_errors
 from reduce_runtime.distributed._work import Work
 
+#: While a group coalesces, NCCL sends nothing, so our kernels would read what has not arrived. The
+#: program may use the results only after that, and so its calls wait here.
+_postponed: dict[dist.ProcessGroup, list[Collective]] = {}
+
 
 def _serve(outputs: list[Tensor], inputs: Any, group: Any, op: Any) -> Any:
     """All-reduce the outputs, or reduce-scatter the inputs into them. Returns a boxed Work."""
@@ -30,11 +34,35 @@ def _serve(outputs: list[Tensor], inputs: Any, group: Any, op: Any) -> Any:
         Collective("reduce_scatter" if parts else "all_reduce", output, parts, op, group)
         for output, parts in zip(outputs, inputs or [None] * len(outputs), strict=True)
     ]
-    # Not in the background: torch's Work for a future would lose the future's error in wait().
-    with raising_dist_errors():
-        for call in calls:
-            call.start(async_op=False)
+    if group in _postponed:
+        _postponed[group] += calls
+    else:
+        _run(group, calls)
     return _private.work_from_future(Work("", None, outputs).get_future()).boxed()
+
+
+def _run(group: dist.ProcessGroup, calls: list[Collective]) -> None:
+    """Not in the background: torch's Work for a future would lose the future's error in wait()."""
+    # Within a `_coalescing_manager`, torch would only put our all-gathers on its list.
+    lists = _private.world.pg_coalesce_state
+    hidden = {group: lists.pop(group)} if group in lists else {}
+    try:
+        with raising_dist_errors():
+            for call in calls:
+                call.start(async_op=False)
+    finally:
+        lists.update(hidden)
+
+
+def start_coalescing(start: Callable[..., None], group: Any, *args: Any, **kwargs: Any) -> None:
+    start(group, *args, **kwargs)
+    _postponed[group] = []
+
+
+def end_coalescing(end: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
+    calls, work = _postponed.pop(group, []), end(group, *args, **kwargs)
+    _run(group, calls)
+    return work
 
 
 def _paired(result: Any, work: Any) -> Any:

@@ -20,6 +20,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from reduce_runtime import _private
+from reduce_runtime._out_of_memory import is_out_of_memory
 from reduce_runtime._runtime.planner import ceil_div
 
 #: Keeps our messages apart from the program's. Messages of one tag match in order.
@@ -100,6 +101,7 @@ class Peers:
             rows[self.rank] = mine
             self.post([mine] * self.size, rows.unbind())()
         elif mine.numel():
+            self._check_not_coalescing()
             # torch 2.13 renamed it, and warns if the older name is used.
             gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
             gather(_bytes(rows), _bytes(mine), self.group)
@@ -113,9 +115,17 @@ class Peers:
             receives[self.rank].copy_(sends[self.rank])
             self.post(sends, receives)()
         else:
+            self._check_not_coalescing()
             received, sent = ([n * flat.itemsize for n in counts] for counts in (received, sent))
             dist.all_to_all_single(_bytes(arrived), _bytes(flat), [*received], [*sent], self.group)
         return arrived
+
+    def _check_not_coalescing(self) -> None:
+        if self.group in _private.world.pg_coalesce_state:
+            raise RuntimeError(
+                "this call reads what it receives at once, so it cannot be made inside "
+                "torch.distributed's _coalescing_manager; move it out of that block"
+            )
 
     def share(self, value: Any) -> list[Any]:
         """Every rank's value, by way of JSON. This is for the rare paths."""
@@ -232,9 +242,9 @@ def raising_dist_errors() -> Iterator[None]:
     """Turns a RuntimeError into a `DistError`, which the override does not retry with torch."""
     try:
         yield
-    except dist.DistError:
-        raise
     except RuntimeError as error:
+        if isinstance(error, dist.DistError) or is_out_of_memory(error):
+            raise
         raise dist.DistError(str(error)) from error
 
 

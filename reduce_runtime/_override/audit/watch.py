@@ -8,23 +8,21 @@ import multiprocessing.spawn
 import os
 import re
 import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from reduce_runtime import _private
 from reduce_runtime._override.audit import ledger
 from reduce_runtime._override.operators import Kernel
 
-_AUTOCAST = "autocast picks other dtypes on another kind of device"
+_AUTOCAST = "autocast with no dtype= picks float16 on a GPU and bfloat16 on a CPU"
 _COMPILED = "the program turned it on again; compiled code uses its own order"
 _GRADIENTS = "A weight's gradient is a sum over both; see accumulate_gradients."
 #: The end of a word in a command. Tools such as git and compilers compute no tensors.
 _RUNS_PYTHON = re.compile(r"(python[\d.]*|\.py|\.sh|torchrun|accelerate|deepspeed)['\"\s]")
-#: Their loops and their foreach forms round differently, and the device chooses between the two.
-_TWO_FORMULAS = (torch.optim.NAdam, torch.optim.RAdam, torch.optim.ASGD, torch.optim.Adagrad)
 
 
 def wrap(undo: contextlib.ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -38,16 +36,19 @@ def begin(undo: contextlib.ExitStack) -> None:
     wrap(undo, _private.eval_frame_module, _private.callback_from_stance.__name__, _on_compiled)
     wrap(undo, torch.autograd, _private.run_backward.__name__, _on_backward)
     wrap(undo, torch, "set_autocast_enabled", _on_autocast)
+    wrap(undo, torch.autocast, "__init__", _on_new_autocast)
+    wrap(undo, torch.autocast, "__enter__", _on_enter_autocast)
     wrap(undo, multiprocessing.spawn, "get_preparation_data", _on_spawn)
     wrap(undo, os, "system", _on_command)
     wrap(undo, subprocess.Popen, "__init__", _on_command)
-    undo.callback(register_optimizer_step_pre_hook(_on_step).remove)
 
 
-def look_at_this_thread() -> None:
-    accelerator = torch.accelerator.current_accelerator()
-    if any(map(torch.is_autocast_enabled, {"cpu", accelerator.type if accelerator else "cpu"})):
-        ledger.doubt(_AUTOCAST)
+def look_at_autocast(*devices: str) -> None:
+    """Where we did not see a dtype being named, the device's default may have been taken."""
+    for device in filter(torch.amp.is_autocast_available, devices):
+        default = torch.bfloat16 if device == "cpu" else torch.float16
+        if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) is default:
+            ledger.doubt(_AUTOCAST)
 
 
 def _on_compiled(callback_from_stance: Callable[..., Any], callback: Any) -> Any:
@@ -65,7 +66,20 @@ def _on_backward(run_backward: Callable[..., Any], *args: Any, **kwargs: Any) ->
 
 def _on_autocast(set_enabled: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     set_enabled(*args, **kwargs)
-    look_at_this_thread()
+    if sys._getframe(2).f_globals.get("__name__") != torch.autocast.__module__:
+        look_at_autocast(*args[:-1] or ["cuda"])
+
+
+def _on_new_autocast(init: Callable[..., None], region: Any, *args: Any, **kwargs: Any) -> None:
+    init(region, *args, **kwargs)
+    region.was_given_dtype = (args[1] if args[1:] else kwargs.get("dtype")) is not None
+
+
+def _on_enter_autocast(enter: Callable[..., Any], region: Any) -> Any:
+    entered = enter(region)
+    if not getattr(region, "was_given_dtype", False):
+        look_at_autocast(region.device)
+    return entered
 
 
 def _on_spawn(preparation_data: Callable[..., Any], name: str) -> Any:
@@ -80,14 +94,6 @@ def _on_command(start: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not ledger.thread.serving and _RUNS_PYTHON.search(str(command)):
         ledger.doubt("it started another Python program or a script, which it does not cover")
     return start(*args, **kwargs)
-
-
-def _on_step(optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
-    if isinstance(optimizer, _TWO_FORMULAS) and any(
-        group.get("foreach") is None for group in optimizer.param_groups
-    ):
-        name = type(optimizer).__name__
-        ledger.doubt(f"{name} picks its formula by the device, unless it is given foreach=False")
 
 
 def batch_norm(torch_kernel: Kernel, otherwise: Kernel) -> Kernel:

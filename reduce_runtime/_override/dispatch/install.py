@@ -14,8 +14,15 @@ import torch
 
 from reduce_runtime import _private
 from reduce_runtime._override.audit import auditor, exact, watch
-from reduce_runtime._override.audit.ledger import Ledger, active, thread
-from reduce_runtime._override.dispatch import calling, dtensors, serving, subnormals
+from reduce_runtime._override.audit.ledger import Ledger, active, thread, with_serving
+from reduce_runtime._override.dispatch import (
+    autocast,
+    calling,
+    dtensors,
+    optimizers,
+    serving,
+    subnormals,
+)
 from reduce_runtime._override.operators import BELOW_AUTOGRAD, EXPLICIT, IMPLICIT, Kernel, Operator
 from reduce_runtime._override.routes import BUILT_FROM_PARTS, find, routes_of
 from reduce_runtime._runtime import registry
@@ -46,7 +53,7 @@ def begin(new: Ledger) -> Callable[[], None]:
         try:
             _activate([*active, new])
             subnormals.keep()
-            watch.look_at_this_thread()
+            watch.look_at_autocast(*device_types())
         except BaseException:
             end()
             raise
@@ -60,12 +67,17 @@ def _activate(wanted: list[Ledger]) -> None:
     if wanted and not active:
         _run_compiled_code_eagerly(_shared)
         watch.begin(_shared)
+        autocast.begin(_shared)
         subnormals.begin(_shared)
     if (groups, audited) != _settings or not wanted:
         _chosen.close()
         _settings = groups, audited
         if wanted:
             intercept(_chosen, _interceptor(groups, audited))
+        if "elementwise" in groups:
+            optimizers.begin(_chosen)
+        if "collectives" in groups:
+            _follow_coalescing(_chosen)
         if groups & {"attention", "matmul"}:
             # In inference, nn.MultiheadAttention and nn.TransformerEncoder have a fused path.
             mha = torch.backends.mha
@@ -89,8 +101,16 @@ def _run_compiled_code_eagerly(undo: contextlib.ExitStack) -> None:
         watch.wrap(undo, _private.extension_module, set_fuses.__name__, lambda *_: None)
 
 
-def device_keys() -> list[str]:
-    """The dispatch keys of the devices that this torch can have.
+def _follow_coalescing(undo: contextlib.ExitStack) -> None:
+    from reduce_runtime.distributed._override import end_coalescing, start_coalescing
+
+    watch.wrap(undo, *_private.place_of("start_coalescing"), start_coalescing)
+    end = functools.partial(with_serving, True, end_coalescing)
+    watch.wrap(undo, *_private.place_of("end_coalescing"), end)
+
+
+def device_types() -> set[str]:
+    """The devices that this torch can have.
 
     Its own accelerator is not probed, since the program may yet set CUDA_VISIBLE_DEVICES or fork.
     Others are, so that a vendor's package registers its kernels before we do.
@@ -98,14 +118,21 @@ def device_keys() -> list[str]:
     accelerator = torch.accelerator.current_accelerator()
     devices = {"cpu", accelerator.type} if accelerator else {"cpu"}
     others = {backend.device_type for backend in registry.backends()} - devices
-    devices |= {device for device in others if device and calling.backend_for(device)}
-    return [_private.key_for_device(device) for device in devices]
+    return devices | {device for device in others if device and calling.backend_for(device)}
+
+
+def device_keys() -> list[str]:
+    return list(map(_private.key_for_device, device_types()))
 
 
 def _interceptor(groups: frozenset[str], audited: bool) -> Interceptor:
     routes = routes_of(groups)
     from_parts = {name for group in groups for name in BUILT_FROM_PARTS.get(group, ())}
     devices = device_keys()
+    casting = {
+        device: f"Autocast{_private.key_for_device(device)}"
+        for device in filter(torch.amp.is_autocast_available, device_types())
+    }
     above_autograd = [f"Autograd{device}" for device in devices]
     # Only a thread itself can change its floating-point mode. One that is older than the override
     # must do so at its first call, even of an operator that otherwise needs no kernel of ours.
@@ -157,6 +184,9 @@ def _interceptor(groups: frozenset[str], audited: bool) -> Interceptor:
             for make in reversed(line):
                 kernel = make(torch_kernel, kernel)
             yield key, kernel
+        for device, key in casting.items():
+            if casts := autocast.kernel_for(operator, device, key):
+                yield key, casts
 
     return kernels
 

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import reduce_runtime as rr
-from helpers import assert_same_bits, values
+from helpers import assert_same_bits, needs_override, values
 from reduce_runtime.distributed import _collectives, _peers
 from reduce_runtime.distributed._peers import Peers
 from reduce_runtime.distributed._work import Work
@@ -101,6 +101,51 @@ def call_a_device_group(group):
 @pytest.mark.parametrize("size", [2, 5])
 def test_a_device_group_gets_a_constant_number_of_calls(ranks, size):
     assert ranks.run(size, call_a_device_group) == [[2, 5, 8, 10, 14]] * size
+
+
+@contextlib.contextmanager
+def coalescing_as_nccl_does():
+    """Between the start and the end of coalescing, an all-gather is only noted."""
+    noted, group = [], dist.ProcessGroup
+    name = "all_gather_single" if hasattr(group, "all_gather_single") else "_allgather_base"
+    real = getattr(group, name)
+
+    def gather(self, rows, *arguments):
+        if not noted:
+            return real(self, rows, *arguments)
+        rows.zero_()
+        noted[0].append((self, rows, *arguments))
+
+    def end(self, device):
+        for call in noted.pop():
+            real(*call).wait()
+
+    methods = {"_start_coalescing": lambda *_: noted.append([]), "_end_coalescing": end}
+    with as_a_device_group(), mock.patch.multiple(group, **methods, **{name: gather}):
+        yield
+
+
+@rr.use_backend("reference")
+def coalesce(group):
+    rank, stack = dist.get_rank(group), values((2, 2, 7))
+    expected = rr.sum(stack, 0)
+    with coalescing_as_nccl_does(), rr.override(ops="collectives", strict=True):
+        for device in (torch.device("cpu"), None):
+            first, second, part = *stack[rank].clone(), torch.zeros(7)
+            with dist._coalescing_manager(group, device, async_ops=True) as manager:
+                dist.all_reduce(first, group=group)
+                dist.reduce_scatter(part, list(stack[rank]), group=group)
+                dist.all_reduce(second, group=group)
+                with pytest.raises(RuntimeError, match="move it out of that block"):
+                    rr.distributed.all_reduce(torch.ones(3), group=group)
+            manager.wait()
+            assert_same_bits([first, second, part], [*expected, expected[rank]])
+
+
+@needs_override
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="the stand-in cannot fill inference tensors")
+def test_coalesced_collectives_read_only_what_has_arrived(ranks):
+    ranks.run(2, coalesce)
 
 
 def test_a_future_on_a_device_holds_the_tensor_and_is_what_wait_waits_for():

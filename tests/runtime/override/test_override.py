@@ -2,6 +2,7 @@
 
 import contextvars
 import multiprocessing.spawn
+import sys
 import threading
 from functools import partial
 
@@ -342,12 +343,16 @@ def test_the_functions_that_it_wraps_are_put_back():
         return (
             torch.set_flush_denormal,
             torch.set_autocast_enabled,
+            torch.clear_autocast_cache,
+            torch.autocast.__enter__,
+            sys.modules["torch.optim.nadam"]._multi_tensor_nadam,
+            torch.distributed.ProcessGroup._end_coalescing,
             torch.autograd._engine_run_backward,
             torch._dynamo.eval_frame._callback_from_stance,
             multiprocessing.spawn.get_preparation_data,
         )
 
-    handle = rr.override(ops="reductions")
+    handle = rr.override(ops="elementwise, collectives")
     during = functions()
     handle.remove()
     assert [f.__wrapped__ for f in during] == list(functions())

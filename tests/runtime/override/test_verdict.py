@@ -194,6 +194,11 @@ def under_autocast():
         X @ X.T
 
 
+def autocast_by_hand():
+    torch.set_autocast_enabled("cpu", True)
+    torch.set_autocast_enabled("cpu", False)
+
+
 class Rounding(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         return function(*args, **kwargs or {})
@@ -216,7 +221,7 @@ SPOILED = {
     "multinomial": lambda: torch.ones(3).multinomial(1),
     "dropout in scaled": lambda: F.scaled_dot_product_attention(X, X, X, dropout_p=0.5),
     "autocast": under_autocast,
-    "NAdam": lambda: train(torch.optim.NAdam),
+    "no dtype=": autocast_by_hand,
     "the mode Rounding": lambda: under(Rounding()),
     "in a child process, the random numbers of randn": lambda: in_a_worker(
         lambda _: torch.randn(1)
@@ -236,9 +241,12 @@ def test_what_strict_lets_run_can_still_spoil_the_verdict(cause):
 def test_their_harmless_relatives_do_not():
     def program():
         torch.randn(3, device="meta")
-        train(torch.optim.NAdam, foreach=False)
+        train(torch.optim.NAdam)
         under(FlopCounterMode(display=False))
         under(torch.autocast("cpu", enabled=False))
+        with torch.autocast("cpu", torch.bfloat16):
+            under(torch.autocast("cpu", enabled=False))
+        under(torch.autocast(device_type="cpu", dtype=torch.bfloat16))
         in_a_worker(lambda _: torch.rand(1) * os.getpid())
 
     clean, first, _ = verdicts(program)
