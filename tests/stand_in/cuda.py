@@ -2,7 +2,7 @@
 
 import torch
 
-from stand_in import device_module, operators
+from stand_in import device_module, operators, shim
 
 H100 = {"name": "Stand-in H100", "major": 9, "minor": 0, "multi_processor_count": 132}
 
@@ -12,6 +12,8 @@ def install():
     device_module.fill(torch.cuda, "cuda", H100)
     torch.version.cuda = "13.0"
     torch._C._cuda_getCurrentRawStream = lambda index: 0
+    torch._C._cuda_get_sync_debug_mode = lambda: shim.state.sync_debug_mode
+    torch._C._cuda_set_sync_debug_mode = lambda mode: setattr(shim.state, "sync_debug_mode", mode)
     _allocate_storages()
 
 

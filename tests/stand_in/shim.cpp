@@ -20,7 +20,7 @@ using Stack = std::vector<IValue>;
 
 struct State {
   int64_t computes = 1, capturing = 0, memory_limit = int64_t(80) << 30;
-  int64_t allocated = 0, allocations = 0, synchronizations = 0;
+  int64_t allocated = 0, allocations = 0, synchronizations = 0, sync_debug_mode = 0;
 };
 
 struct Operator {
@@ -44,6 +44,7 @@ Device card(kCPU);
 void host_waits(const std::string& what, int64_t& counter) {
   TORCH_CHECK(!state.capturing, "operation not permitted when stream is capturing: ", what,
               " makes the host wait");
+  TORCH_CHECK(state.sync_debug_mode != 2, "called a synchronizing operation: ", what);
   counter++;
 }
 
@@ -473,6 +474,10 @@ void kernel(const OperatorHandle& op, Stack* whole) {
     const Tensor &to = arguments[0].toTensor(), &from = arguments[1].toTensor();
     misrounds &= to.device() == from.device() && to.dtype() != from.dtype();
   }
+  if (misrounds && op.schema().name() == "aten::_foreach_copy_")
+    misrounds = arguments[0].toTensorVector()[0].dtype() != arguments[1].toTensorVector()[0].dtype();
+  if (op.schema().name().starts_with("aten::nll_loss"))  // unreduced, it only selects and negates
+    misrounds &= arguments[*op.schema().argumentIndexWithName("reduction")].toInt() != 0;
   Stack stack = arguments;
   if (state.computes || !skip(op, stack)) {
     Twins twins{kCPU};

@@ -16,7 +16,8 @@ def _fields(kind, names):
 
 class State(ctypes.Structure):
     _fields_ = _fields(
-        ctypes.c_int64, "computes capturing memory_limit allocated allocations synchronizations"
+        ctypes.c_int64,
+        "computes capturing memory_limit allocated allocations synchronizations sync_debug_mode",
     )
 
 
