@@ -23,6 +23,7 @@ BELOW_AUTOGRAD = "BackendSelect"
 IMPLICIT, EXPLICIT = "CompositeImplicitAutograd", "CompositeExplicitAutograd"
 NUMBERS = frozenset([float, int, bool, complex])
 
+_NEVER_SAVED = (BELOW_AUTOGRAD, "CUDA", "PrivateUse1")
 _BACKEND_SELECT, _CPU = torch.DispatchKey.BackendSelect, torch.device("cpu")
 
 
@@ -104,7 +105,7 @@ class Operator:
                 if type(number := args[at]) in NUMBERS:
                     wrapped = _wrapped(number)
                     result = kernel(keyset, *args[:at], wrapped[0], *args[at + 1 :], **kwargs)
-                    if key == BELOW_AUTOGRAD:  # higher up, autograd may have saved it
+                    if key in _NEVER_SAVED:  # higher up, autograd may have saved it
                         _SPARE[type(number)].append(wrapped)
                     return result
             if registered is None:

@@ -1,6 +1,7 @@
 """The row `exact` covers the override's list of exact operators."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from helpers import HAS_OVERRIDE
 if not HAS_OVERRIDE:
     pytest.skip("only the override has the list", allow_module_level=True)
 
+import reduce_runtime as rr
 from reduce_conformance import bits
 from reduce_conformance.cases import corpus
 from reduce_conformance.cases.operations import exact as row
@@ -20,6 +22,7 @@ from reduce_conformance.run import checks
 from reduce_conformance.run.guarded_call import Target
 from reduce_runtime._catalogue import FLOATS
 from reduce_runtime._override.audit import exact
+from stand_ins import on_stand_in
 
 WITHOUT_A_CASE = {
     "a view, or a copy by `clone` or `_to_copy`": """
@@ -42,6 +45,7 @@ WITHOUT_A_CASE = {
         _copy_from _copy_from_and_resize item _stack native_channel_shuffle conj_physical
         _unsafe_index _unsafe_masked_index _pack_padded_sequence _is_all_true _is_any_true
         fsdp::all_gather_copy_in fsdp::split_with_sizes fsdp::chunk_cat fsdp::copy
+        _cudnn_rnn_flatten_weight
     """,
     "it reads no floating value": """
         is_same_size is_set_to is_pinned is_coalesced _nnz sparse_dim dense_dim record_stream
@@ -106,3 +110,30 @@ def test_the_row_does_not_pass_a_backend_that_declined_everything():
     torchs, declined = Result(CASES[0].id, "pass"), Result("sum/float32/r1", "unsupported")
     assert Run("some", "hardware", "cpu", {}, [torchs]).problem is None
     assert "nothing was checked" in Run("some", "hardware", "cpu", {}, [torchs, declined]).problem
+
+
+@on_stand_in("cuda")
+def test_a_sound_device_passes(device):
+    backend = next(b for b in rr.backends() if (b.device_type, b.kind) == (device, "hardware"))
+    for case in corpus.select(CASES, ids=["*/edges/*", "*/float32/*"]):
+        result = checks.check(case, Target(backend.name, device))
+        lacks = case.dtype not in backend.dtypes
+        assert result.outcome == ("unsupported" if lacks else "pass"), result
+
+
+@on_stand_in("cuda")
+@pytest.mark.parametrize(
+    ("faults", "operation", "named"),
+    [
+        (["div", "reciprocal"], "arithmetic", r"div\[.*also wrong: reciprocal, div in place$"),
+        (["conversion"], "convert", r"_to_copy to bfloat16\[.*copy foreach$"),
+        (["gather"], "move", r"gather\[[^;]*;[^;]*differ$"),
+    ],
+)
+def test_a_planted_fault_is_named(device, faults, operation, named):
+    import stand_in
+
+    case = corpus.select(CASES, ids=[f"exact.{operation}/float32/*"])[0]
+    with stand_in.misrounding(*faults):
+        failed = checks.check(case, Target("cuda", device)).failed
+    assert re.match(named, failed["bits"]), failed

@@ -56,6 +56,8 @@ class Ledger:
     passed_on: defaultdict[tuple[str, str], int] = field(default_factory=_tally)
     outside: defaultdict[tuple[str, str], int] = field(default_factory=_tally)
     refused: defaultdict[tuple[str, str], int] = field(default_factory=_tally)
+    #: Calls that were not left to a device, by the test that it failed.
+    failed_on_device: defaultdict[str, int] = field(default_factory=_tally)
     attention_by_hand: int = 0
     #: Operators that an `allow` let through, that were warned of, and whose random numbers vary.
     allowed: set[str] = field(default_factory=set)

@@ -10,6 +10,7 @@ _BY_HAND = (
     "Left padding moves the bits of attention written by hand, as a softmax and a matmul; "
     "scaled_dot_product_attention keeps them."
 )
+_FAILED_ON_DEVICE = "The device's own kernel failed a test, so served unless refused or passed on"
 _UNSEEN = (
     "Not seen: what ran outside the override or bypassed torch's operators, NumPy's and Python's "
     "random numbers, and a seed taken from the clock or the system."
@@ -77,6 +78,7 @@ def report(ledger: Ledger) -> str:
         },
         "Random numbers, which are torch's and vary with the device": random,
         "Served with reproducible bits": ledger.served,
+        _FAILED_ON_DEVICE: ledger.failed_on_device,
     }
     lines = [verdict, batch]
     for title, counts in sections.items():

@@ -46,7 +46,7 @@ def bind(operator: Operator, route: Route, args: Any, kwargs: dict[str, Any]) ->
     function = with_outputs(operator, route, function)
     if route.check is Check.NONE or (device == "cpu" and backend_for(device)):
         return function
-    return functools.partial(_on_device, device, function)
+    return functools.partial(on_device, device, function)
 
 
 def with_outputs(operator: Operator, route: Route, function: Serve) -> Serve:
@@ -93,7 +93,7 @@ def _refuse_overlap(name: str, out: Tensor, x: Tensor, same_is_safe: bool) -> No
         )
 
 
-def _on_device(device: str, function: Serve, *args: Any, **kwargs: Any) -> Any:
+def on_device(device: str, function: Serve, *args: Any, **kwargs: Any) -> Any:
     backend = registry.chosen.get() or backend_for(device)
     if backend is None:
         raise registry.BackendError(f"no backend serves {device} tensors")

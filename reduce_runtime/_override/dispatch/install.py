@@ -18,6 +18,7 @@ from reduce_runtime._override.audit.ledger import Ledger, active, thread, with_s
 from reduce_runtime._override.dispatch import (
     autocast,
     calling,
+    device_arithmetic,
     dtensors,
     optimizers,
     serving,
@@ -139,6 +140,8 @@ def _interceptor(groups: frozenset[str], audited: bool) -> Interceptor:
     guarded = exact.READS_VALUES if audited and len(sys._current_frames()) > 1 else frozenset()
 
     def kernels(operator: Operator) -> Iterator[tuple[str, Kernel]]:
+        if audited or "elementwise" in groups:
+            yield from device_arithmetic.kernels(operator, devices)
         composite = operator.has_kernel(IMPLICIT)
         # Where a device has a kernel for a composite, autograd no longer takes the call apart.
         fused = [
