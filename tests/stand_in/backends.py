@@ -8,9 +8,11 @@ import contextlib
 import dataclasses
 import functools
 import threading
+import types
 
 import torch
 
+from reduce_backends.common.launcher import Entry
 from reduce_runtime._runtime import registry
 from reduce_runtime.plugin import Program
 from stand_in import counts, graphs, shim
@@ -149,12 +151,34 @@ def computed(backend):
             _thread.started.append(lambda kept=scratch: None)
         return scratch
 
+    def unsupported(self, *args, unsupported=backend.unsupported):
+        with counts.setting("computes", True):  # it may run a self-test, whose verdict is kept
+            return unsupported(self, *args)
+
     for name in dir(backend):
         if name.startswith("prepare"):
             setattr(backend, name, preparing(name, getattr(backend, name)))
-    backend.recipe, backend.allocate = recipe, allocate
+    backend.recipe, backend.allocate, backend.unsupported = recipe, allocate, unsupported
     return backend
 
 
 def _from_recipe(chain, finish, *arguments):
     return _computing(lambda: finish(*arguments), "prepare_chain", (chain,))
+
+
+class Built:
+    """For MUSA and Ascend: a backend whose SDK's compiler is replaced by `emulate`."""
+
+    compiler = types.SimpleNamespace(version="none")
+
+    def probe(self):
+        return None
+
+    def load(self, sources, device):
+        compile()
+        built = functools.cache(lambda: self.emulator.load(sources, _CPU))
+
+        def launch(arguments, grid, stream):
+            start(lambda: self.emulate(Entry(self.name, built(), grid), arguments))
+
+        return types.SimpleNamespace(reduce_launch=launch)

@@ -35,12 +35,13 @@ def _totals():
     launches, waits = launched.copy(), Counter(synchronize=shim.state.synchronizations)
     for name, operator in operators.table.items():
         if operator.launches or operator.waits:
-            launches[f"aten::{name}"], waits[f"aten::{name}"] = operator.launches, operator.waits
+            name = name if "::" in name else f"aten::{name}"
+            launches[name], waits[name] = operator.launches, operator.waits
     return launches, waits
 
 
 @contextlib.contextmanager
-def _setting(name, value):
+def setting(name, value):
     before = getattr(shim.state, name)
     setattr(shim.state, name, value)
     try:
@@ -67,7 +68,7 @@ def counting(compute=True):
     Time a call within the block: entering and leaving it takes a millisecond.
     """
     counts, (launches, waits), kernels = Counts(), _totals(), len(compiled)
-    with _setting("computes", compute and shim.state.computes), watching() as watch:
+    with setting("computes", compute and shim.state.computes), watching() as watch:
         try:
             yield counts
         finally:
@@ -80,4 +81,4 @@ def counting(compute=True):
 
 def memory_limit(free_bytes):
     """Within it, the device has only so much memory beyond what is allocated now."""
-    return _setting("memory_limit", shim.state.allocated + free_bytes)
+    return setting("memory_limit", shim.state.allocated + free_bytes)

@@ -23,6 +23,8 @@ _INEXACT = re.compile(
     r"|.*(softmax|conv(olution|_depthwise)|_norm|avg_pool|attention|_cell|_rnn|nll_loss).*)_?"
 )
 _CONVERSION = "copy_"
+#: These have kernels of another kind.
+_NOT_COMPUTED = "empty(_strided)?|record_stream|_fused_sdp_choice|_use_cudnn.*|.*_flatten_weight"
 
 #: By name and overload, such as "add.Tensor".
 table: dict[str, shim.Operator] = {}
@@ -41,27 +43,49 @@ def of_cuda():
             yield name, "device_check: NoCheck" in entry
 
 
-def add(name, takes_host_scalars=False):
-    """Give the device a kernel that runs the operator's CPU kernel."""
-    base, _, overload = name.partition(".")
+def _identifiers(name):
+    base, _, overload = (name if "::" in name else f"aten::{name}").partition(".")
+    return base.encode(), overload.encode()
+
+
+def add(name, takes_host_scalars=False, misrounds=False):
+    """Give the device a kernel that runs the operator's kernel from `on_host`, or the CPU's."""
+    base = name.partition(".")[0]
     table[name] = shim.Operator(
         launches_nothing=bool(_NO_LAUNCH.fullmatch(base)),
         always_waits=bool(_WAITS.fullmatch(base)),
         takes_host_scalars=takes_host_scalars,
         takes_host_tensors=bool(_HOST_TENSORS.fullmatch(base)),
-        misrounds=bool(_INEXACT.fullmatch(base)),
+        misrounds=misrounds or bool(_INEXACT.fullmatch(base)),
     )
-    shim.library.add_operator(
-        f"aten::{base}".encode(), overload.encode(), ctypes.byref(table[name])
-    )
+    shim.library.add_operator(*_identifiers(name), ctypes.byref(table[name]))
 
 
-def install(key, without=()):
-    """Give the device CUDA's operators, but for those whose names match `without`."""
-    left_out = re.compile("|".join(["empty", "empty_strided", "record_stream", *without]))
-    for name, takes_host_scalars in of_cuda():
-        if not left_out.fullmatch(name.partition(".")[0]):
-            add(name, takes_host_scalars)
+def on_host(name, library=library):
+    """Decorates a function of CPU tensors, which then computes the device's operator."""
+
+    def register(function):
+        def kernel(*args, **kwargs):
+            with torch._C.DisableTorchFunction():
+                return function(*args, **kwargs)
+
+        library.impl(name, kernel, "IPU")
+        return function
+
+    return register
+
+
+def add_autocast(name, policy):
+    policies = ["LOWER_PRECISION_FP", "FP32", "FP32_SET_OPT_DTYPE", "PROMOTE"]
+    shim.library.add_autocast(*_identifiers(name), policies.index(policy))
+
+
+def install(key, without=(), own=()):
+    """Give the device CUDA's operators, but for those that match `without`, and its `own`."""
+    left_out = re.compile("|".join([_NOT_COMPUTED, *without]))
+    chosen = {name: x for name, x in of_cuda() if not left_out.fullmatch(name.partition(".")[0])}
+    for name, takes_host_scalars in (dict.fromkeys(own, True) | chosen).items():
+        add(name, takes_host_scalars)
     library.impl("record_stream", lambda tensor, stream: None, key)
 
 

@@ -8,11 +8,21 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
+#include <ATen/native/RNN.h>
+#include <ATen/native/transformers/attention.h>
+#include <ATen/ops/_cudnn_rnn_ops.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <sys/mman.h>
 
 #include <cstring>
 #include <map>
+#include <span>
+
+// Their header includes all of ATen, which would double the build's time.
+namespace at::autocast {
+ScalarType get_autocast_dtype(DeviceType);
+Tensor cached_cast(ScalarType, const Tensor&, DeviceType);
+}  // namespace at::autocast
 
 using namespace c10;
 using at::Tensor;
@@ -360,6 +370,9 @@ void misround(const Tensor& x) {
   if (x.itemsize() == 8) misround(static_cast<uint64_t*>(x.data_ptr()), x.sizes(), x.strides());
 }
 
+// A key that no tensor here has. Its kernels take CPU tensors, and replace the CPU's.
+constexpr DispatchKey kOnHost = DispatchKey::IPU;
+
 // Runs the CPU's kernel, and replaces the arguments with the results.
 void compute(const OperatorHandle& op, bool misrounds, Stack& stack) {
   Within within(DispatchKey::CPU);
@@ -370,7 +383,7 @@ void compute(const OperatorHandle& op, bool misrounds, Stack& stack) {
   Stack written;
   for (size_t k = 0; misrounds && k < stack.size(); k++)
     if (is_written(op.schema().arguments()[k])) written.push_back(stack[k]);
-  op.callBoxed(stack);
+  op.hasKernelForDispatchKey(kOnHost) ? op.callBoxedForDispatchKey(kOnHost, stack) : op.callBoxed(stack);
   if (misrounds)
     for (const IValue& x : written.empty() ? stack : written) each_tensor(x, [](auto& x) { misround(x); });
 }
@@ -417,7 +430,7 @@ bool check(const OperatorHandle& op, const Operator& traits, const Stack& stack)
     return !stack[2].toBool() || (pageable && (to.is_cpu() || state.capturing));
   }
   bool waits = traits.always_waits || (name == "aten::repeat_interleave" && stack[1].isNone());
-  bool puts = name == "aten::_index_put_impl_", indexes = puts || name == "aten::index";
+  bool puts = name.find("index_put") != name.npos, indexes = puts || name == "aten::index";
   int masks = 0, indices = 0;
   for (size_t k = 0; k < stack.size(); k++) {
     const Argument& argument = op.schema().arguments()[k];
@@ -502,8 +515,85 @@ void empty(const OperatorHandle& op, Stack* whole) {
               : at::detail::empty_generic(x[0].toIntVector(), &allocator, keys, dtype, x[5].toOptional<MemoryFormat>())));
 }
 
-void register_kernel(const OperatorName& name, KernelFunction function) {
-  DispatchKey key = computeDispatchKey({}, {}, card);
+// Autocast, for the operators to which only a device's own library gives it
+
+enum Policy { kLower, kWide, kWideResult, kWidest };
+auto& policies = *new std::unordered_map<OperatorName, Policy>;
+
+DispatchKey autocast_key() {
+  return card.is_cuda() ? DispatchKey::AutocastCUDA : DispatchKey::AutocastPrivateUse1;
+}
+
+void autocast(const OperatorHandle& op, Stack* stack) {
+  impl::ExcludeDispatchKeyGuard once(autocast_key());
+  auto is_eligible = [](const Tensor& x) {
+    return x.device() == card && x.is_floating_point() && x.scalar_type() != kDouble;
+  };
+  Policy policy = policies.at(op.operator_name());
+  std::span arguments = std::span(*stack).last(op.schema().arguments().size());
+  if (policy == kWideResult) {
+    IValue& dtype = arguments[*op.schema().argumentIndexWithName("dtype")];
+    if (dtype.isNone() && is_eligible(arguments[0].toTensor())) dtype = kFloat;
+    return op.callBoxed(stack);
+  }
+  ScalarType to = policy == kWide ? kFloat : at::autocast::get_autocast_dtype(card.type());
+  if (policy == kWidest)
+    for (const IValue& x : arguments)
+      each_tensor(x, [&](auto& x) { to = is_eligible(x) && x.scalar_type() == kFloat ? kFloat : to; });
+  for (IValue& x : arguments)
+    x = map_tensors(x, [&](auto& x) { return at::autocast::cached_cast(to, x, card.type()); });
+  op.callBoxed(stack);
+}
+
+// The functions that torch's composites call directly
+
+int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& value,
+                         const std::optional<Tensor>& mask, double dropout, bool causal,
+                         std::optional<double> scale, bool grouped) {
+  Stack stack{query, key, value, mask, dropout, causal, scale, grouped};
+  Dispatcher::singleton()
+      .findSchemaOrThrow("aten::_fused_sdp_choice", "")
+      .callBoxedForDispatchKey(computeDispatchKey({}, {}, card), stack);
+  return stack[0].toInt();
+}
+
+auto cudnn_rnn(int mode, const Tensor& x, const Tensor& sizes, at::TensorList state,
+               at::TensorList weights, bool biased, int64_t layers, double dropout, bool train,
+               bool both_ways, bool batch_first) {
+  int64_t hidden = state.back().size(2), projected = state[0].size(2);
+  std::vector<SymInt> batches;
+  for (int k = 0; sizes.defined() && k < sizes.numel(); k++) batches.push_back(sizes.data_ptr<int64_t>()[k]);
+  return at::_ops::_cudnn_rnn::call(
+      x, weights, weights.size() / layers / (1 + both_ways), {}, state[0],
+      state.size() > 1 ? state[1] : Tensor(), mode, hidden, projected == hidden ? 0 : projected,
+      layers, batch_first, dropout, train, both_ways, batches, {});
+}
+
+template <int mode>
+void use_cudnn(auto& padded, auto& packed) {
+  padded.set_cuda_dispatch_ptr([](Tensor& y, Tensor& h, const Tensor& x, const Tensor& state, auto... rest) {
+    std::tie(y, h, std::ignore, std::ignore, std::ignore) = cudnn_rnn(mode, x, {}, state, rest...);
+  });
+  packed.set_cuda_dispatch_ptr([](Tensor& y, Tensor& h, const Tensor& x, const Tensor& sizes, const Tensor& state, auto... rest) {
+    std::tie(y, h, std::ignore, std::ignore, std::ignore) = cudnn_rnn(mode, x, sizes, state, rest..., false);
+  });
+}
+
+void use_cudnn() {
+  using namespace at::native;
+  use_cudnn<0>(rnn_relu_cudnn_stub, rnn_relu_packed_cudnn_stub);
+  use_cudnn<1>(rnn_tanh_cudnn_stub, rnn_tanh_packed_cudnn_stub);
+  use_cudnn<3>(gru_cudnn_stub, gru_packed_cudnn_stub);
+  lstm_cudnn_stub.set_cuda_dispatch_ptr([](Tensor& y, Tensor& h, Tensor& c, const Tensor& x, auto... rest) {
+    std::tie(y, h, c, std::ignore, std::ignore) = cudnn_rnn(2, x, {}, rest...);
+  });
+  lstm_packed_cudnn_stub.set_cuda_dispatch_ptr([](Tensor& y, Tensor& h, Tensor& c, const Tensor& x, const Tensor& sizes, auto... rest) {
+    std::tie(y, h, c, std::ignore, std::ignore) = cudnn_rnn(2, x, sizes, rest..., false);
+  });
+}
+
+void register_kernel(const OperatorName& name, KernelFunction function,
+                     DispatchKey key = computeDispatchKey({}, {}, card)) {
   new auto(Dispatcher::singleton().registerImpl(name, key, std::move(function), {}, nullptr, "stand-in"));
 }
 
@@ -516,10 +606,14 @@ void install(bool cuda) {
   card = Device(cuda ? kCUDA : kPrivateUse1, 0);
   impl::DeviceGuardImplRegistrar(card.type(), new Guard);
   SetAllocator(card.type(), &allocator);
-  if (cuda)
+  if (cuda) {
     at::CUDAHooksRegistry()->Register("CUDAHooks", [](auto) { return std::make_unique<CudaHooks>(); });
-  else
+    at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(choose_attention);
+    use_cudnn();
+  } else {
     at::RegisterPrivateUse1HooksInterface(new Hooks<at::PrivateUse1HooksInterface>);
+    at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(choose_attention);
+  }
   register_kernel({"aten::empty", "memory_format"}, KernelFunction::makeFromBoxedFunction<empty>());
   register_kernel({"aten::empty_strided", ""}, KernelFunction::makeFromBoxedFunction<empty>());
 }
@@ -527,6 +621,11 @@ void install(bool cuda) {
 void add_operator(const char* name, const char* overload, Operator* traits) {
   operators[{name, overload}] = traits;
   register_kernel({name, overload}, KernelFunction::makeFromBoxedFunction<kernel>());
+}
+
+void add_autocast(const char* name, const char* overload, Policy policy) {
+  policies[{name, overload}] = policy;
+  register_kernel({name, overload}, KernelFunction::makeFromBoxedFunction<autocast>(), autocast_key());
 }
 
 void set_watching(Watch* watch, bool on) {
