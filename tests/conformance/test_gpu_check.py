@@ -5,6 +5,7 @@ import json
 import subprocess
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from reduce_conformance.run.guarded_call import Fault
 from reduce_conformance.run.workers import Worker
 from reduce_runtime import _private
 from reduce_runtime.cli import main
+from stand_ins import on_stand_in
 
 pytest.importorskip("triton", minversion="3.6")
 
@@ -38,7 +40,7 @@ def few_cases(monkeypatch):
 @pytest.mark.slow
 def test_a_rehearsal_runs_what_needs_no_gpu_and_skips_the_rest(tmp_path, few_cases, capsys):
     path = tmp_path / "result.json"
-    parts = [part for part in PARTS if part != "training"]  # which is slow on the simulator
+    parts = [part for part in PARTS if part not in ("exact", "training", "programs")]  # see below
     only = [f"--only={part}" for part in parts]
     assert main(["gpu-check", "--backend=cuda-sim", "--jobs=1", f"--json={path}", *only]) == 0
     result = json.loads(path.read_text())
@@ -89,6 +91,54 @@ def test_skipping_everything_is_no_pass():
 def test_the_training_step_has_its_recorded_digest():
     (finding,) = suite().run(["training"])
     assert (finding.outcome, len(finding.data["digests"])) == ("pass", 1), finding.detail
+
+
+def on_this_process(*parts):
+    """A worker process would not have the stand-in."""
+    backend = runner.find_backend("cuda")
+    with mock.patch.object(Worker, "call", lambda self, function, *args: function(*args)):
+        findings = Suite(backend, backend, "cuda", 1, time.monotonic() + 600).run(parts)
+        return {finding.name: finding for finding in findings}
+
+
+@on_stand_in("cuda")
+def test_the_checks_of_the_override_pass_on_a_sound_device(device):
+    with mock.patch.object(behaviour, "PROGRAMS", behaviour.PROGRAMS[:1]):
+        findings = on_this_process("exact", "programs")
+    assert {name: f.detail for name, f in findings.items() if f.outcome != "pass"} == {}
+    assert len(findings) == 4
+    assert len(findings["cuda programs"].data["digests"]) == 6
+
+
+@pytest.mark.xfail(strict=True, reason="attention still copies each band's bounds to the device")
+@on_stand_in("cuda")
+@pytest.mark.parametrize("name", [check.__name__ for check in behaviour.PROGRAMS[1:]])
+def test_the_checks_of_attention_pass_on_a_sound_device(device, name):
+    behaviour.run(getattr(behaviour, name), "cuda", device)
+
+
+@on_stand_in("cuda")
+def test_the_checks_of_the_override_find_planted_faults(device):
+    import stand_in
+
+    from reduce_runtime._override.dispatch import device_arithmetic, serving
+
+    def fails(check, message, *faults):
+        with contextlib.ExitStack() as undo, pytest.raises((Fault, RuntimeError), match=message):
+            for fault in faults:
+                undo.enter_context(fault)
+            behaviour.run(check, "cuda", device)
+
+    patch, untested = mock.patch.object, mock.patch.dict(device_arithmetic._passed, clear=True)
+    wrong = stand_in.misrounding("div")
+    fails(behaviour.own_arithmetic, r"fail: (div of \w+ on cuda(, |$)){4}", wrong, untested)
+    mistaken = patch(serving, "is_out_of_memory", return_value=False)
+    refusing = patch(serving, "pass_on", side_effect=RuntimeError("refused"))
+    fails(behaviour.out_of_memory, "refused", mistaken, refusing)
+    waiting = patch(behaviour, "_attend", lambda x: [x.cpu()])
+    fails(behaviour.attention_without_waiting, "synchronizing", waiting)
+    stale = patch(torch.cuda.CUDAGraph, "replay"), patch(behaviour, "_attend", lambda x: [-x])
+    fails(behaviour.attention_in_a_graph, "expected 0x", *stale)
 
 
 def test_a_rank_that_fails_is_reported_and_its_peer_is_ended(monkeypatch):

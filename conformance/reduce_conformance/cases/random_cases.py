@@ -36,7 +36,7 @@ def kinds(reductions: Sequence[str], dtypes: Sequence[str], native: bool) -> lis
         (name, dtype)
         for name, operation in OPERATIONS.items()
         if operation not in LONG and (operation.native or not native)
-        if name != "training" and not name.startswith("exact.")
+        if name.partition(".")[0] not in ("training", "program", "exact")
         if not reductions or name.partition(".")[0] in reductions
         for dtype in operation.dtypes
         if not dtypes or dtype_name(dtype) in dtypes

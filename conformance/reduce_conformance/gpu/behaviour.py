@@ -5,12 +5,15 @@ Each check takes the device, runs under `use_backend`, and returns what it showe
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import reduce_runtime as rr
@@ -23,6 +26,7 @@ from reduce_runtime import _private
 # Large enough on a GPU that two of the three reductions take scratch and a second launch.
 _SHAPES = {"cuda": (1500, 1024), "cpu": (9, 12)}
 _ROUNDS = {"cuda": 50, "cpu": 2}
+_HEADS = (4, 2, 3, 131, 16)
 _BUSY_CYCLES = 10**9  # about half a second
 
 
@@ -161,8 +165,73 @@ def accumulator(device: torch.device) -> str:
     return "uneven chunks and a merge give the bits of the whole"
 
 
+def own_arithmetic(device: torch.device) -> str:
+    with overriding("elementwise"):
+        from reduce_runtime._override.dispatch.device_arithmetic import failures
+
+        failed = failures(device)
+    _require(not failed, f"the override serves these, since they fail: {', '.join(failed)}")
+    return "torch's own arithmetic and conversions pass the override's tests"
+
+
+def out_of_memory(device: torch.device) -> str:
+    side = math.isqrt(torch.cuda.get_device_properties(device).total_memory)
+    source = _input(device)[:8, :8]
+    x = source.to(device)
+    tall = x[:1].expand(side, -1)  # each result is four times the size of the memory
+    with overriding("all"):
+        for call in (lambda: tall @ tall.T, lambda: tall[:, :1].expand(-1, side).softmax(1)):
+            with contextlib.suppress(torch.OutOfMemoryError):
+                call()
+                _require(False, "a result larger than the device's memory was allocated")
+        _expect([x @ x.T], lambda: [source @ source.T])
+    return "a served call raises torch.OutOfMemoryError, and the next one is right"
+
+
+def _heads(number: int) -> Tensor:
+    """Queries, keys, values and the result's gradient."""
+    return values.generate("moderate", torch.float32, 1, math.prod(_HEADS), number).view(_HEADS)
+
+
+def _attend(heads: Tensor) -> list[Tensor]:
+    inputs, results = [x.detach().requires_grad_() for x in heads[:3]], list[Tensor]()
+    for causal in (False, True):
+        y = F.scaled_dot_product_attention(*inputs, is_causal=causal)  # type: ignore[misc]
+        results += [y.detach(), *torch.autograd.grad(y, inputs, heads[3])]
+    return results
+
+
+def attention_without_waiting(device: torch.device) -> str:
+    heads = _heads(0).to(device)
+    with overriding("all"):
+        _attend(heads)  # a first call may wait
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            results = _attend(heads)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        _expect(results, lambda: _attend(_heads(0)))
+    return "attention and its backward pass never wait for the device"
+
+
+def attention_in_a_graph(device: torch.device) -> str:
+    heads, captured = _heads(0).to(device), torch.cuda.CUDAGraph()
+    with overriding("all"):
+        _attend(heads)
+        with torch.cuda.graph(captured):
+            results = _attend(heads)
+        for number in (1, 2):
+            heads.copy_(_heads(number))
+            captured.replay()
+            eager = [x.cpu() for x in _attend(heads)]
+            _expect(results, eager.copy)
+    return "captured attention and its backward pass replay on new data with the eager bits"
+
+
 #: These have no meaning without a GPU.
 ON_CUDA = (default_choice, current_stream, concurrent_streams, graph, other_device)
+PROGRAMS = (out_of_memory, attention_without_waiting, attention_in_a_graph)
+#: These can be rehearsed on an emulator.
 ANYWHERE = (new_thread, gradients, override, accumulator)
 
 

@@ -24,7 +24,10 @@ from reduce_conformance.run.workers import Worker
 from reduce_runtime.plugin import Backend
 
 #: The names that `--only` takes.
-PARTS = ("bits", "training", "large", "behaviour", "ranks", "races", "speed", "corpus")
+PARTS = (
+    *("bits", "exact", "training", "programs", "large"),
+    *("behaviour", "ranks", "races", "speed", "corpus"),
+)
 
 _LARGE_MEMORY = 30 * 2**30
 
@@ -49,11 +52,20 @@ class Suite:
     def run(self, parts: Sequence[str]) -> Iterator[Finding]:
         """Correctness side by side, then each timing alone, then more cases while time lasts."""
         ours, musa = self.backend, self.musa
+        behaviours = (*behaviour.ON_CUDA, *behaviour.ANYWHERE)
         together: dict[str, list[_Check]] = {
             "bits": [(f"{b.name} conformance", partial(self._quick, b)) for b in (ours, musa)],
-            "training": [(f"{ours.name} training step", self._training)],
+            "exact": [
+                ("torch's exact operators", partial(self._row, "exact")),
+                ("arithmetic", partial(self._behaviour, [behaviour.own_arithmetic])),
+            ],
+            "training": [(f"{ours.name} training step", partial(self._row, "training"))],
+            "programs": [
+                (f"{ours.name} programs", partial(self._row, "program")),
+                ("programs", partial(self._behaviour, behaviour.PROGRAMS)),
+            ],
             "large": [(f"{ours.name} past 32 bits", self._large)],
-            "behaviour": [("behaviour", self._behaviour)],
+            "behaviour": [("behaviour", partial(self._behaviour, behaviours))],
             "ranks": [("two ranks", self._ranks)],
             "races": [(f"{b.name} racecheck", partial(self._races, b)) for b in (ours, musa)],
         }
@@ -126,10 +138,10 @@ class Suite:
         self._need(backend)
         return [self._conform(name, backend, self._cases(backend, quick=True), all_of=True)]
 
-    def _training(self, name: str) -> list[Finding]:
+    def _row(self, row: str, name: str) -> list[Finding]:
         self._need(self.backend)
-        (case,) = corpus.select(corpus.cases(), ["training"])
-        return [self._conform(name, self.backend, [case], all_of=True)]
+        cases = corpus.select(corpus.cases(), [row])
+        return [self._conform(name, self.backend, cases, all_of=True)]
 
     def _ranks(self, name: str) -> list[Finding]:
         return [Finding(name, "pass", ranks.check(self.device, self._left()))]
@@ -148,9 +160,9 @@ class Suite:
         self._need(self.backend, gpu=True)
         return [self._conform(name, self.backend, self._cases(self.backend), all_of=False)]
 
-    def _behaviour(self, name: str) -> Iterator[Finding]:
+    def _behaviour(self, checks: Sequence[Callable[..., str]], name: str) -> Iterator[Finding]:
         def run(check: Callable[[torch.device], str], name: str) -> list[Finding]:
-            self._need(self.backend, gpu=check in behaviour.ON_CUDA)
+            self._need(self.backend, gpu=check in (*behaviour.ON_CUDA, *behaviour.PROGRAMS))
             worker.timeout = self._left()
             shown = worker.call(behaviour.run, check, self.backend.name, self.device)
             if isinstance(shown, Unsupported):
@@ -159,7 +171,7 @@ class Suite:
 
         worker = Worker(self.device, self._left())
         try:
-            for check in (*behaviour.ON_CUDA, *behaviour.ANYWHERE):
+            for check in checks:
                 yield from self._attempt((check.__name__.replace("_", " "), partial(run, check)))
         finally:
             worker.stop()

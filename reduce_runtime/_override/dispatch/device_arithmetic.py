@@ -7,6 +7,7 @@ the operators that our routes call are covered too.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import threading
 from collections.abc import Iterator
 from functools import partial
@@ -125,25 +126,37 @@ def _bypassing() -> Iterator[None]:
 
 def _trusts(name: str, device: torch.device, *dtypes: torch.dtype) -> bool:
     """Whether to leave a call to the device. The report lists each one that is not."""
-    test = name, device, *dtypes
+    test: tuple[Any, ...] = name, device, *dtypes
     if _passed.get(test) or _thread.bypassing:
         return True
-    what = f"{name} of {' to '.join(map(str, dtypes))} on {device}".replace("torch.", "")
     if test not in _passed:
         floats = name == "reciprocal" or any(dtype.is_floating_point for dtype in dtypes)
         if not floats or dtypes[1:] == dtypes[:1]:
             _passed[test] = True
         elif getattr(torch.get_device_module(device), "is_current_stream_capturing", bool)():
-            ledger.doubt(f"{what} was captured in a graph before it could be tested")
+            ledger.doubt(f"{_in_words(*test)} was captured in a graph before it could be tested")
             return True
         else:
-            _passed[test] = ledger.with_serving(True, passes, *test)
+            _passed[test] = ledger.with_serving(True, _passes, *test)
     for counts in () if _passed[test] else ledger.active:
-        counts.failed_on_device[what] += 1
+        counts.failed_on_device[_in_words(*test)] += 1
     return _passed[test]
 
 
-def passes(name: str, device: torch.device, *dtypes: torch.dtype) -> bool:
+def _in_words(name: str, device: torch.device, *dtypes: torch.dtype) -> str:
+    return f"{name} of {' to '.join(map(str, dtypes))} on {device}".replace("torch.", "")
+
+
+def failures(device: torch.device) -> list[str]:
+    """For `gpu-check`: the tests that the device fails, of all those on the usual dtypes."""
+    floats = torch.float16, torch.bfloat16, torch.float32, torch.float64
+    pairs = itertools.permutations([*floats, torch.bool, torch.int32, torch.int64], 2)
+    tests: list[Any] = [(name, device, dtype) for name in _ROUTES for dtype in floats]
+    tests += [(_CONVERSION, device, *pair) for pair in pairs]
+    return [_in_words(*test) for test in tests if not _trusts(*test)]
+
+
+def _passes(name: str, device: torch.device, *dtypes: torch.dtype) -> bool:
     """Whether each form of the operator has the CPU's bits on the device. It waits for that."""
     subnormals.keep()
     with _bypassing(), _waiting_allowed(torch.get_device_module(device)):

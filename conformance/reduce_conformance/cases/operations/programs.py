@@ -87,7 +87,7 @@ def _addmm(library: Any, dims: Dims, a: Tensor, b: Tensor, bias: Tensor) -> Tens
     return torch.addmm(bias, a, b, beta=0.3, alpha=1.7)
 
 
-def _training_step(library: Any, dims: Dims, table: Tensor) -> list[Tensor]:
+def _training_step(library: Any, dims: Dims, table: Tensor, autocast: bool = False) -> list[Tensor]:
     """A transformer of one block: the loss, the gradients' norm, and the weights after AdamW."""
     words, width = table.shape
     shapes = {
@@ -106,19 +106,60 @@ def _training_step(library: Any, dims: Dims, table: Tensor) -> list[Tensor]:
     steps = torch.arange(_BATCH * (_TOKENS + 1), device=table.device).view(_BATCH, -1)
     tokens = steps * steps % words
 
-    x = F.embedding(tokens[:, :-1], w["table"])
-    heads = F.linear(F.layer_norm(x, [width], w["gain"], w["shift"]), w["attend"])
-    query, key, value = heads.view(_BATCH, _TOKENS, 3, _HEADS, -1).permute(2, 0, 3, 1, 4)
-    seen = F.scaled_dot_product_attention(query, key, value, is_causal=True)
-    x = x + F.linear(seen.transpose(1, 2).flatten(2), w["project"])
-    x = x + F.linear(F.gelu(F.linear(F.rms_norm(x, [width]), w["up"], w["bias"])), w["down"])
-    loss = F.cross_entropy(F.linear(x, w["table"]).flatten(0, 1), tokens[:, 1:].flatten())
+    with torch.autocast(table.device.type, torch.bfloat16, enabled=autocast):
+        x = F.embedding(tokens[:, :-1], w["table"])
+        heads = F.linear(F.layer_norm(x, [width], w["gain"], w["shift"]), w["attend"])
+        query, key, value = heads.view(_BATCH, _TOKENS, 3, _HEADS, -1).permute(2, 0, 3, 1, 4)
+        seen = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + F.linear(seen.transpose(1, 2).flatten(2), w["project"])
+        x = x + F.linear(F.gelu(F.linear(F.rms_norm(x, [width]), w["up"], w["bias"])), w["down"])
+        loss = F.cross_entropy(F.linear(x, w["table"]).flatten(0, 1), tokens[:, 1:].flatten())
 
     loss.backward()
     norm = torch.nn.utils.clip_grad_norm_(w.values(), 1.0)
     gradients = [weight.grad.clone() for weight in w.values() if weight.grad is not None]
     torch.optim.AdamW(w.values(), lr=0.01).step()
     return [loss, norm, *gradients, *w.values()]
+
+
+def _optimizers(library: Any, dims: Dims, x: Tensor) -> list[Tensor]:
+    """On a card these default to `foreach` forms, whose formulas are not those of their loops."""
+    weights = []
+    for kind in (torch.optim.NAdam, torch.optim.RAdam, torch.optim.ASGD, torch.optim.Adagrad):
+        weights.append(torch.nn.Parameter(x.clone()))
+        optimizer = kind(weights[-1:], lr=0.01, weight_decay=0.1)
+        for step in range(7):  # RAdam changes its formula at the sixth
+            weights[-1].grad = values_like(x.shape, x, step + 1)
+            optimizer.step()
+    return [*weights]
+
+
+def _recurrent(library: Any, dims: Dims, x: Tensor) -> list[Tensor]:
+    """A card has cuDNN's kernels for these, or fused cells."""
+    results: list[Tensor] = []
+    for kind in (torch.nn.LSTM, torch.nn.GRU):
+        layer = kind(x.shape[-1], 4, device="meta").to_empty(device=x.device)
+        weights = list(layer.parameters())
+        for k, weight in enumerate(weights, 1):
+            weight.detach().copy_(values_like(weight.shape, x, k) * 0.25)
+        y = layer(x)[0]
+        results += [y, *torch.autograd.grad(y, weights, values_like(y.shape, x, 9))]
+    return results
+
+
+def _left_padded(library: Any, dims: Dims, x: Tensor) -> list[Tensor]:
+    """A prompt, and then a step of decoding. Each sample starts at a position of its own."""
+    at = torch.arange(x.shape[2], device=x.device)
+    starts = torch.arange(len(x), device=x.device).view(-1, 1, 1, 1) * 5 % len(at)
+    mask = (at >= starts) & (at <= at[:, None]) | (at == at[:, None])
+    attend = partial(F.scaled_dot_product_attention, key=x.flip(3), value=x.flip(1))
+    return [attend(x, attn_mask=mask), attend(x[:, :, -1:], attn_mask=mask[:, :, -1:])]
+
+
+def _embedding(library: Any, dims: Dims, table: Tensor) -> Tensor:
+    """Some words are frequent, some are rare, and some are absent."""
+    steps = torch.arange(10 * len(table), device=table.device)
+    return F.embedding((steps % len(table) // (steps % 7 + 1)) // 2 * 2, table, padding_idx=2)
 
 
 def operations() -> Iterator[Operation]:
@@ -135,3 +176,9 @@ def operations() -> Iterator[Operation]:
     yield plain("pooling", _pool, "2x3xr7xr11")
     yield plain("matmul.addmm", _addmm, "13xr67x21", signature="MKN,MK,KN,N")
     yield plain("training", _training_step, "11xr8", dtypes=FLOAT32, gradients=())
+    program = partial(plain, dtypes=FLOAT32, gradients=(), native=False)
+    yield program("program.autocast", partial(_training_step, autocast=True), "11xr8")
+    yield program("program.optimizers", _optimizers, "5xr31")
+    yield program("program.recurrent", _recurrent, "3x2xr5")
+    yield program("program.padded", _left_padded, "3x2x19xr8", gradients=FLOAT32)
+    yield program("program.embedding", _embedding, "67xr5", dtypes=(), gradients=FLOAT32)
