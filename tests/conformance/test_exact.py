@@ -112,7 +112,7 @@ def test_the_row_does_not_pass_a_backend_that_declined_everything():
     assert "nothing was checked" in Run("some", "hardware", "cpu", {}, [torchs, declined]).problem
 
 
-@on_stand_in("cuda")
+@on_stand_in()
 def test_a_sound_device_passes(device):
     backend = next(b for b in rr.backends() if (b.device_type, b.kind) == (device, "hardware"))
     for case in corpus.select(CASES, ids=["*/edges/*", "*/float32/*"]):

@@ -53,7 +53,7 @@ def every_form(device, x, y):
     return [*results, a.grad, b.grad]
 
 
-@on_stand_in("cuda")
+@on_stand_in()
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_what_fails_is_served_in_every_form(device, dtype):
     x, y = (values((7, 5), dtype, seed) for seed in (1, 2))
