@@ -211,8 +211,7 @@ def _forms(name: str, x: Tensor, dtype: torch.dtype) -> list[Tensor]:
     return results + [function(x[0], 0.1) for _ in others if name != "div" and x.itemsize > 2]
 
 
-def _bits(x: Tensor) -> bytes:
-    """All NaNs count as one."""
-    if x.is_floating_point():
-        x = (wide := x.double()).masked_fill(wide.isnan(), np.nan)
-    return x.numpy().tobytes()
+def _bits(x: Tensor) -> tuple[torch.dtype, bytes]:
+    """All NaNs count as one. The dtype is included, since Ascend gives float32 for float64."""
+    wide = x.double().masked_fill(x.double().isnan(), np.nan) if x.is_floating_point() else x
+    return x.dtype, wide.numpy().tobytes()

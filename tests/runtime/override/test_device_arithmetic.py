@@ -114,6 +114,13 @@ def test_what_cannot_be_served_spoils_the_verdict(device):
         assert len(failed_tests(handle)) == 1
 
 
+@on_stand_in("npu")
+def test_a_conversion_that_gives_another_dtype_is_refused(device):
+    x = torch.ones(3, device=device)
+    with new_card(), rr.override(), pytest.raises(rr.BackendError, match="cannot serve _to_copy"):
+        x.double()
+
+
 @on_stand_in("cuda")
 def test_a_capture_is_not_broken_and_is_clean_only_after_a_first_call(device):
     import stand_in
