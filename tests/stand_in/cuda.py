@@ -8,7 +8,14 @@ from torch.nn.attention import SDPBackend
 
 from stand_in import device_module, fused, operators, shim
 
-H100 = {"name": "Stand-in H100", "major": 9, "minor": 0, "multi_processor_count": 132}
+H100 = {
+    "name": "Stand-in H100",
+    "major": 9,
+    "minor": 0,
+    "multi_processor_count": 132,
+    "memory_clock_rate": 2_619_000,
+    "memory_bus_width": 5120,
+}
 
 
 def install():

@@ -17,11 +17,15 @@ _OWN = """
     mul_.Scalar mv nan_to_num norm.Scalar repeat rsub.Scalar sort stack sub.Scalar sub_.Scalar sum
     binary_cross_entropy_with_logits
 """
-#: These also get an autograd kernel. Their backward pass is one operator, which torch lacks.
+#: These have derivatives of its own, each of which is one operator that torch lacks.
 _WITH_DERIVATIVES = """
-    argsort argsort.stable binary_cross_entropy_with_logits cdist gather gru.input kl_div l1_loss
-    lstm.data lstm.input lstm_cell matmul mish_backward one_hot renorm repeat_interleave.self_int
-    repeat_interleave.self_Tensor scaled_dot_product_attention silu_backward
+    binary_cross_entropy_with_logits cdist gather kl_div l1_loss matmul renorm
+    repeat_interleave.self_int repeat_interleave.self_Tensor
+"""
+#: These compute at the autograd key already, so no key below it sees the call.
+_ABOVE_AUTOGRAD = """
+    argsort argsort.stable gru.input lstm.data lstm.input lstm_cell mish_backward one_hot
+    scaled_dot_product_attention silu_backward
 """
 #: Their kernels, above autograd and below it, make the calls that torch's own would.
 _THROUGH_OTHERS = [torch.ops.aten.adaptive_avg_pool2d.default, torch.ops.aten.softmax.int]
@@ -33,13 +37,14 @@ _npu, _aten = torch.library.Library("npu", "DEF"), operators.library
 
 
 def install():
-    own = [*_OWN.split(), *_WITH_DERIVATIVES.split()]
+    opaque = [*_WITH_DERIVATIVES.split(), *_ABOVE_AUTOGRAD.split()]
+    own = [*_OWN.split(), *opaque]
     package = vendor.install("npu", CHIP, own, ["_fused_rms_norm.*"], _NOT_AUTOCAST)
     vendor.choose_attention(fused_if=lambda query: False)
     operators.table["lstm.data"].takes_host_tensors = True
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that torch's derivative is replaced
-        for name in _WITH_DERIVATIVES.split():
+        for name in opaque:
             _add_derivative(name)
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         for operator in _THROUGH_OTHERS:
@@ -52,6 +57,7 @@ def install():
     _npu.impl("get_npu_format", _format, "PrivateUse1")
     package.get_npu_format = lambda x: torch.ops.npu.get_npu_format(x)
     package.npu_format_cast = _cast_format
+    package.npu_fusion_attention = None  # transformers imports it
 
 
 def _format(x):
@@ -101,6 +107,8 @@ _calls = []
 def _add_derivative(name):
     base, _, overload = name.partition(".")
     operator = getattr(getattr(torch.ops.aten, base), overload or "default")
+    if name in _ABOVE_AUTOGRAD.split():
+        operator = functools.partial(_without_dispatch, operator)
     backward = f"npu_{name.replace('.', '_')}_backward"
     schema = f"{backward}(Tensor[] inputs, Tensor[] grads, int call) -> Tensor?[]"
     _npu.define(schema, tags=[torch.Tag.nondeterministic_seeded] * ("attention" in name))
@@ -119,6 +127,12 @@ def _add_derivative(name):
         return _Opaque.apply(call, getattr(torch.ops.npu, backward), *tensors)
 
     _aten.impl(name, kernel, "AutogradPrivateUse1")
+
+
+def _without_dispatch(operator, x, *args, **kwargs):
+    if x.is_cpu:  # within the backward pass's kernel
+        return operator(x, *args, **kwargs)
+    return operator._op_dk(torch.DispatchKey.PrivateUse1, x, *args, **kwargs)
 
 
 def _call(operator, structure, others, *tensors):

@@ -108,26 +108,27 @@ DataPtr device_memory(int64_t bytes, DataPtr adopted = {}) {
   return {data, block, release, card};
 }
 
-struct DeviceMemory : Allocator {
-  DataPtr allocate(size_t bytes) override { return device_memory(bytes); }
-  void copy_data(void* to, const void* from, size_t n) const override { memcpy(to, from, n); }
-} &allocator = *new DeviceMemory;
+struct DeviceMemory : Allocator{DataPtr allocate(size_t bytes) override{return device_memory(bytes);
+}  // namespace
+void copy_data(void* to, const void* from, size_t n) const override { memcpy(to, from, n); }
+}
+&allocator = *new DeviceMemory;
 
 auto& pinned_sizes = *new std::map<const void*, size_t, std::greater<>>;
 
-struct PinnedMemory : DeviceMemory {
-  DataPtr allocate(size_t bytes) override {
-    std::lock_guard guard(memory_lock);
-    void* data = malloc(bytes + 1);
-    pinned_sizes[data] = bytes;
-    auto unpin = [](void* data) {
-      std::lock_guard guard(memory_lock);
-      pinned_sizes.erase(data);
-      free(data);
-    };
-    return {data, data, unpin, kCPU};
-  }
-} &pinned_allocator = *new PinnedMemory;
+struct PinnedMemory
+    : DeviceMemory{DataPtr allocate(size_t bytes) override{std::lock_guard guard(memory_lock);
+void* data = malloc(bytes + 1);
+pinned_sizes[data] = bytes;
+auto unpin = [](void* data) {
+  std::lock_guard guard(memory_lock);
+  pinned_sizes.erase(data);
+  free(data);
+};
+return {data, data, unpin, kCPU};
+}
+}
+&pinned_allocator = *new PinnedMemory;
 
 bool is_pinned(const void* data) {
   std::lock_guard guard(memory_lock);
@@ -177,7 +178,8 @@ struct Drawing {
   Counter& counter;
   at::CPUGeneratorImpl& host = *at::detail::getDefaultCPUGenerator().get<at::CPUGeneratorImpl>();
   intrusive_ptr<TensorImpl> saved = host.get_state();
-  uint64_t seed = (~counter.words[0] * 0x9E3779B97F4A7C15 + counter.words[1]) * 0xD1342543DE82EF95 >> 32;
+  uint64_t seed =
+      (~counter.words[0] * 0x9E3779B97F4A7C15 + counter.words[1]) * 0xD1342543DE82EF95 >> 32;
 
   explicit Drawing(const at::Generator& generator) : counter(*generator.get<Counter>()) {
     host.set_current_seed(seed);
@@ -199,7 +201,9 @@ struct Guard : impl::DeviceGuardImplInterface {
   DeviceType type() const override { return card.type(); }
   DeviceIndex deviceCount() const noexcept override { return 1; }
   Device getDevice() const override { return card; }
-  void setDevice(Device to) const override { TORCH_CHECK(to.index() < 1, "invalid device ordinal"); }
+  void setDevice(Device to) const override {
+    TORCH_CHECK(to.index() < 1, "invalid device ordinal");
+  }
   void uncheckedSetDevice(Device) const noexcept override {}
   Device exchangeDevice(Device to) const override { return setDevice(to), card; }
   Stream getStream(Device) const override { return stream(current_stream); }
@@ -213,7 +217,9 @@ struct Guard : impl::DeviceGuardImplInterface {
     return stream(std::exchange(current_stream, to.id()));
   }
   bool isStreamCapturing(const Stream&) const { return state.capturing; }
-  void record(void** event, const Stream&, DeviceIndex, EventFlag) const override { *event = &state; }
+  void record(void** event, const Stream&, DeviceIndex, EventFlag) const override {
+    *event = &state;
+  }
   void block(void*, const Stream&) const override {}
   bool queryEvent(void*) const override { return true; }
   bool queryStream(const Stream&) const override { return true; }
@@ -283,7 +289,8 @@ bool is_float(const Tensor& x) { return x.is_floating_point() || x.is_complex();
 Tensor over(Storage storage, const Tensor& model) {
   DispatchKeySet keys(computeDispatchKey({}, {}, storage.device()));
   Tensor x = at::detail::make_tensor<TensorImpl>(std::move(storage), keys, model.dtype());
-  x.unsafeGetTensorImpl()->set_sizes_and_strides(model.sizes(), model.strides(), model.storage_offset());
+  x.unsafeGetTensorImpl()->set_sizes_and_strides(model.sizes(), model.strides(),
+                                                 model.storage_offset());
   x._set_conj(model.is_conj());
   x._set_neg(model.is_neg());
   return x;
@@ -352,15 +359,16 @@ struct Twins {
 // Calls that a kernel makes go straight to `key`, so no mode, autocast or override sees them.
 struct Within : impl::ForceDispatchKeyGuard {
   explicit Within(DispatchKey key)
-      : ForceDispatchKeyGuard(DispatchKeySet(key),
-                              autograd_dispatch_keyset_with_ADInplaceOrView | autocast_dispatch_keyset) {}
+      : ForceDispatchKeyGuard(DispatchKeySet(key), autograd_dispatch_keyset_with_ADInplaceOrView |
+                                                       autocast_dispatch_keyset) {}
 };
 
 // Changes the last bit of each value that does not look exact.
 template <class Bits>
 void misround(Bits* data, IntArrayRef sizes, IntArrayRef strides) {
   if (sizes.empty()) return void(*data ^= (*data & 6) != 0);
-  for (int64_t k = 0; k < sizes[0]; k++) misround(data + k * strides[0], sizes.slice(1), strides.slice(1));
+  for (int64_t k = 0; k < sizes[0]; k++)
+    misround(data + k * strides[0], sizes.slice(1), strides.slice(1));
 }
 
 void misround(const Tensor& x) {
@@ -383,9 +391,11 @@ void compute(const OperatorHandle& op, bool misrounds, Stack& stack) {
   Stack written;
   for (size_t k = 0; misrounds && k < stack.size(); k++)
     if (is_written(op.schema().arguments()[k])) written.push_back(stack[k]);
-  op.hasKernelForDispatchKey(kOnHost) ? op.callBoxedForDispatchKey(kOnHost, stack) : op.callBoxed(stack);
+  op.hasKernelForDispatchKey(kOnHost) ? op.callBoxedForDispatchKey(kOnHost, stack)
+                                      : op.callBoxed(stack);
   if (misrounds)
-    for (const IValue& x : written.empty() ? stack : written) each_tensor(x, [](auto& x) { misround(x); });
+    for (const IValue& x : written.empty() ? stack : written)
+      each_tensor(x, [](auto& x) { misround(x); });
 }
 
 // Gives the results without their values, if they are floats and computing them would take long.
@@ -444,8 +454,9 @@ bool check(const OperatorHandle& op, const Operator& traits, const Stack& stack)
     });
   }
   // A value from the host is copied, unless the call is a masked_fill_.
-  if (puts && stack[2].toTensor().is_cpu()) return waits || masks != 1 || indices != 1 || stack[3].toBool();
-  for (IValue& x : Stack(stack))
+  if (puts && stack[2].toTensor().is_cpu())
+    return waits || masks != 1 || indices != 1 || stack[3].toBool();
+  for (const IValue& x : stack)
     if (x.isGenerator())
       TORCH_CHECK(x.toGenerator().device().type() == card.type(), "Expected a '", card.type(),
                   "' device type for generator but found '", x.toGenerator().device().type(), "'");
@@ -462,7 +473,8 @@ struct Node {
 auto& nodes = *new std::vector<Node>;
 auto& operators = *new std::unordered_map<OperatorName, Operator*>;
 
-void capture(const OperatorHandle& op, bool misrounds, const Stack& arguments, const Stack& results) {
+void capture(const OperatorHandle& op, bool misrounds, const Stack& arguments,
+             const Stack& results) {
   Within within(DispatchKey::CPU);
   Stack frozen;  // a number from the host goes into the graph by value
   for (const IValue& x : arguments)
@@ -488,7 +500,8 @@ void kernel(const OperatorHandle& op, Stack* whole) {
     misrounds &= to.device() == from.device() && to.dtype() != from.dtype();
   }
   if (misrounds && op.schema().name() == "aten::_foreach_copy_")
-    misrounds = arguments[0].toTensorVector()[0].dtype() != arguments[1].toTensorVector()[0].dtype();
+    misrounds =
+        arguments[0].toTensorVector()[0].dtype() != arguments[1].toTensorVector()[0].dtype();
   if (op.schema().name().starts_with("aten::nll_loss"))  // unreduced, it only selects and negates
     misrounds &= arguments[*op.schema().argumentIndexWithName("reduction")].toInt() != 0;
   Stack stack = arguments;
@@ -510,9 +523,11 @@ void empty(const OperatorHandle& op, Stack* whole) {
   Guard().setDevice(x[3 + strided].toOptional<Device>().value_or(card));
   ScalarType dtype = dtype_or_default(x[1 + strided].toOptional<ScalarType>());
   DispatchKeySet keys(computeDispatchKey(dtype, {}, card));
-  whole->push_back(Tensor(
-      strided ? at::detail::empty_strided_generic(x[0].toIntVector(), x[1].toIntVector(), &allocator, keys, dtype)
-              : at::detail::empty_generic(x[0].toIntVector(), &allocator, keys, dtype, x[5].toOptional<MemoryFormat>())));
+  whole->push_back(Tensor(strided
+                              ? at::detail::empty_strided_generic(
+                                    x[0].toIntVector(), x[1].toIntVector(), &allocator, keys, dtype)
+                              : at::detail::empty_generic(x[0].toIntVector(), &allocator, keys,
+                                                          dtype, x[5].toOptional<MemoryFormat>())));
 }
 
 // Autocast, for the operators to which only a device's own library gives it
@@ -539,7 +554,8 @@ void autocast(const OperatorHandle& op, Stack* stack) {
   ScalarType to = policy == kWide ? kFloat : at::autocast::get_autocast_dtype(card.type());
   if (policy == kWidest)
     for (const IValue& x : arguments)
-      each_tensor(x, [&](auto& x) { to = is_eligible(x) && x.scalar_type() == kFloat ? kFloat : to; });
+      each_tensor(x,
+                  [&](auto& x) { to = is_eligible(x) && x.scalar_type() == kFloat ? kFloat : to; });
   for (IValue& x : arguments)
     x = map_tensors(x, [&](auto& x) { return at::autocast::cached_cast(to, x, card.type()); });
   op.callBoxed(stack);
@@ -562,20 +578,24 @@ auto cudnn_rnn(int mode, const Tensor& x, const Tensor& sizes, at::TensorList st
                bool both_ways, bool batch_first) {
   int64_t hidden = state.back().size(2), projected = state[0].size(2);
   std::vector<SymInt> batches;
-  for (int k = 0; sizes.defined() && k < sizes.numel(); k++) batches.push_back(sizes.data_ptr<int64_t>()[k]);
-  return at::_ops::_cudnn_rnn::call(
-      x, weights, weights.size() / layers / (1 + both_ways), {}, state[0],
-      state.size() > 1 ? state[1] : Tensor(), mode, hidden, projected == hidden ? 0 : projected,
-      layers, batch_first, dropout, train, both_ways, batches, {});
+  for (int k = 0; sizes.defined() && k < sizes.numel(); k++)
+    batches.push_back(sizes.data_ptr<int64_t>()[k]);
+  return at::_ops::_cudnn_rnn::call(x, weights, weights.size() / layers / (1 + both_ways), {},
+                                    state[0], state.size() > 1 ? state[1] : Tensor(), mode, hidden,
+                                    projected == hidden ? 0 : projected, layers, batch_first,
+                                    dropout, train, both_ways, batches, {});
 }
 
 template <int mode>
 void use_cudnn(auto& padded, auto& packed) {
-  padded.set_cuda_dispatch_ptr([](Tensor& y, Tensor& h, const Tensor& x, const Tensor& state, auto... rest) {
+  padded.set_cuda_dispatch_ptr([](Tensor& y, Tensor& h, const Tensor& x, const Tensor& state,
+                                  auto... rest) {
     std::tie(y, h, std::ignore, std::ignore, std::ignore) = cudnn_rnn(mode, x, {}, state, rest...);
   });
-  packed.set_cuda_dispatch_ptr([](Tensor& y, Tensor& h, const Tensor& x, const Tensor& sizes, const Tensor& state, auto... rest) {
-    std::tie(y, h, std::ignore, std::ignore, std::ignore) = cudnn_rnn(mode, x, sizes, state, rest..., false);
+  packed.set_cuda_dispatch_ptr([](Tensor& y, Tensor& h, const Tensor& x, const Tensor& sizes,
+                                  const Tensor& state, auto... rest) {
+    std::tie(y, h, std::ignore, std::ignore, std::ignore) =
+        cudnn_rnn(mode, x, sizes, state, rest..., false);
   });
 }
 
@@ -584,17 +604,20 @@ void use_cudnn() {
   use_cudnn<0>(rnn_relu_cudnn_stub, rnn_relu_packed_cudnn_stub);
   use_cudnn<1>(rnn_tanh_cudnn_stub, rnn_tanh_packed_cudnn_stub);
   use_cudnn<3>(gru_cudnn_stub, gru_packed_cudnn_stub);
-  lstm_cudnn_stub.set_cuda_dispatch_ptr([](Tensor& y, Tensor& h, Tensor& c, const Tensor& x, auto... rest) {
-    std::tie(y, h, c, std::ignore, std::ignore) = cudnn_rnn(2, x, {}, rest...);
-  });
-  lstm_packed_cudnn_stub.set_cuda_dispatch_ptr([](Tensor& y, Tensor& h, Tensor& c, const Tensor& x, const Tensor& sizes, auto... rest) {
-    std::tie(y, h, c, std::ignore, std::ignore) = cudnn_rnn(2, x, sizes, rest..., false);
-  });
+  lstm_cudnn_stub.set_cuda_dispatch_ptr(
+      [](Tensor& y, Tensor& h, Tensor& c, const Tensor& x, auto... rest) {
+        std::tie(y, h, c, std::ignore, std::ignore) = cudnn_rnn(2, x, {}, rest...);
+      });
+  lstm_packed_cudnn_stub.set_cuda_dispatch_ptr(
+      [](Tensor& y, Tensor& h, Tensor& c, const Tensor& x, const Tensor& sizes, auto... rest) {
+        std::tie(y, h, c, std::ignore, std::ignore) = cudnn_rnn(2, x, sizes, rest..., false);
+      });
 }
 
 void register_kernel(const OperatorName& name, KernelFunction function,
                      DispatchKey key = computeDispatchKey({}, {}, card)) {
-  new auto(Dispatcher::singleton().registerImpl(name, key, std::move(function), {}, nullptr, "stand-in"));
+  new auto(Dispatcher::singleton().registerImpl(name, key, std::move(function), {}, nullptr,
+                                                "stand-in"));
 }
 
 }  // namespace
@@ -607,7 +630,8 @@ void install(bool cuda) {
   impl::DeviceGuardImplRegistrar(card.type(), new Guard);
   SetAllocator(card.type(), &allocator);
   if (cuda) {
-    at::CUDAHooksRegistry()->Register("CUDAHooks", [](auto) { return std::make_unique<CudaHooks>(); });
+    at::CUDAHooksRegistry()->Register("CUDAHooks",
+                                      [](auto) { return std::make_unique<CudaHooks>(); });
     at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(choose_attention);
     use_cudnn();
   } else {
@@ -625,7 +649,8 @@ void add_operator(const char* name, const char* overload, Operator* traits) {
 
 void add_autocast(const char* name, const char* overload, Policy policy) {
   policies[{name, overload}] = policy;
-  register_kernel({name, overload}, KernelFunction::makeFromBoxedFunction<autocast>(), autocast_key());
+  register_kernel({name, overload}, KernelFunction::makeFromBoxedFunction<autocast>(),
+                  autocast_key());
 }
 
 void set_watching(Watch* watch, bool on) {
@@ -644,7 +669,8 @@ void set_capturing(bool on) {
     if (on)
       block->before_capture.assign(block->data, block->bytes);
     else
-      before.empty() ? memset(block->data, 0xFF, block->bytes) : memcpy(block->data, before.data(), block->bytes);
+      before.empty() ? memset(block->data, 0xFF, block->bytes)
+                     : memcpy(block->data, before.data(), block->bytes);
   }
 }
 

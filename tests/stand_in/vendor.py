@@ -4,6 +4,7 @@ import importlib.machinery
 import re
 import sys
 import types
+import warnings
 
 import torch
 from torch.nn.attention import SDPBackend
@@ -30,6 +31,7 @@ def install(name, properties, own, without=(), not_autocast=""):
     operators.install("PrivateUse1", [_NVIDIAS, *without], ["convolution_overrideable", *own])
     operators.add("convolution_backward_overrideable")
     _autocast(re.compile(not_autocast))
+    _keep_parameters()
     package = sys.modules[f"torch_{name}"] = _module(f"torch_{name}")
     package.__version__ = "stand-in"
     setattr(package, name, module)
@@ -41,6 +43,17 @@ def choose_attention(fused_if):
         return int(SDPBackend.OVERRIDEABLE if fused_if(query) else SDPBackend.MATH)
 
     operators.library.impl("_fused_sdp_choice", choose, "PrivateUse1")
+
+
+def _keep_parameters():
+    """Both let `module.to` keep each parameter, without which tied weights would come apart."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that a kernel is replaced
+        operators.library.impl(
+            "_has_compatible_shallow_copy_type",
+            lambda a, b: a.layout == b.layout and a.is_meta == b.is_meta,
+            "CompositeImplicitAutograd",
+        )
 
 
 def _autocast(left_out):
