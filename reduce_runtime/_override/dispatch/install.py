@@ -14,7 +14,7 @@ import torch
 
 from reduce_runtime import _private
 from reduce_runtime._override.audit import auditor, exact, watch
-from reduce_runtime._override.audit.ledger import Ledger, active, thread, with_serving
+from reduce_runtime._override.audit.ledger import GROUPS, Ledger, active, thread, with_serving
 from reduce_runtime._override.dispatch import (
     autocast,
     calling,
@@ -130,6 +130,8 @@ def _interceptor(groups: frozenset[str], audited: bool) -> Interceptor:
     routes = routes_of(groups)
     from_parts = {name for group in groups for name in BUILT_FROM_PARTS.get(group, ())}
     devices = device_keys()
+    # With all groups, a device takes a call apart and differentiates it as the CPU does.
+    like_cpu = [device for device in devices if device != "CPU" and len(groups) == len(GROUPS)]
     casting = {
         device: f"Autocast{_private.key_for_device(device)}"
         for device in filter(torch.amp.is_autocast_available, device_types())
@@ -149,8 +151,11 @@ def _interceptor(groups: frozenset[str], audited: bool) -> Interceptor:
             for device, above in zip(devices, above_autograd, strict=True)
             if composite and (operator.has_kernel(device) or operator.has_kernel(above))
         ]
+        vendors = like_cpu if operator.namespace == "aten" else []
+        derivatives = [f"Autograd{device}" for device in vendors]
+        replaced = [key for key in derivatives if key in fused or operator.has_kernel(key)]
         #: For each key, functions from torch's kernel and the next in line to a kernel.
-        layers: dict[str, list[Callable[[Kernel, Kernel], Kernel]]] = {}
+        layers: dict[str, list[Callable[[Kernel, Kernel], Kernel]]] = {key: [] for key in replaced}
         for _, route in find(routes, operator):
             # Another overload of a composite, such as max(x, y), may mean something else.
             if composite and not (route.above_autograd or route.by_shard):
@@ -167,15 +172,17 @@ def _interceptor(groups: frozenset[str], audited: bool) -> Interceptor:
                 layers.setdefault(key, []).append(functools.partial(_around, route.around))
             if not route.by_shard and operator.namespace == "aten" and not composite:
                 layers["Python"] = [functools.partial(dtensors.server, operator, route)]
-        loop = "elementwise" in groups and operator.name.startswith("_foreach_")
-        loop = loop and not auditor.is_always_exact(operator)
-        if (loop or operator.family in from_parts) and (composite or operator.has_kernel(EXPLICIT)):
+        parts = "elementwise" in groups and operator.name.startswith("_foreach_")
+        if any(map(operator.has_kernel, vendors)) and not operator.has_kernel("CPU"):
+            parts = auditor.only_calls_others(operator)
+        parts = (parts and not auditor.is_always_exact(operator)) or operator.family in from_parts
+        if parts and (composite or operator.has_kernel(EXPLICIT)):
             for key in (BELOW_AUTOGRAD, *fused):
                 layers.setdefault(key, []).append(functools.partial(_from_parts, operator))
         elif audited and not auditor.is_always_exact(operator):
             opaque = composite and not auditor.only_calls_others(operator)
             above = above_autograd if opaque else filter(operator.has_kernel, fused)
-            for key in (BELOW_AUTOGRAD, *above):
+            for key in (BELOW_AUTOGRAD, *[key for key in above if key not in replaced]):
                 layer = functools.partial(auditor.auditor, operator, key != BELOW_AUTOGRAD)
                 layers.setdefault(key, []).append(layer)
         if operator.family in guarded:
@@ -183,7 +190,7 @@ def _interceptor(groups: frozenset[str], audited: bool) -> Interceptor:
         for key, line in layers.items():
             if operator.name in ("batch_norm", "native_batch_norm"):
                 line.insert(0, watch.batch_norm)
-            kernel = torch_kernel = operator.torch_kernel(key)
+            kernel = torch_kernel = operator.torch_kernel("AutogradCPU" if key in replaced else key)
             for make in reversed(line):
                 kernel = make(torch_kernel, kernel)
             yield key, kernel

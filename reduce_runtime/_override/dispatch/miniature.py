@@ -290,4 +290,6 @@ _FITS: dict[str, Callable[[dict[str, Any]], None]] = {
     "glu_backward": _fit_glu,
     "_index_put_impl": _fit_index_put,
     "put": _fit_put,
+    # On a device our forward pass leaves the buffer empty, which not every kernel accepts.
+    "log_sigmoid_backward": lambda call: call.update(buffer=call["self"]),
 }

@@ -12,7 +12,7 @@ from reduce_runtime import _private
 from reduce_runtime._compiler.specialize import as_list
 from reduce_runtime._out_of_memory import suppress_unless_out_of_memory
 from reduce_runtime._override.dispatch.miniature import Miniature
-from reduce_runtime._override.operators import Operator
+from reduce_runtime._override.operators import Operator, device_of
 
 #: What torch and the routes raise for a call that they do not take.
 ERRORS = (RuntimeError, TypeError, ValueError, IndexError)
@@ -28,9 +28,10 @@ def shrink(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Miniature |
         return None
 
 
-def is_watched() -> bool:
-    """Whether a mode or a transform would see a rehearsal."""
-    return _private.dispatch_modes() or _private.transforms_active()
+def is_watched(device: torch.device) -> bool:
+    """Whether a mode or a transform would see a rehearsal, or a device's graph would capture it."""
+    captures = getattr(getattr(torch, device.type, None), "is_current_stream_capturing", bool)
+    return _private.dispatch_modes() or _private.transforms_active() or captures()
 
 
 def rehearse(miniature: Miniature) -> tuple[Orders, bool]:
@@ -55,7 +56,11 @@ def check_unserved(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Non
     """
     needs_values = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
     miniature = shrink(operator, args, kwargs)
-    if miniature and needs_values.isdisjoint(operator.tags) and not is_watched():
+    if (
+        miniature
+        and needs_values.isdisjoint(operator.tags)
+        and not is_watched(device_of(args, kwargs))
+    ):
         try:
             miniature.run(operator.call, full_size=True, device="meta")
             return

@@ -96,7 +96,7 @@ def server(
     def serve_first(known: list[Any], /, *args: Any, **kwargs: Any) -> Any:
         """Serve a call of new sizes, and leave in `known` how to serve the next like it."""
         tensors = tensors_in(*args, *kwargs.values())
-        if device_of(tensors, kwargs).type == "meta":
+        if (device := device_of(tensors, kwargs)).type == "meta":
             return NotImplemented
         if above_autograd and (wrappers := list(filter(takes_calls_apart, tensors))):
             if any(map(is_dtensor, wrappers)) and not route.by_shard:
@@ -108,7 +108,7 @@ def server(
         if not checked and (miniature := rehearsal.shrink(operator, args, kwargs)):
             if of_kind := entry(name, rehearsal, switches and switches(), *miniature.kind()):
                 (function, orders), checked = of_kind, True
-            elif checked := not rehearsal.is_watched():
+            elif checked := not rehearsal.is_watched(device):
                 orders, holds_for_kind = rehearsal.rehearse(miniature)
                 function = bind(operator, route, args, kwargs)
                 of_kind[:] = (function, orders) if holds_for_kind else ()

@@ -28,6 +28,7 @@ from reduce_runtime._override.operators import (
     IMPLICIT,
     Kernel,
     Operator,
+    device_of,
     tensors_in,
 )
 from reduce_runtime._override.probe import rows
@@ -239,7 +240,7 @@ def _draws(operator: Operator, args: Any) -> bool:
 
 def _can_rerun(operator: Operator, args: Any) -> bool:
     """Only aten's operators are rerun, since others may have effects that cannot be seen."""
-    if operator.namespace != "aten" or is_watched():
+    if operator.namespace != "aten" or is_watched(device_of(args, {})):
         return False
     return auditor.has_floats(args) and not (operator.may_draw(args) or _draws(operator, args))
 

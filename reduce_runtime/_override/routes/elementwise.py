@@ -196,7 +196,8 @@ def _with_plain_mask(down: Serve, grad: Tensor, mask: Tensor, scale: float) -> T
     """Ascend's dropout packs its mask into bits, in an order that only its own kernel knows."""
     if mask.dtype is torch.uint8 and mask.device.type == "npu" and not thread.serving:
         ones = grad.new_ones(grad.shape)
-        mask = with_serving(True, aten.native_dropout_backward, ones, mask, 2.0) != 0
+        kept = with_serving(True, aten.native_dropout_backward, ones, mask, 2.0) != 0
+        return grad * kept * scale
     return down(grad, mask, scale)
 
 
@@ -248,6 +249,9 @@ def _is_whole_range(*bounds: Any, dtype: Any = None, out: Any = None, **options:
 def _arange(*bounds: Any, out: Any = None, **options: Any) -> Tensor:
     """Element i is start + i * step in float64, rounded once. The CPU always has float64."""
     result = aten.arange(*bounds, **(options if out is None else {"out": out}))
+    if not result.is_cpu and all(type(n) is int and abs(n) <= 2**24 for n in bounds):
+        # float32 holds these, so the device needs no copy from the host, which would wait.
+        return result.copy_(torch.arange(*bounds, device=result.device).view(result.shape))
     start, step = bounds[0] if bounds[1:] else 0, bounds[2] if bounds[2:] else 1
     places = torch.arange(result.numel(), dtype=torch.int64, device="cpu").double()
     return result.copy_(_rounded(places * step + start, result.dtype).view(result.shape))

@@ -227,6 +227,25 @@ def test_an_lstm_is_torchs(options):
         assert_close(results(), expected)
 
 
+@pytest.mark.parametrize("kind", ["GRU", "RNN", "LSTMCell", "GRUCell", "RNNCell"])
+def test_the_other_recurrent_layers_are_torchs_and_refuse_a_state_that_would_broadcast(kind):
+    torch.manual_seed(0)
+    (x,), is_cell = normal((3, 3, 4), dtype=torch.float32), kind.endswith("Cell")
+    layer = getattr(torch.nn, kind)(4, 6, **{} if is_cell else {"bidirectional": True})
+
+    def results():
+        y = layer(x[1], layer(x[0])) if is_cell else layer(pack_padded_sequence(x, [3, 2, 1]))
+        outputs = [*y] if is_cell else [y[0].data, y[1]]
+        loss = sum((output * output).sum() for output in outputs)
+        return outputs, torch.autograd.grad(loss, [x, *layer.parameters()])
+
+    expected = results()
+    with served():
+        assert_close(results(), expected)
+        with pytest.raises(RuntimeError):
+            layer(x[0], layer(x[0, :1])) if is_cell else layer(x, layer(x[:, :1])[1])
+
+
 def test_an_lstm_refuses_states_of_more_layers():
     lstm, states = torch.nn.LSTM(4, 6), [torch.zeros(2, 3, 6)] * 2
     weights = [lstm.weight_ih_l0, lstm.weight_hh_l0]
