@@ -78,6 +78,7 @@ PATHS = {
     "look_up_operator": "torch._ops:_get_packet",
     "set_grad_enabled": "torch:_C._set_grad_enabled",
     "is_alias_of": "torch:_C._is_alias_of",
+    "foreach_copy": "torch:_foreach_copy_",
     "is_fake": "torch._subclasses.fake_tensor:is_fake",
     "decompositions": "torch._decomp:decomposition_table",
     "autograd_node": "torch:_C._current_autograd_node",

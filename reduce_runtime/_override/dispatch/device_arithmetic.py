@@ -202,7 +202,7 @@ def _forms(name: str, x: Tensor, dtype: torch.dtype) -> list[Tensor]:
         if x.is_cpu and dtype is torch.float16:
             x = x.float()  # as torch does everywhere but on Arm
         outs = [torch.empty_like(x, dtype=dtype) for _ in range(2)]
-        torch.ops.aten._foreach_copy_(outs[:1], [x])
+        _private.foreach_copy(outs[:1], [x])
         return [x.to(dtype), outs[0], outs[1].copy_(x)]
     function, others = getattr(torch, name), [] if name == "reciprocal" else [x[1]]
     results = [function(x[0], *others)]
