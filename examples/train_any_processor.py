@@ -80,7 +80,7 @@ def train(model: Any, batch: dict[str, Any]) -> str:
         optimizer.step()
     digest = hashlib.sha256()
     for tensor in (*model.parameters(), *model.buffers()):
-        digest.update(tensor.detach().flatten().contiguous().view(torch.uint8).numpy())
+        digest.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy())
     return f"loss {loss.item():.6f}, weights {digest.hexdigest()[:16]}"
 
 

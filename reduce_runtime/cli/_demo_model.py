@@ -28,7 +28,7 @@ class Transformer(nn.Module):
                 seen = [torch.cat(pair, 1) for pair in zip(cache, seen, strict=True)]
             cache[:] = seen
         real, key, value = seen
-        places = torch.arange(real.shape[1])
+        places = torch.arange(real.shape[1], device=real.device)
         mask = real[:, None, None] & (places <= places[-tokens.shape[1] :, None])
         query, key, value = (y.transpose(1, 2) for y in (query, key, value))
         attended = F.scaled_dot_product_attention(query, key, value, mask)
