@@ -12,7 +12,7 @@ from torch import Tensor
 from reduce_runtime import _private
 from reduce_runtime._override.audit.ledger import thread
 from reduce_runtime._override.audit.watch import wrap
-from reduce_runtime._override.operators import Kernel, Operator, names, tensors_in
+from reduce_runtime._override.operators import Kernel, Operator, device_of, names, tensors_in
 
 # These are CUDA's lists in torch 2.13. The last line of the first has other devices' own kernels.
 _LOWER = names("""
@@ -80,6 +80,21 @@ def kernel_for(operator: Operator, device: str, key: str) -> Kernel | None:
     return None
 
 
+def above_vmap(
+    operator: Operator, keys: dict[str, str], torch_kernel: Kernel, otherwise: Kernel
+) -> Kernel:
+    """Under torch.func, a route takes a call before that has reached autocast's key."""
+    casting = {device: kernel_for(operator, device, key) for device, key in keys.items()}
+
+    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        for device, casts in casting.items():
+            if casts and torch.is_autocast_enabled(device) and device_of(args, {}).type == device:
+                return casts(keyset, *args, **kwargs)
+        return otherwise(keyset, *args, **kwargs)
+
+    return kernel if operator.name in _LISTED else otherwise
+
+
 def _casting(operator: Operator, device: str, keys: Any) -> Kernel:
     name = operator.name
 
@@ -112,7 +127,7 @@ def _casting(operator: Operator, device: str, keys: Any) -> Kernel:
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     is_weight = x.requires_grad and x.is_leaf and x.dtype is torch.float32
     caches = torch.is_autocast_cache_enabled() and not torch.is_inference_mode_enabled()
-    if not (is_weight and caches) or _private.is_view(x):
+    if not (is_weight and caches) or _private.is_view(x) or _private.transforms_active():
         return x.to(dtype)
     if (known := _casts.get((id(x), dtype))) is None:
         with torch.enable_grad():  # a later call may need the gradient

@@ -190,6 +190,8 @@ def _interceptor(groups: frozenset[str], audited: bool) -> Interceptor:
         for key, line in layers.items():
             if operator.name in ("batch_norm", "native_batch_norm"):
                 line.insert(0, watch.batch_norm)
+            if key.startswith("FuncTorch"):
+                line.insert(0, functools.partial(autocast.above_vmap, operator, casting))
             kernel = torch_kernel = operator.torch_kernel("AutogradCPU" if key in replaced else key)
             for make in reversed(line):
                 kernel = make(torch_kernel, kernel)

@@ -25,7 +25,7 @@ Step = Callable[..., State]
 
 
 def _lstm(of_input: Tensor, of_hidden: Tensor, h: Tensor, c: Tensor) -> State:
-    admit, forget, cell, emit = of_hidden.add_(of_input).unsafe_chunk(4, 1)
+    admit, forget, cell, emit = (of_hidden + of_input).unsafe_chunk(4, 1)
     admit, forget, cell = admit.sigmoid_(), forget.sigmoid_(), cell.tanh_()
     emit, c = emit.sigmoid_(), (forget * c).add_(admit * cell)
     return emit * c.tanh(), c
@@ -33,16 +33,16 @@ def _lstm(of_input: Tensor, of_hidden: Tensor, h: Tensor, c: Tensor) -> State:
 
 def _gru(of_input: Tensor, of_hidden: Tensor, h: Tensor) -> State:
     inputs, hiddens = of_input.unsafe_chunk(3, 1), of_hidden.unsafe_chunk(3, 1)
-    reset, update = (hiddens[k].add_(inputs[k]).sigmoid_() for k in (0, 1))
-    new = (inputs[2] + hiddens[2].mul_(reset)).tanh_()
+    reset, update = ((hiddens[k] + inputs[k]).sigmoid_() for k in (0, 1))
+    new = (inputs[2] + hiddens[2] * reset).tanh_()
     return [(h - new).mul_(update).add_(new)]
 
 
 _STEPS: dict[str, Step] = {
     "lstm": _lstm,
     "gru": _gru,
-    "rnn_tanh": lambda of_input, of_hidden, h: [of_hidden.add_(of_input).tanh()],
-    "rnn_relu": lambda of_input, of_hidden, h: [of_hidden.add_(of_input).relu()],
+    "rnn_tanh": lambda of_input, of_hidden, h: [(of_hidden + of_input).tanh()],
+    "rnn_relu": lambda of_input, of_hidden, h: [(of_hidden + of_input).relu()],
 }
 
 
@@ -102,6 +102,8 @@ def _layers(step: Step, sizes: list[int], x: Tensor, hx: Any, weights: Any, *opt
         raise RuntimeError(f"a recurrent layer needs {len(by_layer)} states, as it has weights")
     starts = list(zip(*[part.unbind() for part in states], strict=True))
     x = x.transpose(0, 1) if batch_first else x
+    if any(part.shape[1] != (sizes[0] if sizes else x.shape[1]) for part in states):
+        raise RuntimeError("a recurrent layer needs a state for each sequence of the batch")
     for layer in range(layers):
         x, outputs = torch.dropout(x, dropout, training) if layer else x, []
         for order in orders:

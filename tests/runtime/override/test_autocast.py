@@ -75,6 +75,17 @@ def test_results_have_the_dtypes_of_the_table(call, dtype):
         assert call().dtype is dtype
 
 
+def test_torch_func_casts_as_eager_code_does():
+    def layer(x):
+        return F.linear(x, WIDE).softmax(-1)
+
+    x = WIDE.clone().requires_grad_()
+    with autocast():
+        expected, batched, (y, pullback) = layer(x), torch.vmap(layer)(x), torch.func.vjp(layer, x)
+    assert_same_bits([batched, y], [expected] * 2)
+    assert_same_bits(pullback(WIDE), torch.autograd.grad(expected, x, WIDE))
+
+
 @pytest.mark.parametrize("cached", [True, False])
 def test_the_gradients_of_a_cached_weight_add_up_in_16_bits(cached):
     weight, rows = WIDE.clone().requires_grad_(), [NARROW[0], NARROW[1] / 64]

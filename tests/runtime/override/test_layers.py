@@ -243,7 +243,14 @@ def test_the_other_recurrent_layers_are_torchs_and_refuse_a_state_that_would_bro
     with served():
         assert_close(results(), expected)
         with pytest.raises(RuntimeError):
-            layer(x[0], layer(x[0, :1])) if is_cell else layer(x, layer(x[:, :1])[1])
+            if is_cell:
+                layer(x[0], layer(x[0, :1]))
+            else:  # the module would check this itself
+                function = torch.gru if kind == "GRU" else torch.rnn_tanh
+                weights = list(layer.parameters())
+                function(x, torch.zeros(2, 1, 6), weights, True, 1, 0.0, False, True, False)
+        if is_cell:
+            assert_same_bits(torch.vmap(lambda x: layer(x)[0])(x)[1], layer(x[1])[0])
 
 
 def test_an_lstm_refuses_states_of_more_layers():
