@@ -13,7 +13,7 @@ from reduce_runtime._compiler.program import Program
 from reduce_runtime._compiler.specialize import program_for
 from reduce_runtime._reduction import Reduction
 from reduce_runtime._runtime.backend import API_VERSION, Backend
-from reduce_runtime._runtime.chain import Chain, Link, Temporary
+from reduce_runtime._runtime.chain import Chain, Link, Slices, Temporary
 from reduce_runtime._runtime.defaults.blocks import Push
 from reduce_runtime._runtime.defaults.groups import Groups
 from reduce_runtime._runtime.defaults.scans import Scan
@@ -54,6 +54,7 @@ __all__ = [
     "Recipe",
     "Reduction",
     "Scan",
+    "Slices",
     "Split",
     "Temporary",
     "Tensors",

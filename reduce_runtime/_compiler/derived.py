@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from reduce_runtime._cache import memoized
 from reduce_runtime._compiler.program import Program, constants, trace_functions
 from reduce_runtime.scalar._dtypes import stored
 from reduce_runtime.scalar._ir import Type
-from reduce_runtime.scalar._trace import inline
+from reduce_runtime.scalar._trace import inline, trace
 from reduce_runtime.scalar._value import Scalar, constant, convert, where
 
 
@@ -117,3 +118,19 @@ def selecting(program: Program, moved: bool = False) -> Program:
     functions = trace_functions(dtypes, params, lift, combine, finish)
     traits = ((*program.identity, 0), program.order_free, program.consumes)
     return Program(program.name, dtypes, program.outputs, params, *functions, *traits)
+
+
+@memoized
+def padded(program: Program) -> Program:
+    """`selecting`, for a program that uses no count and rows whose first element is there."""
+    if program.padding is None:
+        return selecting(program)
+    inputs, padding = len(program.inputs), constants(program.padding, program.state)
+
+    def lift(*args: Scalar) -> list[Scalar]:
+        return choose(
+            args[inputs], inline(program.lift, *args[:inputs], *args[inputs + 1 :]), padding
+        )
+
+    types = [*program.lift.params[:inputs], Type.BOOL, *program.lift.params[inputs:]]
+    return replace(program, inputs=(*program.inputs, torch.bool), lift=trace(types, lift))

@@ -12,9 +12,10 @@ import torch
 from reduce_runtime._compiler.program import Program
 from reduce_runtime._runtime.chain import Chain, link_by_link
 from reduce_runtime._runtime.defaults.blocks import Push, block_by_block
-from reduce_runtime._runtime.defaults.groups import Groups, size_by_size
+from reduce_runtime._runtime.defaults.groups import Groups, piece_by_piece
 from reduce_runtime._runtime.defaults.masks import packed
 from reduce_runtime._runtime.defaults.scans import Scan, level_by_level
+from reduce_runtime._runtime.defaults.slices import gathering
 from reduce_runtime._runtime.launch import Kernel, Launch, Recipe
 from reduce_runtime._runtime.planner import Limits, Split, ceil_pow2
 from reduce_runtime._signals import signals_deferred
@@ -90,8 +91,16 @@ class Backend(abc.ABC):
         """
         return link_by_link(chain, self.prepare)
 
+    def prepare_slices(self, chain: Chain) -> Kernel:
+        """A kernel for a chain in which each row has its own start and length; see `Slices`.
+
+        Tensors give only addresses. This default needs only `prepare`, and gathers the slices into
+        scratch first. If that would take more than the inputs do, it waits to learn their lengths.
+        """
+        return gathering(chain, self.prepare)
+
     def recipe(self, chain: Chain) -> Recipe | None:
-        """`prepare_chain` but for its last step, so that a new size redoes only the arithmetic.
+        """`prepare_chain` or `prepare_slices` but for its last step, which is redone for each size.
 
         The core also calls this on stand-ins for the chain's integers, and replays what was done to
         them. So it depends on nothing else that changes but torch's thread count, and the recipe's
@@ -116,10 +125,12 @@ class Backend(abc.ABC):
     def prepare_groups(self, groups: Groups) -> Kernel:
         """A kernel that reduces the elements under a mask, or those of each group.
 
-        Tensors give only addresses, as for a chain. This default needs only `prepare`, and
-        gathers the elements into scratch first.
+        Tensors give only addresses, as for a chain. This default packs a mask's elements into
+        scratch. It sorts integer keys, and hands the groups to `prepare_slices`.
         """
-        return (packed if groups.key_dtype == torch.bool else size_by_size)(groups, self.prepare)
+        if groups.key_dtype == torch.bool:
+            return packed(groups, self.prepare)
+        return piece_by_piece(groups, self.prepare, self.prepare_slices)
 
     def prepare_push(self, launch: Launch) -> Push:
         """Streaming: a function that pushes the whole of the inputs onto a binary counter.

@@ -28,6 +28,22 @@ class Temporary(NamedTuple):
     elements: int
 
 
+class Slices(NamedTuple):
+    """Each row's own part of a chain's one dim, as data on the device.
+
+    The chain's last inputs are int64: `starts`, `lengths` and perhaps an `order`. Element j of a
+    row lies at `start + j` along the dim, or with an order at `order[start + j]`. A slice is never
+    empty, and its elements form a tree of their own. A map writes only within the slices.
+
+    The chain's programs use no index, no count and no `offset_inputs`.
+    """
+
+    #: For each of those inputs, a stride for each dim. Along the chain's, it is 1 for an order.
+    strides: tuple[tuple[int, ...], ...]
+    #: No slice is longer, and the dim is no shorter.
+    longest: int
+
+
 @dataclass(frozen=True)
 class Chain:
     """Links that run in order. A *row* is the elements that differ only along `dims`.
@@ -46,13 +62,16 @@ class Chain:
     inputs: int
     outputs: int
     temporaries: tuple[Temporary, ...] = ()
+    #: A chain that has them goes to `Backend.prepare_slices`, and never to `prepare_chain`.
+    slices: Slices | None = None
 
     @classmethod
-    def of(cls, launch: Launch) -> Chain:
+    def of(cls, launch: Launch, slices: Slices | None = None) -> Chain:
         """One launch alone, for tensors that give only addresses."""
-        inputs, outputs = len(launch.program.inputs), len(launch.program.outputs)
-        link = Link(launch, tuple(range(inputs)), tuple(range(inputs, inputs + outputs)))
-        return cls(launch.shape, launch.dims, (link,), inputs, outputs)
+        reads, outputs = len(launch.program.inputs), len(launch.program.outputs)
+        inputs = reads + len(slices.strides) if slices else reads
+        link = Link(launch, tuple(range(reads)), tuple(range(inputs, inputs + outputs)))
+        return cls(launch.shape, launch.dims, (link,), inputs, outputs, (), slices)
 
     @property
     def device(self) -> torch.device:

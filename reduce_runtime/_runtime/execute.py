@@ -16,11 +16,12 @@ from reduce_runtime._runtime import registry
 from reduce_runtime._runtime.backend import Backend
 from reduce_runtime._runtime.call import Call
 from reduce_runtime._runtime.chain import Chain, link_by_link
-from reduce_runtime._runtime.defaults.groups import Groups, size_by_size
+from reduce_runtime._runtime.defaults.groups import Groups
 from reduce_runtime._runtime.defaults.masks import packed
 from reduce_runtime._runtime.defaults.scans import Scan
+from reduce_runtime._runtime.defaults.slices import gathering
 from reduce_runtime._runtime.launch import Kernel, Launch, Recipe, Tensors
-from reduce_runtime._runtime.memory import operands
+from reduce_runtime._runtime.memory import operands, views
 from reduce_runtime._runtime.planner import contiguous_strides
 from reduce_runtime._warn import warn
 from reduce_runtime.scalar._ir import Type, encode
@@ -126,8 +127,9 @@ def _one_backend(chain: Chain, name: str | None) -> Backend | None:
 def prepare_chain(chain: Chain, name: str | None = None) -> Kernel:
     """The kernel for any chain. Its tensors give only addresses."""
     if backend := _one_backend(chain, name):
-        return _for_any_params(backend, backend.prepare_chain, chain)
-    return link_by_link(chain, lambda launch: prepare(launch, name))
+        method = backend.prepare_slices if chain.slices else backend.prepare_chain
+        return _for_any_params(backend, method, chain)
+    return (gathering if chain.slices else link_by_link)(chain, lambda x: prepare(x, name))
 
 
 def recipe_for(work: Launch | Chain | Groups, name: str | None) -> Recipe:
@@ -152,12 +154,17 @@ def prepare_scan(launch: Launch, reverse: bool = False, name: str | None = None)
 def prepare_groups(groups: Groups, name: str | None = None) -> Kernel:
     launch = groups.launch
     backend = backend_for(name, launch.device, selecting(launch.program))
-    if not groups.size or _has_no_results(launch):
+    if not groups.size or _has_no_results(launch) or (groups.update and not launch.length):
         return _nothing
-    if not launch.length:
-        composed = packed if groups.key_dtype == torch.bool else size_by_size
-        return composed(groups, lambda launch: prepare(launch, name))
-    return _for_any_params(backend, backend.prepare_groups, groups)
+    if launch.length:
+        return _for_any_params(backend, backend.prepare_groups, groups)
+    if groups.key_dtype == torch.bool:
+        return packed(groups, lambda launch: prepare(launch, name))
+    shape = tuple([groups.size if d in launch.dims else n for d, n in enumerate(launch.shape)])
+    finish = _finish_identity(
+        replace(launch, program=selecting(launch.program), shape=shape, dims=()), name
+    )
+    return lambda xs, ys, *params: finish(xs, views(ys, shape, launch.output_strides), *params)
 
 
 def on_operands(kernel: Kernel, inputs: Tensors, results: Tensors) -> Kernel:

@@ -17,7 +17,7 @@ from reduce_runtime._compiler.program import Program
 from reduce_runtime._compiler.schedule import Schedule, Slot, Step
 from reduce_runtime._runtime import execute
 from reduce_runtime._runtime.call import Call
-from reduce_runtime._runtime.chain import Chain, Link, Temporary
+from reduce_runtime._runtime.chain import Chain, Link, Slices, Temporary
 from reduce_runtime._runtime.defaults.groups import Groups
 from reduce_runtime._runtime.launch import Kernel, Launch, Recipe, Tensors, spread
 from reduce_runtime._runtime.replay import replayed
@@ -44,12 +44,18 @@ def step_params(step: Step, params: Sequence[Any], shape: Sequence[int]) -> tupl
     )
 
 
-def prepare_steps(schedule: Schedule, call: Call, inputs: Tensors, results: Tensors) -> Kernel:
-    """An operation's kernel for real operands, which give only addresses."""
+def prepare_steps(
+    schedule: Schedule, call: Call, inputs: Tensors, results: Tensors, slices: int = 0
+) -> Kernel:
+    """An operation's kernel for real operands, which give only addresses.
+
+    The last `slices` inputs are those of `Slices`.
+    """
     name, device, backend = call.operation.name, inputs[0].device, call.backend
     types = _param_types(schedule, len(call.params)) if call.params else ()
     layouts = tuple([(x.shape, x.stride()) for x in (*inputs, *results)])
-    fixed = (schedule, len(inputs), call.dims, call.keepdim, backend, device, get_num_threads())
+    arguments = (len(inputs), slices, call.dims, call.keepdim)
+    fixed = (schedule, *arguments, backend, device, get_num_threads())
     encoded = types and execute.encode_numbers(name, types, call.params)
     recipes, parts, scratch = replayed(_lay_out, *fixed)((layouts, encoded))
     kernels = [finish(*arguments) for finish, *arguments in recipes]
@@ -97,6 +103,7 @@ class _Part(NamedTuple):
 def _lay_out(
     schedule: Schedule,
     inputs: int,
+    slices: int,
     dims: tuple[int, ...],
     keepdim: bool,
     backend: str | None,
@@ -115,7 +122,8 @@ def _lay_out(
     recipes: tuple[Recipe, ...] = ()
     parts: tuple[_Part, ...] = ()
     for run in reversed(_runs(steps, dims, slots.shape)):
-        work, part = slots.part(run, dims, {slot for after in parts for slot in after.reads})
+        read_later = {slot for after in parts for slot in after.reads}
+        work, part = slots.part(run, dims, read_later, range(inputs - slices, inputs))
         recipes, parts = (execute.recipe_for(work, backend), *recipes), (part, *parts)
     own = tuple(range(len(layouts)))
     if not parts[1:] and parts[0].reads + parts[0].writes == own:
@@ -182,8 +190,13 @@ class _Slots:
         )
 
     def part(
-        self, run: list[tuple[Step, Launch]], dims: tuple[int, ...], read_later: set[int]
+        self,
+        run: list[tuple[Step, Launch]],
+        dims: tuple[int, ...],
+        read_later: set[int],
+        bounds: range,
     ) -> tuple[Launch | Chain | Groups, _Part]:
+        """`bounds` are the slots of the inputs of `Slices`, if there are any."""
         step, first = run[0]
         sources = tuple(
             source if isinstance(source, Param) else value
@@ -194,16 +207,20 @@ class _Slots:
             groups = Groups(first, self.strides[step.mask])
             return groups, _Part((*step.reads, step.mask), step.writes, sources)
         # A plain reduction's tensors have the launch's shape, so no backend needs views of them.
-        if not self.slots and not self.broadcasts:
+        if not (self.slots or self.broadcasts or bounds):
             return first, _Part(step.reads, step.writes, sources)
         written = [slot for step, _ in run for slot in step.writes]
         reads = tuple(sorted({slot for step, _ in run for slot in step.reads}.difference(written)))
+        reads += tuple(bounds)
         writes = tuple(sorted(slot for slot in written if slot < self.own or slot in read_later))
         inner = [slot for slot in written if slot not in writes]
         at = [*reads, *writes, *inner].index
         links = tuple(Link(x, tuple(map(at, s.reads)), tuple(map(at, s.writes))) for s, x in run)
-        rows = (self.shape, dims) if run[1:] else (first.shape, first.dims)
-        chain = Chain(*rows, links, len(reads), len(writes), tuple(map(self.temporary, inner)))
+        rows = (self.shape, dims) if run[1:] or bounds else (first.shape, first.dims)
+        strides = tuple([self.strides[slot] for slot in bounds])
+        slices = Slices(strides, self.shape[dims[0]]) if bounds else None
+        temporaries = tuple(map(self.temporary, inner))
+        chain = Chain(*rows, links, len(reads), len(writes), temporaries, slices)
         return chain, _Part(reads, writes, sources)
 
     def temporary(self, slot: int) -> Temporary:

@@ -69,9 +69,13 @@ class CpuBackend(Sequences):
         finish, *arguments = self.recipe(chain)
         return finish(*arguments)
 
+    prepare_slices = prepare_chain
+
     def recipe(self, chain: Chain) -> Recipe:
         threads = pool.threads()
         table = _table(chain, self.target, threads)
+        if table is None and chain.slices:
+            return super().prepare_slices, chain
         if table is None:
             return _link_by_link, chain, [self.recipe(Chain.of(x.launch)) for x in chain.links]
         if table.brief:
@@ -110,12 +114,18 @@ def _table(chain: Chain, target: Target, threads: int) -> native.Table | None:
     """The choice of a walk, and its table. None if each link is to have a walk of its own."""
     chain = chain.with_params([native.Param(value, k) for k, value in enumerate(chain.params)])
     (first, reads, writes), *others = chain.links
+    if chain.slices:
+        product = not others and contraction.suits(first, target)
+        if product and (table := contraction.table(chain, target, threads)):
+            return table
+        plain = all(x.program.padding is not None for x, _, _ in chain.links if x.stop > 1)
+        return fused.table(chain, target, threads) if plain else None
     fused_is_best = fused.is_best(first, target)
     if not others and not fused_is_best:
-        if reads + writes != tuple(range(chain.inputs + chain.outputs)):
-            return None
-        walk = contraction if contraction.suits(first, target) else general
-        return walk.table(first, target, threads)
+        if contraction.suits(first, target):
+            return contraction.table(chain, target, threads)
+        in_order = reads + writes == tuple(range(chain.inputs + chain.outputs))
+        return general.table(first, target, threads) if in_order else None
     # After a contraction there may be maps of its results, such as a bias.
     only_maps = not any(link.launch.dims or link.launch.shape == chain.shape for link in others)
     if only_maps and not fused_is_best and contraction.suits(first, target):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from reduce_backends.cpu import jit, native
@@ -22,7 +23,7 @@ from reduce_kernels.llvm.contraction.table import (
 )
 from reduce_kernels.llvm.contraction.walk import contract
 from reduce_kernels.llvm.target import Target
-from reduce_runtime.plugin import LOAD_TYPES, Axis, Launch, ceil_div, floor_pow2
+from reduce_runtime.plugin import LOAD_TYPES, Axis, Chain, Launch, ceil_div, floor_pow2
 
 #: Up to this many rows, shuffling each row's products is cheaper than transposing the inputs.
 _DOT_ROWS = 2
@@ -64,13 +65,17 @@ def suits(launch: Launch, target: Target) -> bool:
     return bool(possible and _roles(launch, target.vector))
 
 
-def table(launch: Launch, target: Target, threads: int) -> native.Table:
-    roles = _roles(launch, target.vector)
-    assert roles is not None
+def table(chain: Chain, target: Target, threads: int) -> native.Table | None:
+    """For a chain of one link. None if its slices leave no tile with one slice."""
+    launch = chain.links[0].launch
+    if chain.slices:  # a plan merges no axes that their strides tell apart
+        launch = replace(launch, output_strides=launch.output_strides + chain.slices.strides)
+    if (roles := _roles(launch, target.vector)) is None:
+        return None
     work = launch.length * launch.plan.outputs
     work += _LOAD_WORK * work // _size(roles.rows)
     useful = ceil_div(work, _THREAD_WORK)
-    words, workspace = _lay_out(launch, roles, target, min(threads, useful))
+    words, workspace = _lay_out(chain, launch, roles, target, min(threads, useful))
     return native.Table.of(jit.address(contract, target), words, workspace, brief=useful == 1)
 
 
@@ -83,8 +88,12 @@ def _roles(launch: Launch, lanes: int) -> Roles | None:
     plan, inputs = launch.plan, range(len(launch.program.inputs))
     moving = {k for k in inputs if any(axis.strides[k] for axis in plan.reduced)}
     groups: dict[frozenset[int], list[Axis]] = {}
+    operands, sliced = len(inputs) + len(launch.program.outputs), []
     for axis in plan.kept:
-        groups.setdefault(frozenset(k for k in inputs if axis.strides[k]), []).append(axis)
+        if any(axis.strides[operands:]):
+            sliced.append(axis)
+        else:
+            groups.setdefault(frozenset(k for k in inputs if axis.strides[k]), []).append(axis)
     choices = []
     for varying, columns in groups.items():
         if moving & varying and moving - varying:
@@ -96,7 +105,7 @@ def _roles(launch: Launch, lanes: int) -> Roles | None:
                 if axes is not rows and axes is not columns
                 for a in axes
             ]
-            choices.append(Roles(batch, rows, columns))
+            choices.append(Roles(sliced + batch, rows, columns))
 
     def cost(roles: Roles) -> float:
         """For each output, in vector products."""
@@ -120,7 +129,9 @@ def _merged(axes: Sequence[Axis], k: int, width: int) -> list[int]:
     return words or [1, 0]
 
 
-def _lay_out(launch: Launch, roles: Roles, target: Target, threads: int) -> tuple[list[int], int]:
+def _lay_out(
+    chain: Chain, launch: Launch, roles: Roles, target: Target, threads: int
+) -> tuple[list[int], int]:
     """The walk's table, and the size of its workspace."""
     program, lanes, tuning = launch.program, target.vector, _TUNING[target.is_zen]
     inputs, dtypes = len(program.inputs), program.inputs + program.outputs
@@ -157,7 +168,7 @@ def _lay_out(launch: Launch, roles: Roles, target: Target, threads: int) -> tupl
     used = round_up(len(dtypes) * size_of(Cursor), CACHE_LINE)
     params_at = size_of(Table) + len(dtypes) * size_of(Operand)
     operands: list[int] = []
-    rest = native.params(launch)
+    rest, (_, reads, writes) = native.params(launch), chain.links[0]
     for k, (dtype, (across, along), merged) in enumerate(zip(dtypes, ways, lists, strict=True)):
         direction = "out" if k >= inputs else "in" if COLUMNS in (across, along) else "widened"
         held = (LOAD_TYPES[dtype].dtype if direction == "widened" else dtype).itemsize
@@ -171,6 +182,7 @@ def _lay_out(launch: Launch, roles: Roles, target: Target, threads: int) -> tupl
         is_long = along == REDUCED and merged[REDUCED][0] * dtype.itemsize >= 4 * tuning.near
         near = tuning.near if is_long else 0
         operands += Operand(
+            (reads + writes)[k],
             jit.address(loops.copy, target, program, (dtype, direction)),
             dtype.itemsize,
             held,
@@ -187,6 +199,13 @@ def _lay_out(launch: Launch, roles: Roles, target: Target, threads: int) -> tupl
             next_task=near or next_tile - (launch.length - 1) // depth * next_step,
         )
         used = offsets_at + round_up(WORD * extents[across], CACHE_LINE)
+
+    slices, slices_at = (
+        len(chain.slices.strides) if chain.slices else 0,
+        params_at + WORD * len(rest),
+    )
+    for axis in [*reversed(roles.batch), Axis(1, ())] if slices else ():
+        rest += axis.size, *[WORD * n for n in (*axis.strides[len(dtypes) :], 0, 0, 0)[:3]]
 
     # A tile that is folded in one go leaves nothing behind, so all share one counter.
     apart = counter if launch.length > depth else 0
@@ -210,5 +229,8 @@ def _lay_out(launch: Launch, roles: Roles, target: Target, threads: int) -> tupl
         worker_bytes=round_up(used + counter + (task_tiles - 1) * apart, CACHE_LINE),
         counters_at=used,
         counter_bytes=apart,
+        slices=slices and chain.inputs - slices,
+        ordered=int(slices > 2),
+        slices_at=slices_at,
     )
     return [*fields, *operands, *rest], fields.workers * fields.worker_bytes

@@ -28,7 +28,7 @@ def vectors(
     """Operand k's vectors along a walk, as the `vector`, `ragged` and `shifted` of `Access`."""
     (*outer, axis), itemsize = _flattened(walks[along], k), job.itemsizes[k]
     most, reduced = min(most, VECTOR_BYTES // itemsize), along == len(walks) - 1
-    if axis.strides[k] != 1 or k in job.computed:
+    if axis.strides[k] != 1 or k in job.computed or (reduced and job.slices):
         return 1, False, False
     moved = [w for w in (*walks[:along], outer, *walks[along + 1 :]) if _moves(w, k)]
     others = [other.strides[k] for walk in moved for other in walk]
@@ -39,9 +39,9 @@ def vectors(
         return whole, False, False
     # A ragged load reads past its row, so rows must lie far enough apart that only the first and
     # the last could leave the tensor. It takes two words or more, and registers that a contraction
-    # does not have.
+    # does not have. With slices, any program may read the first row or the last.
     loadable = most * itemsize >= 8 and min(others, default=2 * most) >= 2 * most
-    if k >= job.inputs or (loadable and not job.contraction):
+    if k >= job.inputs or (loadable and not (job.contraction or job.slices)):
         return most, True, starts < most
     return whole, False, False
 

@@ -23,7 +23,7 @@ from reduce_backends.common.stages import (
     picking,
 )
 from reduce_backends.cuda.access import VECTOR_BYTES
-from reduce_backends.cuda.grids import Grid, chain_grid, launch_stages, scan_grids
+from reduce_backends.cuda.grids import Grid, chain_grid, launch_stages, scan_grids, whole_rows
 from reduce_backends.cuda.job import Job, fuse
 from reduce_backends.cuda.tiling import Gpu
 from reduce_kernels.triton import _private
@@ -131,6 +131,27 @@ class TritonBackend(StagedBackend):
             if grid := chain_grid(job if all(aligned) else replace(job, aligned=aligned), gpu):
                 return picking(self._kernel(job, [grid], gpu, Scratch()), slots, job.inputs)
             return link_by_link(chain)
+
+        return _by_alignment(prepare)
+
+    def prepare_slices(self, chain: Chain) -> Kernel:
+        gathering = super().prepare_slices
+        if (fused := fuse(chain)) is None or not 1 < fused[0].length < 2**30:
+            return gathering(chain)
+        whole, slots = fused
+        gpu = self.gpu(max(whole.launches, key=lambda launch: launch.length))
+
+        def prepare(aligned: tuple[bool, ...]) -> Kernel:
+            job = replace(whole, aligned=tuple(aligned[k] for k in slots))
+            # Only a state that may be padded can stand for a block past its slice's end.
+            if job.traits.simple and [link.kind for link in job.traits.links] == ["reduce"]:
+                stages, scratch = launch_stages(job, gpu)
+                kernel = self._kernel(job, [stage.tiling for stage in stages], gpu, scratch)
+            elif grid := whole_rows(job, gpu):
+                kernel = self._kernel(job, [grid], gpu, Scratch())
+            else:
+                return gathering(chain)
+            return picking(kernel, slots, job.inputs)
 
         return _by_alignment(prepare)
 

@@ -45,7 +45,8 @@ class Grid:
             accesses[job.inputs :],
             tuple(map(len, walks)),
         )
-        return Variant(tile, axes, inputs, outputs, job.traits.links, job.stores, job.reverse)
+        links = job.traits.links
+        return Variant(tile, axes, inputs, outputs, links, job.stores, job.reverse, job.slices)
 
     @property
     def arguments(self) -> tuple[Any, ...]:

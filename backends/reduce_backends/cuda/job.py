@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from reduce_kernels.triton.lowering import lower
 from reduce_kernels.triton.variant import Kind, LoweredLink
-from reduce_runtime.plugin import Axis, Chain, Contraction, Launch, Program, Type
+from reduce_runtime.plugin import Axis, Chain, Contraction, Launch, Plan, Program, Slices, Type
 
 #: Axes that a kernel flattens into one index.
 Walk = tuple[Axis, ...]
@@ -75,11 +75,15 @@ class Job:
     reverse: bool = False
     #: How far apart two blocks' states lie in scratch.
     block_stride: int = 0
+    #: So many of the last inputs are those of `Slices`. `length` is then that of the longest.
+    slices: int = 0
 
     def __post_init__(self) -> None:
         self.inputs, self.rows = len(self.itemsizes) - len(self.stores), extent(self.kept)
         self.device = self.launches[0].device
-        axes, stored = self.kept + self.reduced, set(range(len(self.itemsizes))) - {*self.computed}
+        self.bounds = range(self.inputs - self.slices, self.inputs)
+        axes = self.kept + self.reduced
+        stored = set(range(len(self.itemsizes))) - {*self.computed, *self.bounds}
         sizes = {k: extent([axis for axis in axes if axis.strides[k]]) for k in sorted(stored)}
         most = max(sizes.values())
         #: The operands that cover the most memory. The others are broadcast, and stay in cache.
@@ -108,6 +112,9 @@ class Job:
             return self.kept, self.reduced
         return *(tuple(self.kept[k] for k in group) for group in groups), self.reduced
 
+    def moves_slices(self, axis: Axis) -> bool:
+        return any(axis.strides[k] for k in self.bounds)
+
     def emitting(self, blocks: int, blocks_first: bool) -> Job:
         """The job that writes each block's state where `Launch.merging` expects it."""
         (launch,), inputs = self.launches, self.inputs
@@ -123,7 +130,7 @@ class Job:
         return replace(
             self,
             launches=(replace(launch, program=program),),
-            traits=_traits((program, tuple(range(inputs)), "reduce")),
+            traits=_traits((program, self.traits.links[0].reads, "reduce")),
             stores=tuple(range(inputs, inputs + len(sizes))),
             itemsizes=self.itemsizes[:inputs] + sizes,
             aligned=self.aligned[:inputs] + tuple(not block_stride * n % 16 for n in sizes),
@@ -158,11 +165,14 @@ def fuse(chain: Chain) -> tuple[Job, tuple[int, ...]] | None:
     length = math.prod(chain.shape[dim] for dim in chain.dims)
     views = [_views(launch, reads + writes) for launch, reads, writes in chain.links]
     loaded = list(dict.fromkeys(view for link in views for view in link if view[0] < chain.inputs))
+    data, by_slice = len(loaded), chain.slices.strides if chain.slices else ()
+    loaded += [(k, 8, s, False) for k, s in enumerate(by_slice, chain.inputs - len(by_slice))]
     values, links = list(loaded), []
     for (launch, reads, _), operands in zip(chain.links, views, strict=True):
         wanted = operands[: len(reads)]
         whole = launch.length == math.prod(launch.shape[dim] for dim in launch.dims)
-        if launch.program.consumes or not whole or not set(wanted) <= set(values):
+        counts_states = launch.program.consumes and not by_slice
+        if counts_states or not whole or not set(wanted) <= set(values):
             return None
         per_row = length == 1 or launch.shape != chain.shape
         kind: Kind = "reduce" if launch.length > 1 else "row" if per_row else "map"
@@ -173,7 +183,7 @@ def fuse(chain: Chain) -> tuple[Job, tuple[int, ...]] | None:
     stores = [k for k, view in enumerate(values) if 0 <= view[0] - chain.inputs < chain.outputs]
     slots, itemsizes, strides, computed = zip(*loaded, *(values[k] for k in stores), strict=True)
 
-    first, layout = chain.links[0].launch, (strides[: len(loaded)], strides[len(loaded) :])
+    first, layout = chain.links[0].launch, (strides[:data], strides[data:])
     program, shape, dims = _in_order(first.program), chain.shape, chain.dims
     plan = Launch(program, first.device, shape, dims, *layout, 0, length, length).plan
     job = Job(
@@ -189,4 +199,18 @@ def fuse(chain: Chain) -> tuple[Job, tuple[int, ...]] | None:
         length=length,
         contraction=plan.contraction,
     )
-    return job, slots
+    return (_sliced(job, chain.slices) if chain.slices else job), slots
+
+
+def _sliced(job: Job, slices: Slices) -> Job:
+    """A tile lies within one slice, so a contraction can use only the other kept axes."""
+    job = replace(job, length=slices.longest, slices=len(slices.strides))
+    shared = tuple(axis for axis in job.kept if not job.moves_slices(axis))
+    single = () if shared else (Axis(1, (0,) * len(job.itemsizes)),)
+    contraction = Plan(shared, job.reduced, "", 1, 1, job.bounds.start).contraction
+    # With these strides a launch's plan has the job's axes, by which its states are laid out.
+    launches = tuple(
+        replace(x, stop=min(x.stop, job.length), output_strides=x.output_strides + slices.strides)
+        for x in job.launches
+    )
+    return replace(job, launches=launches, kept=job.kept + single, contraction=contraction)

@@ -22,6 +22,8 @@ SECTOR_BYTES = 32
 _LONGEST_BLOCK = 2**29
 # The scalar operations that a thread's step may unroll, for a compilation of a few seconds.
 _UNROLLED = 1400
+# The bytes of states for which a contraction is split, so that it can keep its largest tile.
+_MOST_SCRATCH = 2**28
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,7 @@ def _elements_per_thread(job: Job) -> int:
         most = min(3 * _UNROLLED // job.traits.per_element, 128 // (held + job.traits.words + 1))
     else:
         # Narrow elements arrive faster, so a step's fixed cost must be shared by more of them.
-        unrolled = _UNROLLED * (2 if max(job.itemsizes[: job.inputs]) < 4 else 1)
+        unrolled = _UNROLLED * (2 if max(job.itemsizes[: job.bounds.start]) < 4 else 1)
         most = min(unrolled // job.traits.per_element, 192 // job.traits.words)
     return max(2, min(floor_pow2(most), 64))
 
@@ -220,7 +222,8 @@ def _square_tile(job: Job, gpu: Gpu, rows: Sequence[int], columns: Sequence[int]
 
     elements = 2 * min(_UNROLLED // job.traits.per_element, 64 // job.traits.words)
     block = floor_pow2(min(16 // job.traits.words, elements // 2, 2 * _rows_per_thread(job)))
-    if job.length > 4 * (gpu.loads << gpu.depth):  # more than four blocks' states of scratch
+    splits = ceil_div(job.length, gpu.loads << gpu.depth)
+    if splits > 4 or (splits > 1 and splits * job.rows * 4 * job.traits.words > _MOST_SCRATCH):
         block = min(block, 8)  # which leaves registers for a counter of twice the depth
     narrow = min(floor_pow2(math.isqrt(block)), few)
     wide = min(block // narrow, 4)
@@ -268,12 +271,28 @@ def _square_axes(job: Job) -> tuple[list[int], list[int]] | None:
     return None
 
 
+def _any_tile(job: Job, gpu: Gpu) -> Tiling:
+    if axes := _square_axes(job):
+        return _square_tile(job, gpu, *axes)
+    return (_column_tile if _is_columns(job) else _row_tile)(job, gpu)
+
+
+def _sliced_tile(job: Job, gpu: Gpu) -> Tiling:
+    """The tile of rows that share a slice, after a walk of the axes along which the slices move."""
+    own = tuple(k for k, axis in enumerate(job.kept) if job.moves_slices(axis))
+    shared = [k for k in range(len(job.kept)) if k not in own]
+    within = replace(job, kept=tuple(job.kept[k] for k in shared))
+    within.rows = job.rows
+    tile, groups = _any_tile(within, gpu)
+    groups = tuple(tuple(shared[k] for k in group) for group in groups)
+    if not own:
+        return Tiling(tile, groups)
+    return Tiling(_tile(("", *tile.places), tile.fastest + 1, tile.depth), (own, *groups))
+
+
 def choose_tile(job: Job, gpu: Gpu) -> Tiling:
     """One of the three kinds of tile, and the masks that the range's length calls for."""
-    if axes := _square_axes(job):
-        tiling = _square_tile(job, gpu, *axes)
-    else:
-        tiling = (_column_tile if _is_columns(job) else _row_tile)(job, gpu)
+    tiling = (_sliced_tile if job.slices else _any_tile)(job, gpu)
     tile, walks = tiling.tile, job.walks(tiling.groups)
     loads = [widest(job, walks, tile, k) for k in range(job.inputs)]
     vector = max([width for along, width, _, _ in loads if along == tile.reduced], default=1)
@@ -291,16 +310,16 @@ def choose_tile(job: Job, gpu: Gpu) -> Tiling:
     if cheap or job.launches[0].program.consumes:
         masked = "all"
     elif not tile.depth:
-        masked = "none" if job.length == tiling.shortest else "all"
+        masked = "none" if job.length == tiling.shortest and not job.slices else "all"
     elif len(job.reduced) > 1 and not job.contraction:
         masked = "all"
     else:
         masked = "last"
     half = tiling.shortest // 2
-    least = half if half < job.length and not tile.depth else 1
+    least = half if half < job.length and not (tile.depth or job.slices) else 1
     wide = any(len(walk) > 1 and extent(walk) >= 2**31 for walk in walks)
-    grain_levels = grain.bit_length() - 1
-    tile = _tile(tile.places, tile.fastest, tile.depth, masked, grain_levels, least, wide)
+    grain_levels, ordered = grain.bit_length() - 1, job.slices > 2
+    tile = _tile(tile.places, tile.fastest, tile.depth, masked, grain_levels, least, wide, ordered)
     return Tiling(tile, tiling.groups)
 
 

@@ -69,6 +69,42 @@ def runs(start: Int, stop: Int, run: Int) -> Iterator[tuple[Int, Int]]:
         yield first, position.now()
 
 
+@contextlib.contextmanager
+def ordered_runs(start: Int, stop: Int, run: Int, order: Int) -> Iterator[tuple[Int, Int, Int]]:
+    """`runs`, and where each one's first element lies.
+
+    `order` is 0, or the address of each element's place. A run then ends where the places jump.
+    """
+    code = start.code
+    position = code.var(start)
+    with code.while_(lambda: position < stop):
+        first = position.now()
+
+        def in_order() -> Values:
+            place, end = code.load(order, first), code.var(first + 1)
+            with code.while_(
+                lambda: (
+                    (end < stop)
+                    & (code.load(order, code.min(end.now(), stop - 1)) - place == end - first)
+                )
+            ):
+                end.set(end + 1)
+            return place, end.now()
+
+        place, end = code.branch(
+            order == 0, lambda: (first, code.min(first - first % run + run, stop)), in_order
+        )
+        position.set(end)
+        yield first, end, place
+
+
+def slice_of(addresses: Sequence[Int], ordered: Int) -> tuple[Int, Int, Int]:
+    """A row's start, stop and order, from the addresses of its entries in the inputs of `Slices`."""
+    code, (starts, lengths, order) = ordered.code, addresses
+    start = code.load(starts)
+    return start, start + code.load(lengths), code.select(ordered == 0, 0, order)
+
+
 class Buffer:
     """States in memory. `buffer[n]` loads or stores the vector that starts at state n.
 

@@ -16,7 +16,7 @@ The arguments of `run` are those of `Variant.signature`:
 import triton
 import triton.language as tl
 
-from reduce_kernels.triton.memory import load, store
+from reduce_kernels.triton.memory import load, sliced, store
 from reduce_kernels.triton.tree import (
     combine,
     halve,
@@ -275,6 +275,8 @@ def run(
 ):
     frame, block = _frame(first_program, sizes, extents, start, span, V.tile)
     inputs, outputs = _operands(inputs, input_strides), _operands(outputs, output_strides)
+    if V.slices > 0:
+        frame = sliced(frame, inputs, V)
     if V.links[0].kind == "scan" or V.links[0].kind == "nodes":
         _scan(inputs, outputs, frame, block, block_stride, unit, scalars, V)
     else:

@@ -3,10 +3,12 @@
 An `operand` is (pointer, strides), with a tuple of strides for each walk. A `frame` is the
 program's part of the work, as (sizes, origins, lasts, start, span): for each walk its axes' sizes,
 its first index, and its last index counted from there; where the range starts on the reduced walk;
-and the distance between segments. `at` is a step's position in its segment.
+and the distance between segments. With an order, `start` is the address of the range's first entry
+in it. `at` is a step's position in its segment.
 """
 # mypy: disable-error-code="no-untyped-def, assignment, misc, var-annotated, annotation-unchecked"
 # Triton reads annotations, grows tuples as it unrolls loops, and has no * in them and no zip.
+# ruff: noqa: RUF005
 
 import triton
 import triton.language as tl
@@ -62,7 +64,8 @@ def _locate(operand, frame, at, ACCESS: tl.constexpr, MASKED: tl.constexpr):
         if ACCESS.moves[walk]:
             origin, by_register = origins[walk], _index(number, walk, True, ACCESS)
             if walk == TILE.reduced:
-                origin += start
+                if not TILE.ordered:
+                    origin += start
                 if TILE.segments > 1:
                     by_thread += (by_thread >> TILE.step_levels) * (span - TILE.step)
                 by_thread += at
@@ -72,7 +75,9 @@ def _locate(operand, frame, at, ACCESS: tl.constexpr, MASKED: tl.constexpr):
                 last &= -ACCESS.vector
             if MASKED or walk != TILE.reduced:
                 index = tl.minimum(index, last)
-            if MASKED or walk != TILE.reduced or not ACCESS.flat[walk]:
+            if TILE.ordered and walk == TILE.reduced:
+                offset = _offset(tl.load(start + origin + index), sizes, strides, walk, ACCESS)
+            elif MASKED or walk != TILE.reduced or not ACCESS.flat[walk]:
                 offset = _offset(origin + index, sizes, strides, walk, ACCESS)
             else:  # added last, the registers' part is a constant in each load
                 offset = _offset(origin + by_thread, sizes, strides, walk, ACCESS)
@@ -86,6 +91,19 @@ def _locate(operand, frame, at, ACCESS: tl.constexpr, MASKED: tl.constexpr):
         else:
             inside &= by_thread == 0
     return pointers, rows, following, inside
+
+
+@triton.jit
+def sliced(frame, inputs, V: tl.constexpr):
+    """The frame for the slice of this program's rows. Its block may lie past that slice's end."""
+    sizes, origins, lasts, _, span = frame
+    entries = ()
+    for k in tl.static_range(len(inputs) - V.slices, len(inputs)):
+        entries += (inputs[k][0] + _offset(origins[0], sizes, inputs[k][1], 0, V.inputs[k]),)
+    start, last = tl.load(entries[0]), tl.load(entries[1]) - 1 - origins[V.tile.reduced]
+    if V.tile.ordered:
+        start = entries[2] + start
+    return sizes, origins, lasts[: V.tile.reduced] + (last.to(tl.int32),), start, span
 
 
 @triton.jit

@@ -56,6 +56,8 @@ class Tile:
     least: int = 1
     #: An index needs 64 bits when it is divided into several axes. Offsets always have 64.
     wide: bool = False
+    #: The reduced walk goes through the order of `Slices`.
+    ordered: bool = False
 
     @cached_property
     def bits(self) -> list[Bit]:
@@ -237,6 +239,9 @@ class Variant:
     stores: tuple[int, ...]
     #: Lift's index falls as the reduced walk goes on.
     reverse: bool = False
+    #: So many of the last inputs are those of `Slices`. They move only on the first walk, of which
+    #: a tile then takes one index.
+    slices: int = 0
 
     @property
     def needed_at(self) -> tuple[int, ...]:
@@ -245,7 +250,9 @@ class Variant:
         One that every row shares is in cache, so it need not hold registers until it is read.
         """
         first = {k: n for n, link in reversed(list(enumerate(self.links))) for k in link.reads}
-        return tuple(0 if all(x.moves) else first.get(k, 0) for k, x in enumerate(self.inputs))
+        loaded = self.inputs[: len(self.inputs) - self.slices]
+        never = (len(self.links) + 1,) * self.slices
+        return tuple(0 if all(x.moves) else first.get(k, 0) for k, x in enumerate(loaded)) + never
 
     @property
     def sweeps(self) -> bool:

@@ -44,6 +44,7 @@ class Formula(Differentiable):
     #: Every result has the whole shape of the call.
     whole: bool = False
     contiguous: bool = False
+    slices: int = 0
     reuses_rounded: bool = False
     #: It can be found by its key.
     listed: bool = True
@@ -69,7 +70,7 @@ class Formula(Differentiable):
     def evaluate(self, inputs: list[Value], params: list[Scalar], typing: Typing) -> list[Result]:
         trace, values = current.get(), len(inputs) - typing.masked
         dtypes = [d if k == values else typing.taken_as or d for k, d in enumerate(typing.dtypes)]
-        converted = map(cast, inputs, typing.dtypes, dtypes)
+        converted = map(cast, inputs[: len(inputs) - self.slices], typing.dtypes, dtypes)
         returned = self.function(*converted, **dict(zip(self.params, params, strict=True)))
         results = [traced(f"{self.name}(): the function", y) for y in as_list(returned)]
         wanted = self.result_dtype(*dtypes)

@@ -76,6 +76,8 @@ class Scheduled(Operation):
     takes_params = checks_once = True
     #: A result is laid out row by row. Otherwise it follows an input of its shape.
     contiguous: bool = False
+    #: So many of the last inputs give each row a slice of the call's one dim, as in `Slices`.
+    slices: int = 0
     _is_plain = False
 
     @abc.abstractmethod
@@ -171,6 +173,7 @@ class _AnySize:
         typing = Typing(tuple([x.dtype for x in inputs]), call.dtype, call.masked)
         self.compiled = operation.compile(sources, varying, reduced, typing)
         self.shape_of, self.allocations = operation.shape_of, list[_Allocation]()
+        self.slices = operation.slices
         kept = [dim for dim in range(-rank, 0) if call.keepdim or dim not in reduced]
         for dtype, constant in self.compiled.results:
             sized = frozenset().union(*varying) - constant
@@ -194,9 +197,10 @@ class _AnySize:
         return tuple(results)
 
     def prepare(self, call: Call, inputs: Tensors, results: Tensors) -> Kernel:
+        schedule = self.compiled.schedule
         if not self.needs_views:
-            return prepare_steps(self.compiled.schedule, call, inputs, results)
-        kernel = prepare_steps(self.compiled.schedule, call, operands(inputs), operands(results))
+            return prepare_steps(schedule, call, inputs, results, self.slices)
+        kernel = prepare_steps(schedule, call, operands(inputs), operands(results), self.slices)
         return execute.on_operands(kernel, inputs, results)
 
 

@@ -71,7 +71,7 @@ def test_the_defaults_take_few_launches_and_little_padding(monkeypatch):
     assert (len(launches), len({launch.program for launch in launches})) == (14, 3)
     launches.clear()
     grouped("reference", PROGRAMS["sum"], x, torch.arange(4000).clamp(max=1000), 2000, 0)
-    assert (len(launches), len({launch.program for launch in launches})) == (3, 1)
+    assert (len(launches), len({launch.program for launch in launches})) == (4, 2)
     assert sum(torch.Size(launch.shape).numel() for launch in launches) <= 2 * 4000 + 2000
 
 

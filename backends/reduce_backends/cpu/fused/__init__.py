@@ -65,7 +65,10 @@ def is_best(launch: Launch, target: Target) -> bool:
 def table(chain: Chain, target: Target, threads: int) -> native.Table:
     useful = sum([tiling.cost(link.launch) for link in chain.links]) // tiling.WORKER_COST or 1
     writer = TableWriter(target)
-    chains.add_chain(writer, chain, min(threads, useful))
+    if chain.slices:
+        chains.add_slices(writer, chain, chain.slices, min(threads, useful))
+    else:
+        chains.add_chain(writer, chain, min(threads, useful))
     walk = jit.address(run_phases, target)
     return native.Table.of(walk, [*writer.words, 0], writer.workspace, brief=useful == 1)
 

@@ -13,7 +13,7 @@ from reduce_backends.cpu.fused.table import TableWriter, copying, dense
 from reduce_backends.cpu.fused.tiling import SINGLE, Job, Tiles, size_of
 from reduce_kernels.llvm.fused.maps import map_tile
 from reduce_kernels.llvm.fused.transposes import transpose_tile
-from reduce_runtime.plugin import Chain, Launch, Link
+from reduce_runtime.plugin import Chain, Launch, Link, Slices
 
 #: Strides and a place.
 Operand: TypeAlias = "tuple[tuple[int, ...], int]"
@@ -42,6 +42,19 @@ def add_chain(writer: TableWriter, chain: Chain, workers: int) -> None:
     for launch, reads, writes in links[fused:]:
         useful = min(workers, tiling.cost(launch) // tiling.WORKER_COST) or 1
         writer.add_launch(launch, [places[slot] for slot in reads + writes], useful)
+
+
+def add_slices(writer: TableWriter, chain: Chain, slices: Slices, workers: int) -> None:
+    """One phase for all the links."""
+    places = {slot: slot for slot in range(chain.inputs + chain.outputs)}
+    given = [strides for x in chain.links for slot, _, strides in _operands(x) if slot in places]
+    tiles = tiling.of_slices(chain.shape, *chain.dims, given, slices.strides, writer.lanes, workers)
+    fusion, count = _Fusion(writer, chain, tiles, places), len(slices.strides)
+    writer.start_phase([x.program for x, _, _ in chain.links if x.stop > 1], tiles)
+    words = [word for link in chain.links for word in fusion.passes(link)]
+    for axis in tiles.axes:
+        words += [*[0 if axis == SINGLE else s[axis[1]] for s in slices.strides], 0][:3]
+    writer.end_phase(words, tiles, workers, (chain.inputs - count, int(count > 2)))
 
 
 def _fusible(
@@ -97,7 +110,7 @@ class _Fusion:
             tensor = (strides, self.places[slot])
             copy = next((copy for original, copy in self.copies if original == tensor), None)
             stored = slot in link.reads and k not in launch.program.offset_inputs
-            if copy is None and on_elements and stored:
+            if copy is None and on_elements and stored and not tiles.sliced:
                 lines = _transposed_lines(chain, tiles, strides)
                 if lines or (folds and self._has_short_runs(strides)):
                     copy = self._hold(dtype, whole=True)
@@ -106,7 +119,8 @@ class _Fusion:
             operands.append(copy or tensor)
         job = Job(launch, launch.program, [s for s, _ in operands], [k for _, k in operands], folds)
         row = tiling.row_axes(job, chain.shape, chain.dims) if on_elements else [SINGLE]
-        own = Tiles(tiles.axes, row, tiles.across or not on_elements, tiles.rows)
+        across, sliced = tiles.across or not on_elements, tiles.sliced and on_elements
+        own = Tiles(tiles.axes, row, across, tiles.rows, sliced=sliced)
         return copies + self.writer.passes(job, own)
 
     def _hold(self, dtype: torch.dtype, whole: bool) -> Operand:

@@ -156,13 +156,13 @@ class TableWriter:
     ) -> list[int]:
         """`block_stride` moves the outputs from one block of a row to the next."""
         launch, program, strides, places, folds = job
-        axes, row, across, _, block = tiles
+        axes, row, across, _, block, sliced = tiles
         by_dim = [*zip(*strides, strict=True), (1,) * len(places)]
         (run, inner), inputs = row[0], len(program.inputs)
         kinds = [s if s < STRIDED else STRIDED for s in by_dim[axes[0][1] if across else inner]]
         if folds:
             kinds[inputs:] = [DENSE] * len(program.outputs)
-        options = Options(across, tuple(kinds), _vectors(job, tiles))
+        options = Options(across, tuple(kinds), _vectors(job, tiles), sliced)
         function = jit.address(body, self.target, program, options)
 
         ahead, (_, followed) = _prefetching(tiles)
@@ -194,7 +194,10 @@ class TableWriter:
         )
         return [*record, *lists]
 
-    def end_phase(self, passes: list[int], tiles: Tiles, workers: int) -> None:
+    def end_phase(
+        self, passes: list[int], tiles: Tiles, workers: int, slices: Sequence[int] = ()
+    ) -> None:
+        """`slices` are the last fields of `Phase`."""
         sizes = [size for size, _ in tiles.axes]
         rows, sizes[0] = sizes[0], -(-sizes[0] // tiles.rows)
         if tiles.block:
@@ -211,6 +214,7 @@ class TableWriter:
             tiles.block,
             self.shared,
             self.private,
+            *slices,
         )
         self.words += (*phase, *sizes, *passes)
         self.workspace = max(self.workspace, self.shared + workers * self.private)

@@ -59,6 +59,8 @@ class Tiles(NamedTuple):
     rows: int
     #: The part of a row that a task takes, or 0 for all of it.
     block: int = 0
+    #: A tile's rows have one slice, and a pass over their elements takes only that.
+    sliced: bool = False
 
     @property
     def total(self) -> int:
@@ -237,3 +239,18 @@ def of_chain(
     if tiles.total < workers or (across and rows * length > SECOND_CACHE_ELEMENTS):
         return None
     return tiles
+
+
+def of_slices(
+    shape: Sequence[int], dim: int, tensors: Strides, slices: Strides, lanes: int, workers: int
+) -> Tiles:
+    """For a chain with slices. A tile takes its rows along an axis on which those do not move."""
+    kept = in_memory_order([d for d in range(len(shape)) if d != dim], tensors)
+    shared = [d for d in kept if not any(strides[d] for strides in slices)]
+    axes = merged(shape, shared, tensors)
+    axes += merged(shape, [d for d in kept if d not in shared], [*tensors, *slices])
+    row = [(shape[dim], dim)]
+    across = _is_better(axes[0], row[0], tensors, lanes)
+    most = FEWEST_LANES if across else min(CHAIN_TILE // shape[dim], MOST_ROWS)
+    rows = _evenly(axes[0][0], min(most, size_of(axes) // workers), lanes if across else 1)
+    return Tiles(axes, row, across, rows, sliced=True)

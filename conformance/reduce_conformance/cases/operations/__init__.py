@@ -9,9 +9,20 @@ from reduce_conformance.cases.operations import (
     programs,
     reductions,
     sequences,
+    slices,
 )
 
-_MODULES = reductions, primitives, layers, sequences, contractions, programs, capabilities, exact
+_MODULES = (
+    reductions,
+    primitives,
+    layers,
+    sequences,
+    contractions,
+    programs,
+    capabilities,
+    exact,
+    slices,
+)
 OPERATIONS = {
     variant.name: variant
     for module in _MODULES

@@ -34,6 +34,11 @@ class Table(NamedTuple):
     worker_bytes: int
     counters_at: int
     counter_bytes: int  # of one tile
+    # If each batch has a slice: the number of the first tensor of `Slices`, and whether they have
+    # an order. At `slices_at` is the list of the batch's axes, with three strides for those tensors.
+    slices: int
+    ordered: int
+    slices_at: int
 
 
 #: The three ways through a contraction.
@@ -43,6 +48,7 @@ ROWS, COLUMNS, REDUCED = range(3)
 class Operand(NamedTuple):
     """An operand's share of a tile is some *lines*. Vectors run along a line."""
 
+    tensor: int  # its number in the call
     copy: int  # address of the loop that moves lines to or from its buffer
     width: int  # of an element
     buffer_width: int

@@ -6,15 +6,16 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from reduce_kernels.llvm.builder import WORD, Code, Int, Number, Record, size_of
+from reduce_kernels.llvm.builder import WORD, Code, Int, Number, Record, Values, size_of
 from reduce_kernels.llvm.contraction.table import COLUMNS, REDUCED, ROWS, Cursor, Operand, Table
-from reduce_kernels.llvm.frame import Axes, runs
+from reduce_kernels.llvm.frame import Axes, ordered_runs, slice_of
 from reduce_kernels.llvm.threads import deal
 
 
 class _Range(NamedTuple):
     first: int
     size: int
+    order: int  # as for `ordered_runs`
 
 
 def contract(code: Code, at: Int, workspace: Int, addresses: Int) -> None:
@@ -41,13 +42,21 @@ def _task(code: Code, worker: Int, number: Int, at: Int, workspace: Int, address
     rows.first, left = row_block * table.task_rows, column_block * table.task_columns
     rows.size = code.min(table.task_rows, table.rows - rows.first)
     right = code.min(left + table.task_columns, table.columns)
-    with each(0, table.operands) as (k, operand, cursor):
-        (cursor.base,) = Axes(at + operand.batch_at).locate([code.load(addresses, k)], batch)
-        cursor.listed = -1
+    with each(0, table.operands) as (_, operand, cursor):
+        tensor = code.load(addresses, operand.tensor)
+        (cursor.base,), cursor.listed = Axes(at + operand.batch_at).locate([tensor], batch), -1
 
-    with code.loop(table.length, table.depth) as done:
-        reduced.first, reduced.size = table.start + done, code.min(table.depth, table.length - done)
-        is_last = done + table.depth >= table.length
+    def sliced() -> Values:
+        tensors = [code.load(addresses, table.slices + k) for k in range(3)]
+        return slice_of(Axes(at + table.slices_at, 3).locate(tensors, batch), table.ordered)
+
+    start, stop, reduced.order = code.branch(
+        table.slices != 0, sliced, lambda: (table.start, table.start + table.length, 0)
+    )
+    length, rows.order, columns.order = stop - start, 0, 0
+    with code.loop(length, table.depth) as done:
+        reduced.first, reduced.size = start + done, code.min(table.depth, length - done)
+        is_last = done + table.depth >= length
         with each(0, table.inputs) as (_, operand, cursor), code.when(~_has_columns(operand)):
             cursor.address, cursor.pitch = memory + operand.buffer_at, operand.pitch
             call_on(_copy, operand, cursor)
@@ -66,9 +75,7 @@ def _task(code: Code, worker: Int, number: Int, at: Int, workspace: Int, address
                 with each(table.inputs, table.operands) as (_, operand, cursor):
                     call_on(_aim, operand, cursor)
                 outputs = memory + table.inputs * size_of(Cursor)
-                code.call(
-                    table.finish, params, outputs, counter, rows.size, table.length, table.total
-                )
+                code.call(table.finish, params, outputs, counter, rows.size, length, table.total)
                 with (
                     each(table.inputs, table.operands) as (_, operand, cursor),
                     code.when(cursor.address == memory + operand.buffer_at),
@@ -94,6 +101,7 @@ def _aim(code: Code, table: Int, at: Int, cursor_at: Int, ranges: Int, memory: I
     with code.when(
         (Record(_Range, ranges, COLUMNS).size == code.module.target.vector)
         & (along.strides[0] == operand.width)
+        & (lines.order | line.order == 0)
         & (across.left_in_run(lines.first) >= lines.size)
         & (along.left_in_run(line.first) >= line.size)
     ):
@@ -108,14 +116,18 @@ def _copy(code: Code, table: Int, at: Int, cursor_at: Int, ranges: Int, memory: 
     operand, cursor = Record(Operand, at), Record(Cursor, cursor_at)
     across, lines, along, line = _share(table, operand, ranges)
     offsets, top = memory + operand.offsets_at, lines.first
-    with code.when(cursor.listed != top), runs(top, top + lines.size, across.size) as (first, end):
+    with (
+        code.when(cursor.listed != top),
+        ordered_runs(top, top + lines.size, across.size, lines.order) as (first, end, place),
+    ):
         cursor.listed = top
-        (offset,), (step,) = across.locate([code.constant(0)], first), across.strides
+        (offset,), (step,) = across.locate([code.constant(0)], place), across.strides
         with code.loop(end - first) as k:
             code.store(offsets + WORD * (first - top + k), offset + k * step)
-    with runs(line.first, line.first + line.size, along.size) as (first, end):
+    stop = line.first + line.size
+    with ordered_runs(line.first, stop, along.size, line.order) as (first, end, place):
         buffer = cursor.address + (first - line.first) * operand.buffer_width
-        (tensor,), size = along.locate([cursor.base], first), end - first
+        (tensor,), size = along.locate([cursor.base], place), end - first
         code.call(
             operand.copy, buffer, cursor.pitch, tensor, offsets, lines.size, size, *along.strides
         )

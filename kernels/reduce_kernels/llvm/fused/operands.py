@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from reduce_kernels.llvm.builder import CACHE_LINE, PAGE, WORD, Code, Int, Number, Record, moved
-from reduce_kernels.llvm.frame import Axes, runs
+from reduce_kernels.llvm.frame import Axes, ordered_runs, runs
 from reduce_kernels.llvm.fused.table import DENSE, PRIVATE, SPLAT, Pass, Tile
 from reduce_kernels.llvm.vectors import Vectors
 
@@ -31,12 +31,14 @@ class Operands(Vectors):
     def __init__(self, code: Code, header: Int, tile: Int) -> None:
         self.header, self.tile = Record(Pass, header), Record(Tile, tile)
         super().__init__(code, self.header.after)
-        self.across, self.kinds, self.items = code.module.options
+        self.across, self.kinds, self.items, self.sliced = code.module.options
         self.dtypes = self.program.inputs + self.program.outputs
         self.offsets = self.program.offset_inputs
         self.widths = [1 if k in self.offsets else d.itemsize for k, d in enumerate(self.dtypes)]
         self.rows, self.start = self.tile.rows, self.tile.start
         self.stop = code.min(self.tile.stop, self.header.length)
+        if self.sliced:
+            self.start, self.stop = self.tile.slice_start, self.tile.slice_stop
 
         size = WORD * len(self.dtypes)
         places = self.header.after + WORD * len(self.params)
@@ -76,6 +78,10 @@ class Operands(Vectors):
     def runs(self) -> Iterator[tuple[Int, Int, list[Int]]]:
         """Where each run starts and stops within the row, and its addresses in the first row."""
         code, run, ahead = self.code, self.header.run, list(self.ahead)
+        if self.sliced:  # its rows have one axis
+            with ordered_runs(self.start, self.stop, run, self.tile.order) as (first, end, place):
+                yield first, end, moved(self.origins, self.run_strides, place)
+            return
         zeros = [code.constant(0)] * len(self.dtypes)
         with runs(self.start, self.stop, run) as (first, end):
             number, skipped = divmod(first, run)

@@ -21,6 +21,8 @@ class Options(NamedTuple):
     kinds: tuple[int, ...]
     #: The vectors that a turn of the main loop takes.
     vectors: int
+    #: It takes only the tile's slice of each row.
+    sliced: bool = False
 
 
 class Phase(NamedTuple):
@@ -39,6 +41,10 @@ class Phase(NamedTuple):
     block: int  # 0 if a task takes whole rows
     private_at: int
     private_bytes: int
+    # If each tile has a slice: the number of the first tensor of `Slices`, and whether they have an
+    # order. The phase then ends with three strides for those tensors along each of its axes.
+    slices: int = 0
+    ordered: int = 0
 
 
 class Pass(NamedTuple):
@@ -69,3 +75,6 @@ class Tile(NamedTuple):
     rows: int
     start: int  # the part of each row that the task takes
     stop: int
+    slice_start: int
+    slice_stop: int
+    order: int  # as for `ordered_runs`

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from reduce_kernels.llvm.builder import WORD, Code, Int, Record, size_of
+from reduce_kernels.llvm.builder import WORD, Code, Int, Record, moved, size_of
+from reduce_kernels.llvm.frame import slice_of
 from reduce_kernels.llvm.fused.table import Pass, Phase, Tile
 from reduce_kernels.llvm.threads import deal
 
@@ -35,7 +36,18 @@ def run_tile(code: Code, worker: Int, task: Int, at: Int, workspace: Int, argume
     tile.start = last * phase.block
     tile.stop = code.select(phase.block == 0, (1 << 63) - 1, tile.start + phase.block)
 
+    end = at + WORD * (phase.words - code.select(phase.slices == 0, 0, 3 * rank))
+
+    def advance(axis: Int, addresses: list[Int]) -> list[Int]:
+        strides = [WORD * code.load(end, 3 * axis + k) for k in range(3)]
+        return moved(addresses, strides, code.load(tile.after, axis))
+
+    with code.when(phase.slices != 0):
+        tensors = [code.load(arguments, phase.slices + k) for k in range(3)]
+        found = slice_of(code.carry(0, rank, tensors, advance), phase.ordered)
+        tile.slice_start, tile.slice_stop, tile.order = found
+
     header = Record(Pass, code.var(sizes + WORD * rank))
-    with code.while_(lambda: header.at < at + WORD * phase.words):
+    with code.while_(lambda: header.at < end):
         code.call(header.function, header.at, tile.at)
         header.at.set(header.at + WORD * header.words)

@@ -14,7 +14,7 @@ from torch import Tensor
 from reduce_runtime._ops.core.arguments import check_floating, check_number, check_tensor
 from reduce_runtime._ops.core.arrays import takes_arrays
 from reduce_runtime._ops.core.dispatch import apply, run
-from reduce_runtime._ops.nn.attention.backward import differentiate
+from reduce_runtime._ops.nn.attention.backward import prepare_backward
 from reduce_runtime._ops.nn.attention.blocks import Operands, Options
 from reduce_runtime._ops.nn.attention.dense import Dense
 from reduce_runtime._ops.nn.attention.forward import prepare_forward
@@ -190,14 +190,11 @@ class _Gradient(_Attention):
         return tuple([query.new_empty((*batch, *end), dtype=dtype) for end in ends[: self.results]])
 
     def _kernel(self, call: Call, inputs: Tensors, results: Tensors) -> Kernel:
-        options = self._options(call)
-
-        def kernel(inputs: Tensors, results: Tensors) -> None:
+        def views(inputs: Tensors, results: Tensors) -> tuple[Operands, Tensors]:
             gradient = inputs[-1].expand(*results[0].shape[:-1], -1)
-            x, (gradient, *outs) = self._views(call, inputs[:-1], [gradient, *results])
-            differentiate(x, gradient, options, outs)
+            return self._views(call, inputs[:-1], [gradient, *results])
 
-        return kernel
+        return prepare_backward(views, self._options(call), inputs, results)
 
     def gradients(
         self, saved: Saved, grads: Sequence[Any], needed: Sequence[bool]

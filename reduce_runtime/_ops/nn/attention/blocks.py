@@ -1,43 +1,33 @@
-"""Attention's blocks of queries, and the launches that both passes make on them.
+"""Cutting an attention into blocks, whose scores fit in its scratch.
 
-A pair of a query and a key that it does not see has the weight -0.0, and no other pair has. Zeros
-change no sum, but zero times NaN would. So where the other factor may be NaN or infinite, a
-*guarded* product leaves those pairs out.
+A *part* is some of the batch. A *block* is an aligned power of two of its queries, with a range
+that holds all their keys. Where its queries differ in their first key, each sum runs over a slice
+of that range. No cut changes a bit.
 """
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from reduce_runtime._compiler.formula import position, total
-from reduce_runtime._ops.core.formula_op import Formula
-from reduce_runtime._ops.nn.attention.bands import Band, bands, has_gaps
-from reduce_runtime._ops.nn.matmul import PRODUCT, kernel_of
-from reduce_runtime._ops.nn.softmax import probability
+from reduce_runtime._ops.nn.attention import masks
 from reduce_runtime._reduction import accumulator
-from reduce_runtime._runtime.call import Call
 from reduce_runtime._runtime.launch import Tensors
 from reduce_runtime._runtime.memory import unrepeated
-from reduce_runtime._runtime.planner import ceil_pow2, contiguous_strides, floor_pow2
-from reduce_runtime.scalar import Scalar, where
-from reduce_runtime.scalar._ir import Type
-from reduce_runtime.scalar._value import raw_bitcast
+from reduce_runtime._runtime.planner import ceil_div, ceil_pow2, floor_pow2
 
-#: A block's most queries and most scores, on the CPU and elsewhere. Neither changes a bit.
-_CPU_BLOCK, _DEVICE_BLOCK = (64, 1 << 20), (512, 1 << 22)
-#: The most elements of keys that are gathered at a time.
-_GATHERED = 1 << 20
-
-#: What `kernel_of` takes: a call, its inputs and its results.
-Arguments: TypeAlias = tuple[Call, Tensors, Tensors]
+#: On the CPU, a block's queries and its most scores.
+_CPU_BLOCK = (64, 1 << 20)
+#: On a device, its queries and the bytes of all its buffers. It doubles if its scores then fit.
+_DEVICE_BLOCK = (512, 1 << 29)
+#: On a device a mask trims a block's keys to multiples of this, so that few tiles are compiled.
+_DEVICE_GRAIN = 256
 
 
 class Options(NamedTuple):
@@ -64,132 +54,186 @@ class Operands(NamedTuple):
         return (*self.query.shape[:-1], self.key.shape[-2])
 
 
-def _formula(function: Any, *params: str, **options: Any) -> Formula:
-    return Formula("attention", function, "", params, contiguous=True, listed=False, **options)
+#: From a call's inputs and results to its operands and the rest, each at its tensor's address.
+Views: TypeAlias = Callable[[Tensors, Tensors], tuple[Operands, Tensors]]
+Place: TypeAlias = tuple[slice, ...]
 
 
-def _guarded(weight: Scalar, x: Scalar) -> Scalar:
-    absent = raw_bitcast(weight) == torch.iinfo(raw_bitcast(weight).dtype).min
-    return total(where(absent, 0, weight * x))
+class Block(NamedTuple):
+    queries: slice
+    keys: slice
+    #: Some query does not see all of its slice, or of the keys.
+    uneven: bool = False
+    #: Whether there is a slice for all the queries of a batch, one for each query, or an order.
+    slices: Literal["", "shared", "own", "ordered"] = ""
 
 
-_GUARDED = _formula(_guarded, result_dtype=lambda weight, x: x)
-_TOTAL = _formula(total)
+#: Blocks, paired as the tree over the queries pairs them. Those with no keys are left out.
+Tree: TypeAlias = "Block | tuple[Tree, Tree] | None"
 
 
-@functools.cache
-def _weighing(names: tuple[str, ...], results: int) -> Formula:
-    """From a band's dot products to its weights. Its further inputs have these names.
-
-    With more than one result, they are the dot products' gradient, the weights, and perhaps the
-    gradient of a bias.
-    """
-
-    def function(dots: Scalar, *others: Scalar, scale: Scalar, boost: Scalar) -> list[Scalar]:
-        given = dict(zip(names, others, strict=True))
-
-        def if_seen(x: Scalar, otherwise: float) -> Scalar:
-            seen = "counts" in given and position(Type.I32) < given["counts"]
-            return x if seen is False else where(seen, x, otherwise)
-
-        def dropped(x: Scalar) -> Scalar:
-            return where(given["keep"], x * boost, 0) if "keep" in given else x
-
-        scores = dots * scale + given["bias"] if "bias" in given else dots * scale
-        p = probability(if_seen(scores, -math.inf))
-        if results == 1:
-            return [if_seen(dropped(p), -0.0)]
-        g = if_seen(dropped(given["gradient"]), 0)
-        of_scores = p * (g - total(g * p))
-        of_dots, of_bias = if_seen(of_scores * scale + 0, -0.0), if_seen(of_scores + 0, 0)
-        return [of_dots, if_seen(dropped(p), -0.0), of_bias][:results]
-
-    return _formula(function, "scale", "boost", result_dtype=lambda dots, *_: dots)
+class Cut(NamedTuple):
+    parts: list[tuple[Place, Tree]]
+    #: Those of the largest block.
+    scores: int
+    #: Some block is.
+    uneven: bool
+    #: Each query's start and length within its block's keys, if some block has such slices.
+    bounds: np.ndarray | None
 
 
-def _call(formula: Formula, rank: int, dim: int, options: Options, dtype: Any = None) -> Call:
-    params = (options.scale, options.boost) if formula.params else ()
-    return Call(formula, (rank + dim,), bool(params), dtype, params, options.backend)
+def blocks_of(tree: Tree) -> Iterator[Block]:
+    if isinstance(tree, Block):
+        yield tree
+    elif tree:
+        yield from itertools.chain(*map(blocks_of, tree))
 
 
-def dot_products(rows: Tensor, packed: Tensor, out: Tensor, options: Options) -> Arguments:
-    return _call(PRODUCT, packed.ndim, -1, options, out.dtype), (rows.unsqueeze(-2), packed), (out,)
+class Cutter:
+    """For attentions of one layout, whose blocks have so many buffers of scores."""
+
+    def __init__(self, x: Operands, options: Options, buffers: int) -> None:
+        self.shape, self.options, self.device = x.shape, options, x.query.device
+        self.on_cpu, self.masked = x.query.is_cpu, x.mask is not None
+        *batch, queries, keys = self.shape
+        block, scores = _CPU_BLOCK if self.on_cpu else _DEVICE_BLOCK
+        scores //= 1 if self.on_cpu else buffers * accumulator(x.query.dtype).itemsize
+        self.block = min(block, ceil_pow2(queries), floor_pow2(scores // keys))
+        self.scores, self.steps = max(scores, keys), [1] * len(batch)
+        left = self.scores // (min(self.block, queries) * keys)
+        for dim in reversed(range(len(batch))):
+            self.steps[dim] = min(batch[dim], left)
+            left //= self.steps[dim]
+        #: Whether it reads each query's extent from the mask, which waits for the device.
+        self.reads = self.masked and (self.on_cpu or queries > 1)
+        if x.mask is not None and self.reads:
+            once = unrepeated(x.mask, len(batch))
+            self.extents_of = masks.prepare_extents(once, options.causal, options.backend)
+        #: The last extents, and their cut. Every layer of a model has the same.
+        self.last: tuple[bytes | None, Any] = (None, None)
+
+    def one_block(self) -> int:
+        """The number of scores, if they are one block whatever the keys. Otherwise 0."""
+        scores = math.prod(self.shape)
+        return scores if self.shape[-2] <= self.block and scores <= self.scores else 0
+
+    def cut(self, mask: Any) -> tuple[Cut, dict[str, Tensor]]:
+        """It reads only the address of the mask. The tensors are those that `pairs` reads."""
+        (*_, queries, keys), tensors = self.shape, dict[str, Tensor]()
+        on_device = self.extents_of(mask) if self.reads else None
+        extents = None if on_device is None else on_device.cpu().numpy()
+        spelled, (known, cut) = b"" if extents is None else extents.tobytes(), self.last
+        if spelled != known:
+            self.last = spelled, (cut := self._cut(extents))
+        if on_device is not None:
+            tensors["stops"] = on_device[1].unsqueeze(-1)
+        elif self.options.causal and not self.masked:
+            tensors["stops"] = masks.key_limits(1, queries, self.device)
+        if tensors:
+            tensors["positions"] = torch.arange(keys, dtype=torch.int32, device=self.device)
+        if cut.bounds is not None:
+            bounds = torch.from_numpy(cut.bounds).to(self.device, non_blocking=True)
+            tensors["starts"], tensors["lengths"] = bounds
+        return cut, tensors
+
+    def _cut(self, extents: np.ndarray | None) -> Cut:
+        *batch, queries, _ = self.shape
+        bounds = None if extents is None else np.zeros((2, *extents.shape[1:], 1), np.int64)
+        # On a device all blocks have slices or none has, so that another mask meets the same tiles.
+        padded = not (extents is None or self.on_cpu) and bool(extents[0][extents[2] > 0].any())
+        trees: dict[str, Tree] = {}
+        parts = []
+
+        def tree(own: Place, first: int, size: int) -> Tree:
+            if first >= queries:
+                return None
+            if size <= self.block << (not self.on_cpu):
+                some = slice(first, min(first + size, queries))
+                if extents is None or bounds is None:
+                    block = self._by_position(some)
+                else:
+                    at = (slice(None), *own, some)
+                    block = self._by_extents(some, extents[at], bounds[at][..., 0], padded)
+                if size <= self.block or not block or self._scores(block) <= self.scores:
+                    return block
+            left, right = (tree(own, at, size // 2) for at in (first, first + size // 2))
+            return (left, right) if left and right else left or right
+
+        for corner in itertools.product(*map(range, [0] * len(batch), batch, self.steps)):
+            place = tuple([slice(at, at + n) for at, n in zip(corner, self.steps, strict=True)])
+            own = () if extents is None else _within(place, extents.shape[1:])
+            if repr(own) not in trees:
+                trees[repr(own)] = tree(own, 0, ceil_pow2(queries))
+            parts.append((place, trees[repr(own)]))
+        blocks = [block for found in trees.values() for block in blocks_of(found)]
+        sliced = any(block.slices in ("shared", "own") for block in blocks)
+        scores, uneven = max(map(self._scores, blocks), default=0), any(x.uneven for x in blocks)
+        return Cut(parts, scores, uneven, bounds if sliced else None)
+
+    def _scores(self, block: Block) -> int:
+        queries, keys = block.queries, block.keys
+        return math.prod(self.steps) * (queries.stop - queries.start) * (keys.stop - keys.start)
+
+    def _by_position(self, queries: slice) -> Block:
+        keys = self.shape[-1]
+        if self.masked:
+            return Block(queries, slice(0, keys), True, "ordered")
+        stop = min(queries.stop, keys) if self.options.causal else keys
+        return Block(queries, slice(0, stop), self.options.causal and queries.start + 1 < stop)
+
+    def _by_extents(
+        self, queries: slice, extents: np.ndarray, bounds: np.ndarray, sliced: bool
+    ) -> Block | None:
+        """It writes the queries' bounds. One with no keys has the start 2^31 - 1 and the stop 0."""
+        starts, stops, counts = extents
+        first, last = starts.min(-1, keepdims=True), stops.max(-1, keepdims=True)
+        start, stop, grain = int(first.min()), int(last.max()), 1 if self.on_cpu else _DEVICE_GRAIN
+        if not stop:
+            return None
+        start, stop = start - start % grain, min(ceil_div(stop, grain) * grain, self.shape[-1])
+        if (counts < stops - starts).any():
+            return Block(queries, slice(0, stop), True, "ordered")
+        own = ((starts != first) & (counts > 0)).any()
+        first, last = (starts, stops) if own else (first, last)
+        sliced = sliced or (self.on_cpu and bool(((first != start) | (last != stop)).any()))
+        bounds[0], bounds[1] = (first - start) * (last > 0), np.maximum(last - first, 1)
+        uneven = not self.on_cpu or bool((stops < np.maximum(last, 1)).any())
+        return Block(
+            queries, slice(start, stop), uneven, "own" if own else "shared" if sliced else ""
+        )
 
 
-def weighted_sums(
-    weights: Tensor, packed: Tensor, out: Tensor, guard: bool, options: Options
-) -> Arguments:
-    """For each row of weights, the weighted sum of the packed rows."""
-    taken_as = None if out.dtype == packed.dtype else out.dtype
-    call = _call(_GUARDED if guard else PRODUCT, packed.ndim, -2, options, taken_as)
-    return call, (weights.unsqueeze(-1), packed), (out,)
+def _within(place: Place, shape: Any) -> Place:
+    """A part's place in something that is broadcast along the batch dims where it has size 1."""
+    return tuple([at if size > 1 else slice(None) for at, size in zip(place, shape, strict=False)])
 
 
-def softmax(band: Band, x: Operands, dots: Tensors, outs: Tensors, options: Options) -> Arguments:
-    """Backward, the second of `dots` is the weights' gradient."""
-    given = {"gradient": dots[1]} if dots[1:] else {}
+def rows(x: Tensor, place: Place, some: slice) -> Tensor:
+    """These rows of a part's matrices. It takes a fraction of the time of indexing."""
+    shape, strides, offset = list(x.shape), x.stride(), x.storage_offset()
+    for dim, at in [*enumerate(place), (-2, some)] if x.ndim > 2 else [(-2, some)]:
+        if shape[dim] > 1:
+            offset += at.start * strides[dim]
+            shape[dim] = min(at.stop, shape[dim]) - at.start
+    return x.as_strided(shape, strides, offset)
+
+
+def pairs(
+    block: Block, place: Place, x: Operands, tensors: dict[str, Tensor], options: Options
+) -> tuple[dict[str, Tensor], list[Tensor]]:
+    """What a block's softmax reads beside its dot products, by name; and its slices."""
+    queries, keys, given = block.queries, block.keys, {}
     if x.mask is not None and x.mask.is_floating_point():
-        given["bias"] = band.of_pairs(x.mask)
+        given["mask"] = rows(x.mask, place, queries)[..., keys]
     if x.keep is not None:
-        given["keep"] = band.of_pairs(x.keep)
-    if band.counts is not None:
-        given["counts"] = band.counts
-    call = _call(_weighing(tuple(given), len(outs)), dots[0].ndim, -1, options)
-    return call, (dots[0], *given.values()), outs
-
-
-def prepare_guard(x: Tensor, options: Options) -> Callable[[Tensor], bool]:
-    """Whether a tensor like this needs a guard. A device is not asked, which would stall it."""
-    if not x.is_cpu:
-        return lambda _: True
-    once, dtype = unrepeated(x, x.ndim - 2), accumulator(x.dtype)
-    call = _call(_TOTAL, x.ndim, -2, options, dtype)
-    new = functools.partial(torch.empty, (*once.shape[:-2], x.shape[-1]), dtype=dtype, device="cpu")
-    kernel = kernel_of(call, (once,), (new(),))
-
-    def needs_guard(x: Tensor) -> bool:
-        kernel((x,), (sums := new(),))
-        return not np.isfinite(sums.numpy()).all()
-
-    return needs_guard
-
-
-class Part(NamedTuple):
-    """Some of the batch, in which a query sees the same keys everywhere."""
-
-    place: tuple[slice, ...]
-    operands: Operands
-    #: The queries of each block, whose size is a power of two, and their bands.
-    blocks: list[range]
-    bands: Callable[[range], Iterator[Band]]
-
-
-def block_limits(x: Operands) -> tuple[int, int]:
-    """The queries in a block, and the most scores that it has."""
-    block, scores = _CPU_BLOCK if x.query.is_cpu else _DEVICE_BLOCK
-    *_, queries, keys = shape = x.shape
-    block = min(block, ceil_pow2(queries), floor_pow2(scores // keys))
-    return block, min(max(scores, keys), math.prod(shape))
-
-
-def parts(x: Operands, extents: np.ndarray) -> Iterator[Part]:
-    (*batch, queries, keys), (block, scores) = x.shape, block_limits(x)
-    spans, gaps = np.moveaxis(extents, 0, -1), has_gaps(extents)
-    steps, left = [1] * len(batch), scores // (min(block, queries) * keys)
-    for dim in reversed(range(len(batch))):
-        if spans.shape[dim] == 1 or not (gaps or (spans != spans.take([0], dim)).any()):
-            steps[dim] = min(batch[dim], left)
-            left //= steps[dim]
-    spans = np.broadcast_to(spans, (*batch, queries, 3))
-    blocks = [range(at, min(at + block, queries)) for at in range(0, queries, block)]
-    gathered = _GATHERED // (math.prod(steps) * max(x.key.shape[-1], x.value.shape[-1]))
-    for corner in itertools.product(*map(range, [0] * len(batch), batch, steps)):
-        place = tuple([slice(at, at + step) for at, step in zip(corner, steps, strict=True)])
-        mask, device = None if x.mask is None else x.mask[corner], x.query.device
-        found = functools.partial(bands, spans[corner].tolist(), mask, device, gathered)
-        own: list[Any] = [t if t is None else t[place] for t in x]
-        yield Part(place, Operands(*own), blocks, found)
-
-
-def shaped(memory: Tensor, *shape: int) -> Tensor:
-    return memory.as_strided(shape, contiguous_strides(shape))
+        given["keep"] = rows(x.keep, place, queries)[..., keys]
+    if x.mask is not None and block.slices == "ordered":
+        mask = unrepeated(rows(x.mask, place, queries)[..., keys], len(place))
+        seen = masks.seen_keys(mask, queries.start if options.causal else None, options.backend)
+        return given | {"seen": seen}, masks.slices_of(seen)
+    if block.uneven:
+        given["positions"] = tensors["positions"][keys]
+        given["stops"] = rows(tensors["stops"], place, queries)
+    some = queries if block.slices == "own" else slice(queries.start, queries.start + 1)
+    names = ("starts", "lengths") if block.slices else ()
+    return given, [rows(tensors[name], place, some) for name in names]

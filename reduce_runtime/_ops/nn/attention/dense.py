@@ -14,8 +14,8 @@ from torch import Tensor
 from reduce_runtime._compiler.formula import selected, total
 from reduce_runtime._ops.core.dispatch import apply
 from reduce_runtime._ops.core.formula_op import Formula
-from reduce_runtime._ops.nn.attention.bands import floor_of, is_seen
 from reduce_runtime._ops.nn.attention.blocks import Operands, Options
+from reduce_runtime._ops.nn.attention.masks import SEEN, floor_of, key_limits
 from reduce_runtime._ops.nn.matmul import matmul
 from reduce_runtime._ops.nn.softmax import probability
 from reduce_runtime._reduction import accumulator
@@ -46,7 +46,6 @@ def _weigh(*pairs: Scalar, scale: Scalar, boost: Scalar) -> list[Scalar]:
 
 
 _NAME = "scaled_dot_product_attention"
-_SEEN = Formula(_NAME, is_seen, "attention_seen", ("floor",))
 _WEIGH = Formula(_NAME, _weigh, "attention_weights", ("scale", "boost"), whole=True)
 _MIX = Formula(_NAME, lambda w, seen, x: total(w * selected(seen, x), seen), "attention_mix")
 
@@ -71,10 +70,9 @@ class Dense:
         self.q, self.k, self.v, bias = (t.to(wide) for t in given)
         self.d_q, self.d_k, self.d_v, d_bias = (t.to(wide) for t in moved)
         queries, keys = x.shape[-2:]
-        first = 1 if options.causal else keys
-        limits = torch.arange(queries, dtype=torch.int32, device=zero.device)[:, None] + first
+        limits = key_limits(1 if options.causal else keys, queries, zero.device)
         mask = mask.detach().expand(*mask.shape[:-2], queries, keys)
-        (self.seen,) = self._apply(_SEEN, (mask, limits), -1, True, floor_of(mask))
+        (self.seen,) = self._apply(SEEN, (mask, limits), -1, True, floor_of(mask))
         dots = self._dots(self.q, self.k)
         d_dots = self._dots(self.d_q, self.k) + self._dots(self.q, self.d_k)
         self.pairs = (self.seen, true if x.keep is None else x.keep, dots, d_dots, bias, d_bias)

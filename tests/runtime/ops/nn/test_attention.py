@@ -42,7 +42,6 @@ def operands(dtype=torch.float32, key_heads=2):
 @pytest.fixture(autouse=True)
 def _small_blocks(monkeypatch):
     monkeypatch.setattr(blocks, "_CPU_BLOCK", (8, 400))
-    monkeypatch.setattr(blocks, "_GATHERED", 1000)
     _cache.clear()
     yield
     _cache.clear()
