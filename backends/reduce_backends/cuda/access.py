@@ -35,7 +35,11 @@ def vectors(
     length = job.length if reduced else axis.size
     starts = math.gcd(most, not job.aligned[k], job.start * reduced, *others)
     whole = math.gcd(starts, length, axis.size if outer else 0)
-    if whole == most or outer or length < 4 * most:
+    # Where a ragged end costs nothing, one kernel serves every length.
+    if starts == most > 1 and not outer and job.contraction and (reduced or k >= job.inputs):
+        return most, True, False
+    any_length = job.is_brief and most * itemsize >= 8
+    if (whole == most and not any_length) or outer or length < 4 * most:
         return whole, False, False
     # A ragged load reads past its row, so rows must lie far enough apart that only the first and
     # the last could leave the tensor. It takes two words or more, and registers that a contraction
@@ -53,6 +57,8 @@ def _moves(walk: Sequence[Axis], k: int) -> bool:
 def widest(job: Job, walks: Sequence[Walk], tile: Tile, k: int) -> tuple[int, int, bool, bool]:
     """The walk that is best for operand k's vectors, or -1, and then what `vectors` gives."""
     dense = [w for w, walk in enumerate(walks) if walk[-1].strides[k] == 1]
+    if tile.fastest == tile.reduced and not _moves(walks[-1], k):  # one element for a whole row
+        dense = []
     along = max(dense, key=tile.run, default=-1)
     vector = vectors(job, walks, along, k, tile.run(along)) if dense else (1, False, False)
     return -1 if k >= job.inputs and vector[0] == 1 else along, *vector
@@ -69,4 +75,5 @@ def access(job: Job, walks: Sequence[Walk], tile: Tile, k: int) -> Access:
         repeats.append(math.gcd(tile.run(w), axis.size, 0 if kept else job.start) if shared else 1)
     along, vector, ragged, shifted = widest(job, walks, tile, k)
     by_walk, computed = (tuple(moves), tuple(flat), tuple(repeats)), k in job.computed
-    return Access(tile, job.itemsizes[k], *by_walk, along, vector, ragged, shifted, computed)
+    cut = ragged and k < job.inputs and job.contraction is not None
+    return Access(tile, job.itemsizes[k], *by_walk, along, vector, ragged, shifted, computed, cut)

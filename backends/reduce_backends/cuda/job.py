@@ -112,6 +112,12 @@ class Job:
             return self.kept, self.reduced
         return *(tuple(self.kept[k] for k in group) for group in groups), self.reduced
 
+    @property
+    def is_brief(self) -> bool:
+        """One short line, such as a number for each token. Only its launch takes time."""
+        flat = self.rows == 1 or (self.length == 1 and len(self.kept) == 1)
+        return flat and self.rows * self.length <= 2**16
+
     def moves_slices(self, axis: Axis) -> bool:
         return any(axis.strides[k] for k in self.bounds)
 

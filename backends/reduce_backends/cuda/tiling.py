@@ -223,7 +223,8 @@ def _square_tile(job: Job, gpu: Gpu, rows: Sequence[int], columns: Sequence[int]
     elements = 2 * min(_UNROLLED // job.traits.per_element, 64 // job.traits.words)
     block = floor_pow2(min(16 // job.traits.words, elements // 2, 2 * _rows_per_thread(job)))
     splits = ceil_div(job.length, gpu.loads << gpu.depth)
-    if splits > 4 or (splits > 1 and splits * job.rows * 4 * job.traits.words > _MOST_SCRATCH):
+    scratch = (splits + 1) * job.rows * 4 * job.traits.words  # a bias also needs the whole sums
+    if splits > 4 or (splits > 1 and scratch > _MOST_SCRATCH):
         block = min(block, 8)  # which leaves registers for a counter of twice the depth
     narrow = min(floor_pow2(math.isqrt(block)), few)
     wide = min(block // narrow, 4)
@@ -296,21 +297,23 @@ def choose_tile(job: Job, gpu: Gpu) -> Tiling:
     tile, walks = tiling.tile, job.walks(tiling.groups)
     loads = [widest(job, walks, tile, k) for k in range(job.inputs)]
     vector = max([width for along, width, _, _ in loads if along == tile.reduced], default=1)
-    grain = 1 if job.length % vector else vector
+    ragged = any(ragged for _, _, ragged, _ in loads)
+    grain = 1 if job.length % vector or ragged else vector
     # "last" compiles a second, unmasked copy of a step. That gains nothing if masking is cheap.
     cheap = (
         job.traits.simple
         and not job.contraction
         and grain == vector
         and any(width > 1 for _, width, _, _ in loads)
-        and not any(ragged for _, _, ragged, _ in loads)
+        and not ragged
     )
     masked: Masked
+    any_length = job.slices or (job.is_brief and job.length > 1)
     # If the elements are states, the last may stand for fewer than the others.
     if cheap or job.launches[0].program.consumes:
         masked = "all"
     elif not tile.depth:
-        masked = "none" if job.length == tiling.shortest and not job.slices else "all"
+        masked = "none" if job.length == tiling.shortest and not any_length else "all"
     elif len(job.reduced) > 1 and not job.contraction:
         masked = "all"
     else:

@@ -99,7 +99,7 @@ def ordered_runs(start: Int, stop: Int, run: Int, order: Int) -> Iterator[tuple[
 
 
 def slice_of(addresses: Sequence[Int], ordered: Int) -> tuple[Int, Int, Int]:
-    """A row's start, stop and order, from the addresses of its entries in the inputs of `Slices`."""
+    """A row's start, stop and order, from its addresses in the inputs of `Slices`."""
     code, (starts, lengths, order) = ordered.code, addresses
     start = code.load(starts)
     return start, start + code.load(lengths), code.select(ordered == 0, 0, order)

@@ -216,7 +216,10 @@ def load(operand, frame, at, ACCESS: tl.constexpr, MASKED: tl.constexpr):
     pointers = located[0]
     if ACCESS.computed:
         bits = pointers
-    elif ACCESS.ragged:
+    elif ACCESS.cut and MASKED:
+        part = tl.arange(0, ACCESS.vector)[None, :]
+        bits = tl.load(_vectors(pointers, ACCESS.vector), part <= located[2][:, None], 0)
+    elif ACCESS.ragged and not ACCESS.cut:
         bits = _load_ragged(located, frame, at, ACCESS)
     elif ACCESS.itemsize == 2 and ACCESS.vector > 2:  # from words, widening takes one instruction
         bits = tl.load(_vectors(pointers.to(tl.pointer_type(tl.uint32)), ACCESS.vector // 2))

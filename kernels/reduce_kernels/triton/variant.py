@@ -142,6 +142,8 @@ class Access:
     shifted: bool = False
     #: An input that is not loaded: each element is its own offset.
     computed: bool = False
+    #: It is ragged along the reduced walk, and only a masked step loads element by element.
+    cut: bool = False
 
     @cached_property
     def _dealt(self) -> list[Bit]:

@@ -35,7 +35,7 @@ class Table(NamedTuple):
     counters_at: int
     counter_bytes: int  # of one tile
     # If each batch has a slice: the number of the first tensor of `Slices`, and whether they have
-    # an order. At `slices_at` is the list of the batch's axes, with three strides for those tensors.
+    # an order. At `slices_at` is a list of the batch's axes, with three strides for those tensors.
     slices: int
     ordered: int
     slices_at: int

@@ -29,6 +29,7 @@ from reduce_runtime._ops.nn.attention.launches import (
 from reduce_runtime._ops.nn.matmul import launch
 from reduce_runtime._runtime.call import Call
 from reduce_runtime._runtime.launch import Kernel, Tensors
+from reduce_runtime._runtime.memory import reach_of
 from reduce_runtime._runtime.prepared import execute
 
 _ADD = Formula("attention", lambda a, b: a + b, listed=False)
@@ -102,7 +103,7 @@ class _Backward:
         dots, of_weights, of_dots, weights = (shaped(memory, *shape) for memory in self.scratch)
         given, slices = pairs(block, place, x, self.tensors, options)
         if slices:  # the softmax writes only within them
-            self.scratch[2:, : dots.numel()] = -0.0
+            self.scratch[2:, : reach_of(dots)] = -0.0
         launch(*dot_products(query, key, dots, options))
         launch(*dot_products(seed, value, of_weights, options))
         outs = (of_dots, weights, *[rows(t, place, queries)[..., keys] for t in self.outs[3:]])

@@ -82,6 +82,11 @@ class Cut(NamedTuple):
     bounds: np.ndarray | None
 
 
+def pitch(keys: int, on_cpu: bool) -> int:
+    """The room for a query's scores. A device loads aligned rows in vectors, at any length."""
+    return keys if on_cpu or keys == 1 else keys + -keys % 4
+
+
 def blocks_of(tree: Tree) -> Iterator[Block]:
     if isinstance(tree, Block):
         yield tree
@@ -95,7 +100,7 @@ class Cutter:
     def __init__(self, x: Operands, options: Options, buffers: int) -> None:
         self.shape, self.options, self.device = x.shape, options, x.query.device
         self.on_cpu, self.masked = x.query.is_cpu, x.mask is not None
-        *batch, queries, keys = self.shape
+        *batch, queries, keys = *self.shape[:-1], pitch(self.shape[-1], self.on_cpu)
         block, scores = _CPU_BLOCK if self.on_cpu else _DEVICE_BLOCK
         scores //= 1 if self.on_cpu else buffers * accumulator(x.query.dtype).itemsize
         self.block = min(block, ceil_pow2(queries), floor_pow2(scores // keys))
@@ -114,7 +119,7 @@ class Cutter:
 
     def one_block(self) -> int:
         """The number of scores, if they are one block whatever the keys. Otherwise 0."""
-        scores = math.prod(self.shape)
+        scores = math.prod(self.shape[:-1]) * pitch(self.shape[-1], self.on_cpu)
         return scores if self.shape[-2] <= self.block and scores <= self.scores else 0
 
     def cut(self, mask: Any) -> tuple[Cut, dict[str, Tensor]]:
@@ -171,8 +176,8 @@ class Cutter:
         return Cut(parts, scores, uneven, bounds if sliced else None)
 
     def _scores(self, block: Block) -> int:
-        queries, keys = block.queries, block.keys
-        return math.prod(self.steps) * (queries.stop - queries.start) * (keys.stop - keys.start)
+        queries, keys = block.queries, pitch(block.keys.stop - block.keys.start, self.on_cpu)
+        return math.prod(self.steps) * (queries.stop - queries.start) * keys
 
     def _by_position(self, queries: slice) -> Block:
         keys = self.shape[-1]

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from reduce_runtime._compiler.formula import total
 from reduce_runtime._ops.core.formula_op import Formula
-from reduce_runtime._ops.nn.attention.blocks import Options
+from reduce_runtime._ops.nn.attention.blocks import Options, pitch
 from reduce_runtime._ops.nn.matmul import PRODUCT, launch, sum_of_products
 from reduce_runtime._ops.nn.softmax import probability
 from reduce_runtime._reduction import accumulator
@@ -124,4 +124,7 @@ def prepare_guard(x: Tensor, options: Options) -> Callable[[Tensor], bool]:
 
 
 def shaped(memory: Tensor, *shape: int) -> Tensor:
-    return memory.as_strided(shape, contiguous_strides(shape))
+    """A block's scores."""
+    return memory.as_strided(
+        shape, contiguous_strides((*shape[:-1], pitch(shape[-1], memory.is_cpu)))
+    )
