@@ -106,7 +106,9 @@ class _Recording:
             parts = [self.spell(getattr(value, field.name)) for field in dataclasses.fields(value)]
         else:
             return name
-        if type(value) is not list and all(p in self.constants or p.isdigit() for p in parts):
+        if type(value) is not list and all(
+            p in self.constants or p.lstrip("-").isdigit() for p in parts
+        ):
             return name
         self.constants[name], listed = type(value), "".join([f"{part}, " for part in parts])
         if type(value) in (tuple, list):

@@ -91,8 +91,8 @@ class _Planner(CudaSimBackend):
     def allocate(self, size, device, stream):
         return torch.empty(size, dtype=torch.uint8)
 
-    def _start(self, grid, gpu):
-        return lambda *_: self.seen.append(grid)
+    def _start(self, request, job, gpu):
+        return lambda *_: self.seen.append(request)
 
 
 _PLANNER = _Planner()

@@ -211,7 +211,11 @@ class CardBackend(Launcher):
         return kernel
 
     def prepare_chain(self, chain: Chain) -> Kernel:
-        return stages.lone_link(chain, self.prepare) or super().prepare_chain(chain)
+        """A chain of one launch needs no views of its slots, since kernels take only addresses."""
+        (launch, reads, writes), *others = chain.links
+        if others or chain.temporaries:
+            return super().prepare_chain(chain)
+        return stages.picking(self.prepare(launch), chain, reads + writes, len(reads))
 
     def queue(self, entry: Entry, arguments: bytes, stream: int) -> None:
         """In place of a stream it takes the card's index.

@@ -8,6 +8,7 @@ split, and writes the launch's outputs.
 from __future__ import annotations
 
 import abc
+import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
@@ -50,13 +51,13 @@ class Stage(Generic[T]):
     tiling: T
 
 
+@dataclass
 class Scratch:
     """Lays out, in one allocation of `size` bytes, the states of each stage but the last."""
 
-    def __init__(self) -> None:
-        self.size = 0
-        #: For each stage, where each field of its states starts.
-        self.fields: list[list[int]] = []
+    size: int = 0
+    #: For each stage, where each field of its states starts.
+    fields: list[list[int]] = dataclasses.field(default_factory=list)
 
     def reserve(self, program: Program, states: int) -> None:
         self.fields.append([])
@@ -75,8 +76,10 @@ def cut(launch: Launch, tile: Callable[[Launch, bool], T]) -> tuple[list[Stage[T
     return stages, scratch
 
 
-def picking(kernel: Kernel, slots: Sequence[int], reads: int) -> Kernel:
+def picking(kernel: Kernel, chain: Chain, slots: tuple[int, ...], reads: int) -> Kernel:
     """The kernel of a chain, from one whose `reads` inputs and its outputs are in these slots."""
+    if (reads, slots) == (chain.inputs, tuple(range(chain.inputs + chain.outputs))):
+        return kernel
 
     def picked(inputs: Tensors, outputs: Tensors, *params: int) -> None:
         tensors = (*inputs, *outputs)
@@ -84,16 +87,6 @@ def picking(kernel: Kernel, slots: Sequence[int], reads: int) -> Kernel:
         kernel(operands[:reads], operands[reads:], *params)
 
     return picked
-
-
-def lone_link(chain: Chain, prepare: Callable[[Launch], Kernel]) -> Kernel | None:
-    """A chain of one launch needs no views of its slots, if kernels take only addresses."""
-    if len(chain.links) > 1 or chain.temporaries:
-        return None
-    ((launch, reads, writes),) = chain.links
-    kernel, slots = prepare(launch), (*reads, *writes)
-    in_order = slots == tuple(range(chain.inputs + chain.outputs))
-    return kernel if in_order else picking(kernel, slots, len(reads))
 
 
 class StagedBackend(Backend):

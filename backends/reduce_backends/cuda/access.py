@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
-from reduce_backends.cuda.job import Job, Walk, extent
+from reduce_backends.cuda.job import Job, Walk, common_pow2, extent
 from reduce_kernels.triton.variant import Access, Tile
 from reduce_runtime.plugin import Axis
 
@@ -33,8 +32,8 @@ def vectors(
     moved = [w for w in (*walks[:along], outer, *walks[along + 1 :]) if _moves(w, k)]
     others = [other.strides[k] for walk in moved for other in walk]
     length = job.length if reduced else axis.size
-    starts = math.gcd(most, not job.aligned[k], job.start * reduced, *others)
-    whole = math.gcd(starts, length, axis.size if outer else 0)
+    starts = common_pow2(most, not job.aligned[k], job.start * reduced, *others)
+    whole = common_pow2(starts, length, axis.size if outer else 0)
     # Where a ragged end costs nothing, one kernel serves every length.
     if starts == most > 1 and not outer and job.contraction and (reduced or k >= job.inputs):
         return most, True, False
@@ -72,7 +71,9 @@ def access(job: Job, walks: Sequence[Walk], tile: Tile, k: int) -> Access:
         moves.append(_moves(walk, k) or (kept and (k >= job.inputs or extent(walk) == 1)))
         flat.append(len(_flattened(walk, k)) == 1)
         shared = not flat[w] and not axis.strides[k]
-        repeats.append(math.gcd(tile.run(w), axis.size, 0 if kept else job.start) if shared else 1)
+        repeats.append(
+            common_pow2(tile.run(w), axis.size, 0 if kept else job.start) if shared else 1
+        )
     along, vector, ragged, shifted = widest(job, walks, tile, k)
     by_walk, computed = (tuple(moves), tuple(flat), tuple(repeats)), k in job.computed
     cut = ragged and k < job.inputs and job.contraction is not None

@@ -7,7 +7,6 @@ import functools
 import importlib.util
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,16 +18,15 @@ from reduce_backends.common.stages import (
     StagedBackend,
     Start,
     Words,
-    lone_link,
     picking,
 )
 from reduce_backends.cuda.access import VECTOR_BYTES
-from reduce_backends.cuda.grids import Grid, chain_grid, launch_stages, scan_grids, whole_rows
-from reduce_backends.cuda.job import Job, fuse
+from reduce_backends.cuda.grids import Grid, Request, Tiled, launch_stages, scan_grids, tile_chain
+from reduce_backends.cuda.job import Job
 from reduce_backends.cuda.tiling import Gpu
 from reduce_kernels.triton import _private
 from reduce_kernels.triton.variant import Variant
-from reduce_runtime.plugin import Chain, Kernel, Launch, Scan, Tensors
+from reduce_runtime.plugin import Chain, Kernel, Launch, Recipe, Scan, Tensors
 
 #: Each CUDA build of torch pins a Triton whose assembler suits the drivers that it supports.
 #: Triton 3.6 assembles with CUDA 12, which those of CUDA 13 load too.
@@ -84,14 +82,14 @@ class TritonBackend(StagedBackend):
     def bind(self, run: Run, job: Job) -> Kernel:
         """Call `run` with the job's device current, and with its stream."""
 
-    def _start(self, grid: Grid, gpu: Gpu) -> Start:
+    def _start(self, request: Request, job: Job, gpu: Gpu) -> Start:
         """Calls the launcher as torch.compile does. `kernel[grid]` would specialise on values."""
-        launcher, handles = self.load(grid.variant, grid.job.device)
-        programs, arguments, usual = grid.programs, grid.arguments, grid.scalars()
+        variant, programs, arguments, usual = request
+        launcher, handles = self.load(variant, job.device)
         parts = [(first, min(gpu.grid, programs - first)) for first in range(0, programs, gpu.grid)]
 
         def start(inputs: Words, outputs: Words, stream: Any, params: Words) -> None:
-            scalars = grid.scalars(params) if params else usual
+            scalars = request.with_params(params) if params else usual
             for first, count in parts:
                 # The constexpr has a place, but no value.
                 launcher(
@@ -100,8 +98,8 @@ class TritonBackend(StagedBackend):
 
         return start
 
-    def _kernel(self, job: Job, grids: Sequence[Grid], gpu: Gpu, scratch: Scratch) -> Kernel:
-        starts = [self._start(grid, gpu) for grid in grids]
+    def _kernel(self, job: Job, requests: Sequence[Request], scratch: Scratch) -> Kernel:
+        starts = [self._start(request, job, self.gpu(job.launches[0])) for request in requests]
         return self.bind(self.runner(starts, scratch, job.device, rereads=job.traits.scans), job)
 
     def stages(self, launch: Launch) -> tuple[list[Stage[Grid]], Scratch]:
@@ -109,49 +107,28 @@ class TritonBackend(StagedBackend):
         return launch_stages(Job.for_launch(launch, aligned), self.gpu(launch))
 
     def prepare(self, launch: Launch) -> Kernel:
-        gpu = self.gpu(launch)
-
-        def prepare(aligned: tuple[bool, ...]) -> Kernel:
-            stages, scratch = launch_stages(job := Job.for_launch(launch, aligned), gpu)
-            return self._kernel(job, [stage.tiling for stage in stages], gpu, scratch)
-
-        return _by_alignment(prepare)
+        return self.prepare_chain(Chain.of(launch))
 
     def prepare_chain(self, chain: Chain) -> Kernel:
-        if kernel := lone_link(chain, self.prepare):
-            return kernel
-        link_by_link = super().prepare_chain
-        if (fused := fuse(chain)) is None:
-            return link_by_link(chain)
-        job, slots = fused
-        gpu = self.gpu(max(job.launches, key=lambda launch: math.prod(launch.shape)))
+        finish, *arguments = self.recipe(chain)
+        return finish(*arguments)
+
+    prepare_slices = prepare_chain
+
+    def recipe(self, chain: Chain) -> Recipe:
+        aligned = (True,) * (chain.inputs + chain.outputs)
+        return self._chain_kernel, chain, tile_chain(chain, aligned, self.gpu)
+
+    def _chain_kernel(self, chain: Chain, usual: Tiled | None) -> Kernel:
+        default = super().prepare_slices if chain.slices else super().prepare_chain
+        bounds = len(chain.slices.strides) if chain.slices else 0  # never loaded in vectors
 
         def prepare(aligned: tuple[bool, ...]) -> Kernel:
-            aligned = tuple(aligned[k] for k in slots)
-            if grid := chain_grid(job if all(aligned) else replace(job, aligned=aligned), gpu):
-                return picking(self._kernel(job, [grid], gpu, Scratch()), slots, job.inputs)
-            return link_by_link(chain)
-
-        return _by_alignment(prepare)
-
-    def prepare_slices(self, chain: Chain) -> Kernel:
-        gathering = super().prepare_slices
-        if (fused := fuse(chain)) is None or not 1 < fused[0].length < 2**30:
-            return gathering(chain)
-        whole, slots = fused
-        gpu = self.gpu(max(whole.launches, key=lambda launch: launch.length))
-
-        def prepare(aligned: tuple[bool, ...]) -> Kernel:
-            job = replace(whole, aligned=tuple(aligned[k] for k in slots))
-            # Only a state that may be padded can stand for a block past its slice's end.
-            if job.traits.simple and [link.kind for link in job.traits.links] == ["reduce"]:
-                stages, scratch = launch_stages(job, gpu)
-                kernel = self._kernel(job, [stage.tiling for stage in stages], gpu, scratch)
-            elif grid := whole_rows(job, gpu):
-                kernel = self._kernel(job, [grid], gpu, Scratch())
-            else:
-                return gathering(chain)
-            return picking(kernel, slots, job.inputs)
+            matter = [*aligned[: chain.inputs - bounds], *aligned[chain.inputs :]]
+            if not (tiled := usual if all(matter) else tile_chain(chain, aligned, self.gpu)):
+                return default(chain)
+            job, slots, requests, scratch = tiled
+            return picking(self._kernel(job, requests, scratch), chain, slots, job.inputs)
 
         return _by_alignment(prepare)
 
@@ -168,7 +145,7 @@ class TritonBackend(StagedBackend):
             scratch, blocks = Scratch(), grids[0].job.length // grids[0].block
             for _ in grids[:-1]:
                 scratch.reserve(launch.program, blocks * launch.plan.outputs)
-            return self._kernel(job, grids, gpu, scratch)
+            return self._kernel(job, [grid.request for grid in grids], scratch)
 
         kernel = _by_alignment(prepare)
 

@@ -2,21 +2,42 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from reduce_backends.common.stages import Scratch, Stage, cut
 from reduce_backends.cuda.access import access
-from reduce_backends.cuda.job import Job, Walk, extent
+from reduce_backends.cuda.job import Job, Walk, common_pow2, extent, fuse
 from reduce_backends.cuda.tiling import Gpu, Tiling, choose_block, choose_tile
 from reduce_kernels.triton.lowering import signed
 from reduce_kernels.triton.variant import Variant
-from reduce_runtime.plugin import Axis, Launch, Split, ceil_div, ceil_pow2
+from reduce_runtime.plugin import Axis, Chain, Launch, Split, ceil_div, ceil_pow2
 
 # The split of a grid that is not the stage of a launch.
 _UNSPLIT = Split(block=0, blocks=1, scratch_bytes=0)
+
+
+# With one object for each, a replay has no variant to build and a cache has none to compare.
+_variant = functools.cache(Variant)
+
+
+class Request(NamedTuple):
+    """All that the driver is told of a grid, but the addresses."""
+
+    variant: Variant
+    programs: int
+    #: Those of `Variant.signature` between `first_program` and `scalars`.
+    arguments: tuple[Any, ...]
+    #: For each link, its two numbers and then its parameters.
+    scalars: tuple[tuple[int, ...], ...]
+
+    def with_params(self, params: Sequence[int]) -> tuple[tuple[int, ...], ...]:
+        """The scalars, with these parameters for each link in turn."""
+        rest = map(signed, params)
+        return tuple([(*link[:2], *[next(rest) for _ in link[2:]]) for link in self.scalars])
 
 
 @dataclass
@@ -46,11 +67,10 @@ class Grid:
             tuple(map(len, walks)),
         )
         links = job.traits.links
-        return Variant(tile, axes, inputs, outputs, links, job.stores, job.reverse, job.slices)
+        return _variant(tile, axes, inputs, outputs, links, job.stores, job.reverse, job.slices)
 
     @property
-    def arguments(self) -> tuple[Any, ...]:
-        """Those of `Variant.signature` between `first_program` and `scalars`."""
+    def request(self) -> Request:
         job, walks = self.job, self.job.walks(self.tiling.groups)
         unit = job.launches[0].unit
         by_walk = [zip(*[axis.strides for axis in walk], strict=True) for walk in walks]
@@ -66,17 +86,11 @@ class Grid:
             "unit": unit,
             "tail": self.elements - (job.length - 1) * unit,
         }
-        return tuple(arguments.values())
-
-    def scalars(self, params: Sequence[int] = ()) -> tuple[tuple[int, ...], ...]:
-        """The last argument, with these parameters for each link in turn, or else the launches'."""
-        job, scalars = self.job, []
-        rest = [*map(signed, params or [p for launch in job.launches for p in launch.params])]
-        for launch in job.launches:
-            taken = len(launch.params)
-            scalars.append((launch.count, launch.index_base + abs(job.start), *rest[:taken]))
-            del rest[:taken]
-        return tuple(scalars)
+        scalars = [
+            (launch.count, launch.index_base + abs(job.start), *map(signed, launch.params))
+            for launch in job.launches
+        ]
+        return Request(self.variant, self.programs, tuple(arguments.values()), tuple(scalars))
 
 
 def _blocks_first(job: Job, gpu: Gpu, blocks: int) -> bool:
@@ -95,7 +109,7 @@ def _transposed_block(launch: Launch, gpu: Gpu) -> int:
         return max(axis.strides[:inputs]) or math.inf
 
     across = min(map(stride, outer)) < min(stride(axis), stride(plan.kept[-1]))
-    return math.gcd(axis.size, 8 * gpu.lanes) if across and not plan.contraction else 0
+    return common_pow2(8 * gpu.lanes, axis.size) if across and not plan.contraction else 0
 
 
 def _blocks_as_outputs(launch: Launch, block: int) -> Launch:
@@ -149,14 +163,45 @@ def whole_rows(job: Job, gpu: Gpu) -> Grid | None:
     return Grid(job, tiling, block) if block <= tiling.longest(job) else None
 
 
-def chain_grid(job: Job, gpu: Gpu) -> Grid | None:
+def _chain_grid(job: Job, gpu: Gpu) -> Grid | None:
     """None if the rows are so long and few that splitting each link is quicker."""
-    if (grid := whole_rows(job, gpu)) is None:
-        return None
+    if (grid := whole_rows(job, gpu)) is None or job.slices:  # those would have to be gathered
+        return grid
     if not job.traits.holds_rows:
         return grid if choose_block(job, gpu, grid.tiling) >= job.length else None
     long = grid.block > 8 * grid.tiling.shortest
     return None if long and 2 * grid.programs < gpu.multiprocessors else grid
+
+
+class Tiled(NamedTuple):
+    job: Job
+    #: The chain's slot for each of the job's operands.
+    slots: tuple[int, ...]
+    requests: list[Request]
+    scratch: Scratch
+
+
+def tile_chain(
+    chain: Chain, aligned: Sequence[bool], gpu_for: Callable[[Launch], Gpu]
+) -> Tiled | None:
+    """None if it is better left to the default. `aligned` is for each of the chain's tensors."""
+    (first, reads, writes), *others = chain.links
+    splits = not (others or chain.temporaries)
+    if splits and not chain.slices:
+        slots = reads + writes
+        job = Job.for_launch(first, tuple([aligned[k] for k in slots]))
+    elif fused := fuse(chain, aligned):
+        job, slots = fused
+        # Only a state that may be padded can stand for a block past its slice's end.
+        splits = splits and job.traits.simple and bool(first.dims)
+    else:
+        return None
+    gpu = gpu_for(max(job.launches, key=lambda launch: math.prod(launch.shape)))
+    if splits:
+        stages, scratch = launch_stages(job, gpu)
+        return Tiled(job, slots, [stage.tiling.request for stage in stages], scratch)
+    grid = _chain_grid(job, gpu)
+    return grid and Tiled(job, slots, [grid.request], Scratch())
 
 
 def scan_grids(job: Job, reverse: bool, gpu: Gpu) -> list[Grid]:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+
+import torch
 
 from reduce_kernels.triton.lowering import lower
 from reduce_kernels.triton.variant import Kind, LoweredLink
@@ -17,6 +20,13 @@ Walk = tuple[Axis, ...]
 
 def extent(walk: Sequence[Axis]) -> int:
     return walk[0].size if len(walk) == 1 else math.prod([axis.size for axis in walk])
+
+
+def common_pow2(most: int, *numbers: int) -> int:
+    """The largest power of two up to `most` that divides them. Unlike gcd, it can be replayed."""
+    for number in numbers:
+        most |= number
+    return operator.index(most & -most)
 
 
 class Traits:
@@ -79,8 +89,7 @@ class Job:
     slices: int = 0
 
     def __post_init__(self) -> None:
-        self.inputs, self.rows = len(self.itemsizes) - len(self.stores), extent(self.kept)
-        self.device = self.launches[0].device
+        self.rows = extent(self.kept)
         self.bounds = range(self.inputs - self.slices, self.inputs)
         axes = self.kept + self.reduced
         stored = set(range(len(self.itemsizes))) - {*self.computed, *self.bounds}
@@ -111,6 +120,14 @@ class Job:
         if len(groups) == 1:
             return self.kept, self.reduced
         return *(tuple(self.kept[k] for k in group) for group in groups), self.reduced
+
+    @property
+    def inputs(self) -> int:
+        return len(self.itemsizes) - len(self.stores)
+
+    @property
+    def device(self) -> torch.device:
+        return self.launches[0].device
 
     @property
     def is_brief(self) -> bool:
@@ -163,14 +180,18 @@ def _views(launch: Launch, slots: Sequence[int]) -> list[tuple[int, int, tuple[i
     ]
 
 
-def fuse(chain: Chain) -> tuple[Job, tuple[int, ...]] | None:
+def fuse(chain: Chain, aligned: Sequence[bool]) -> tuple[Job, tuple[int, ...]] | None:
     """A chain as one kernel's job, and the slot of each operand.
 
     None if some link needs another element's value than its own or its row's.
     """
     length = math.prod(chain.shape[dim] for dim in chain.dims)
     views = [_views(launch, reads + writes) for launch, reads, writes in chain.links]
-    loaded = list(dict.fromkeys(view for link in views for view in link if view[0] < chain.inputs))
+    if chain.slices and not 1 < chain.slices.longest < 2**30:  # a position in a slice has 32 bits
+        return None
+    # These are lists because a set would tie a replay to the strides' very values.
+    loaded = [view for link in views for view in link if view[0] < chain.inputs]
+    loaded = [view for k, view in enumerate(loaded) if loaded.index(view) == k]
     data, by_slice = len(loaded), chain.slices.strides if chain.slices else ()
     loaded += [(k, 8, s, False) for k, s in enumerate(by_slice, chain.inputs - len(by_slice))]
     values, links = list(loaded), []
@@ -178,7 +199,7 @@ def fuse(chain: Chain) -> tuple[Job, tuple[int, ...]] | None:
         wanted = operands[: len(reads)]
         whole = launch.length == math.prod(launch.shape[dim] for dim in launch.dims)
         counts_states = launch.program.consumes and not by_slice
-        if counts_states or not whole or not set(wanted) <= set(values):
+        if counts_states or not whole or not all(view in values for view in wanted):
             return None
         per_row = length == 1 or launch.shape != chain.shape
         kind: Kind = "reduce" if launch.length > 1 else "row" if per_row else "map"
@@ -197,7 +218,7 @@ def fuse(chain: Chain) -> tuple[Job, tuple[int, ...]] | None:
         traits=_traits(*links),
         stores=tuple(stores),
         itemsizes=itemsizes,
-        aligned=(True,) * len(slots),
+        aligned=tuple([aligned[k] for k in slots]),
         computed=tuple(k for k in range(len(loaded)) if computed[k]),
         kept=plan.kept,
         reduced=plan.reduced,

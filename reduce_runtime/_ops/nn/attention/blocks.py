@@ -28,6 +28,8 @@ _CPU_BLOCK = (64, 1 << 20)
 _DEVICE_BLOCK = (512, 1 << 29)
 #: On a device a mask trims a block's keys to multiples of this, so that few tiles are compiled.
 _DEVICE_GRAIN = 256
+#: The names of the tensors of `Slices`.
+SLICES = ("starts", "lengths", "order")
 
 
 class Options(NamedTuple):
@@ -64,8 +66,9 @@ class Block(NamedTuple):
     keys: slice
     #: Some query does not see all of its slice, or of the keys.
     uneven: bool = False
-    #: Whether there is a slice for all the queries of a batch, one for each query, or an order.
-    slices: Literal["", "shared", "own", "ordered"] = ""
+    #: Whether there is a slice for all the queries of a batch, or one for each. If there are gaps
+    #: among a query's keys, the block finds slices of its own, with an order.
+    slices: Literal["", "shared", "own", "gaps"] = ""
 
 
 #: Blocks, paired as the tree over the queries pairs them. Those with no keys are left out.
@@ -109,11 +112,14 @@ class Cutter:
         for dim in reversed(range(len(batch))):
             self.steps[dim] = min(batch[dim], left)
             left //= self.steps[dim]
-        #: Whether it reads each query's extent from the mask, which waits for the device.
+        #: Whether it reads each query's extent from the mask, which waits for the device. For
+        #: a lone query, as in decoding, it is quicker to allow for gaps.
         self.reads = self.masked and (self.on_cpu or queries > 1)
-        if x.mask is not None and self.reads:
+        if x.mask is not None:
             once = unrepeated(x.mask, len(batch))
-            self.extents_of = masks.prepare_extents(once, options.causal, options.backend)
+            self.mask_layout = once.shape, once.stride()
+            if self.reads:
+                self.extents_of = masks.prepare_extents(once, options.causal, options.backend)
         #: The last extents, and their cut. Every layer of a model has the same.
         self.last: tuple[bytes | None, Any] = (None, None)
 
@@ -136,9 +142,11 @@ class Cutter:
             tensors["stops"] = masks.key_limits(1, queries, self.device)
         if tensors:
             tensors["positions"] = torch.arange(keys, dtype=torch.int32, device=self.device)
+        elif self.masked:
+            tensors = _with_gaps(mask.as_strided(*self.mask_layout), 0, self.options)
         if cut.bounds is not None:
             bounds = torch.from_numpy(cut.bounds).to(self.device, non_blocking=True)
-            tensors["starts"], tensors["lengths"] = bounds
+            tensors.update(zip(SLICES, bounds, strict=False))
         return cut, tensors
 
     def _cut(self, extents: np.ndarray | None) -> Cut:
@@ -182,7 +190,7 @@ class Cutter:
     def _by_position(self, queries: slice) -> Block:
         keys = self.shape[-1]
         if self.masked:
-            return Block(queries, slice(0, keys), True, "ordered")
+            return Block(queries, slice(0, keys), True, "shared")
         stop = min(queries.stop, keys) if self.options.causal else keys
         return Block(queries, slice(0, stop), self.options.causal and queries.start + 1 < stop)
 
@@ -197,7 +205,7 @@ class Cutter:
             return None
         start, stop = start - start % grain, min(ceil_div(stop, grain) * grain, self.shape[-1])
         if (counts < stops - starts).any():
-            return Block(queries, slice(0, stop), True, "ordered")
+            return Block(queries, slice(0, stop), True, "gaps")
         own = ((starts != first) & (counts > 0)).any()
         first, last = (starts, stops) if own else (first, last)
         sliced = sliced or (self.on_cpu and bool(((first != start) | (last != stop)).any()))
@@ -223,6 +231,11 @@ def rows(x: Tensor, place: Place, some: slice) -> Tensor:
     return x.as_strided(shape, strides, offset)
 
 
+def _with_gaps(mask: Tensor, first: int, options: Options) -> dict[str, Tensor]:
+    seen = masks.seen_keys(mask, first if options.causal else None, options.backend)
+    return dict(zip(("seen", *SLICES), (seen, *masks.slices_of(seen)), strict=True))
+
+
 def pairs(
     block: Block, place: Place, x: Operands, tensors: dict[str, Tensor], options: Options
 ) -> tuple[dict[str, Tensor], list[Tensor]]:
@@ -232,13 +245,14 @@ def pairs(
         given["mask"] = rows(x.mask, place, queries)[..., keys]
     if x.keep is not None:
         given["keep"] = rows(x.keep, place, queries)[..., keys]
-    if x.mask is not None and block.slices == "ordered":
+    if x.mask is not None and block.slices == "gaps":
         mask = unrepeated(rows(x.mask, place, queries)[..., keys], len(place))
-        seen = masks.seen_keys(mask, queries.start if options.causal else None, options.backend)
-        return given | {"seen": seen}, masks.slices_of(seen)
-    if block.uneven:
+        given["seen"], *slices = _with_gaps(mask, queries.start, options).values()
+        return given, slices
+    if "seen" in tensors:
+        given["seen"] = rows(tensors["seen"], place, queries)
+    elif block.uneven:
         given["positions"] = tensors["positions"][keys]
         given["stops"] = rows(tensors["stops"], place, queries)
     some = queries if block.slices == "own" else slice(queries.start, queries.start + 1)
-    names = ("starts", "lengths") if block.slices else ()
-    return given, [rows(tensors[name], place, some) for name in names]
+    return given, [rows(tensors[k], place, some) for k in SLICES if block.slices and k in tensors]

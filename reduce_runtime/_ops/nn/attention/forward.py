@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from reduce_runtime._ops.nn.attention.blocks import (
+    SLICES,
     Block,
     Cutter,
     Operands,
@@ -94,8 +95,8 @@ def prepare_forward(views: Views, options: Options, inputs: Tensors, results: Te
                 given = _of_block(x, out, place, block) | given
                 run = _prepare_block(given, slices, scratch[0], guard and block.uneven, options)
                 run(*scratch, *given.values(), *slices)
-                if repeats := repeats and block.slices != "ordered":
-                    given.update(zip(("starts", "lengths"), slices, strict=False))
+                if repeats := repeats and block.slices != "gaps":
+                    given.update(zip(SLICES, slices, strict=False))
                     offsets = [
                         (k, t.storage_offset() - tensors[k].storage_offset())
                         for k, t in given.items()

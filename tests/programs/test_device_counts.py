@@ -1,0 +1,165 @@
+"""What a card would be asked to do, as the stand-in counts it."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import reduce_runtime as rr
+from helpers import assert_same_bits, values
+from reduce_runtime import _cache
+from stand_ins import on_stand_in
+
+MIB = 2**20
+
+
+def counted(function, compute=False):
+    """The counts of a second call, since the first also tests and rehearses."""
+    import stand_in
+
+    with rr.override():
+        for _ in range(2):
+            with stand_in.counting(compute=compute) as counts:
+                result = function()
+    return counts, result
+
+
+def left_padded(batch, length, queries, seed=0):
+    pads = torch.randint(1, length // 2, (batch, 1, 1, 1), generator=torch.manual_seed(seed))
+    keys = torch.arange(length)
+    return (keys >= pads) & (keys <= torch.arange(length - queries, length)[:, None])
+
+
+def decoding_step(device, batch, floats=False):
+    query = torch.empty(batch, 32, 1, 128, device=device)
+    key, value = torch.empty(2, batch, 8, 700, 128, device=device)
+    mask = left_padded(batch, 700, 1)
+    mask = (torch.where(mask, 0, -torch.inf) if floats else mask).to(device)
+    return counted(
+        lambda: F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
+    )[0]
+
+
+@on_stand_in("cuda")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_causal_attention_takes_few_launches_and_no_wait(device, dtype):
+    *inputs, seed = (torch.empty(8, 32, 2048, 128, dtype=dtype, device=device) for _ in range(4))
+    inputs = [x.requires_grad_() for x in inputs]
+    forward, y = counted(lambda: F.scaled_dot_product_attention(*inputs, is_causal=True))
+    backward, _ = counted(lambda: torch.autograd.grad(y, inputs, seed, retain_graph=True))
+    assert 3 <= forward.launches <= 64
+    assert 6 <= backward.launches <= 192
+    assert forward.waits == backward.waits == 0
+    assert 0 < max(forward.scratch_bytes, backward.scratch_bytes) <= 1024 * MIB
+
+
+@on_stand_in()
+@pytest.mark.parametrize("floats", [False, True])
+def test_left_padded_decoding_does_not_wait_or_grow_with_the_batch(device, floats):
+    counts = [decoding_step(device, batch, floats) for batch in (4, 32, 96)]
+    assert [c.waits for c in counts] == [0, 0, 0]
+    assert 3 <= counts[2].launches <= counts[1].launches <= counts[0].launches
+    assert device != "cuda" or counts[0].launches <= 16
+
+
+@on_stand_in()
+def test_a_left_padded_prompt_waits_once_and_does_not_grow_with_the_batch(device):
+    def prompt(batch):
+        x, mask = (
+            torch.empty(batch, 8, 200, 64, device=device),
+            left_padded(batch, 200, 200).to(device),
+        )
+        return counted(lambda: F.scaled_dot_product_attention(x, x, x, mask))[0]
+
+    few, many = prompt(4), prompt(32)
+    assert (few.waits, many.waits) == (1, 1)
+    assert many.launches <= few.launches
+
+
+@on_stand_in("cuda")
+def test_an_embeddings_gradient_takes_the_same_few_kernels_for_any_tokens(device):
+    import stand_in
+
+    weight = torch.empty(50257, 768, device=device, requires_grad=True)
+    seed, found = torch.empty(16384, 768, device=device), []
+    for skew in (1, 1, 8, 1000):
+        tokens = (
+            (torch.rand(16384, generator=torch.manual_seed(0)) ** skew * 50257).long().to(device)
+        )
+        with rr.override(), stand_in.counting(compute=False):
+            y = F.embedding(tokens, weight)
+            with stand_in.counting(compute=False) as counts:
+                gradient = torch.autograd.grad(y, weight, seed)
+        found.append((counts.launches, counts.waits, counts.kernels))
+        del gradient
+    assert found[1] == found[2] == found[3]
+    assert 2 <= found[1][0] <= 48
+    assert found[1][1:] <= (2, 0)
+    assert found[1][2] == 0
+
+
+@on_stand_in("cuda")
+@pytest.mark.parametrize("sizes", [(8192, 4096, 128256), (4096, 8192, 4096), (4096, 4096, 8192)])
+def test_a_matmul_takes_at_most_256_mib_of_scratch(device, sizes):
+    rows, terms, columns = sizes
+    x, weight = (torch.empty(n, terms, device=device) for n in (rows, columns))
+    for bias in (None, torch.empty(columns, device=device)):
+        counts, _ = counted(lambda bias=bias: F.linear(x, weight, bias))
+        assert counts.launches
+        assert counts.scratch_bytes <= 256 * MIB
+
+
+@on_stand_in("cuda")
+@pytest.mark.parametrize("padded", [False, True])
+def test_other_data_compiles_nothing_and_another_length_little(device, padded):
+    import stand_in
+
+    embed, norm = nn.Embedding(1000, 256, device=device), nn.RMSNorm(256, device=device)
+    project, head = (nn.Linear(256, n, device=device) for n in (768, 1000))
+
+    def new_kernels(length, seed):
+        tokens = (
+            torch.rand(4, length, generator=torch.manual_seed(seed)) ** (1 + seed) * 1000
+        ).long()
+        tokens, mask = tokens.to(device), left_padded(4, length, length, seed).to(device)
+        with rr.override(), stand_in.counting(compute=False) as counts:
+            x = embed(tokens)
+            heads = project(norm(x)).view(4, length, 3, 4, 64).permute(2, 0, 3, 1, 4)
+            y = F.scaled_dot_product_attention(
+                *heads, mask if padded else None, is_causal=not padded
+            )
+            logits = head(x + F.silu(y.transpose(1, 2).flatten(2)))
+            F.cross_entropy(logits.flatten(0, 1), tokens.flatten()).backward()
+        return counts.kernels
+
+    assert new_kernels(96, 0) > 4
+    assert [new_kernels(96, seed) for seed in (1, 2, 9)] == [0, 0, 0]
+    assert max(new_kernels(length, 0) for length in (101, 100, 102, 128, 65, 127)) <= 4
+
+
+@on_stand_in("cuda")
+@pytest.mark.parametrize("kind", ["plain", "causal", "decoding"])
+def test_attention_is_captured_in_a_graph_and_replays_on_other_data(device, kind):
+    queries = 1 if kind == "decoding" else 600
+
+    def data(seed):
+        floats = [
+            values((2, 2, n, 8), seed=seed + k).tanh() for k, n in enumerate([queries, 600, 600])
+        ]
+        return [*floats, *[left_padded(2, 600, 1, seed)] * (kind == "decoding")]
+
+    def step(*tensors):
+        inputs = [x.detach().requires_grad_() for x in tensors[:3]]
+        y = F.scaled_dot_product_attention(*inputs, *tensors[3:], is_causal=kind == "causal")
+        return [y.detach(), *torch.autograd.grad(y, inputs, y)]
+
+    with rr.override():
+        static, graph = [x.to(device) for x in data(0)], torch.cuda.CUDAGraph()
+        step(*static)
+        with torch.cuda.graph(graph):
+            results = step(*static)
+        _cache.clear()  # a graph must hold nothing that only the cache keeps alive
+        for x, new in zip(static, data(5), strict=True):
+            x.copy_(new)
+        graph.replay()
+        assert_same_bits([y.cpu() for y in results], step(*data(5)))
