@@ -110,7 +110,6 @@ def test_the_checks_of_the_override_pass_on_a_sound_device(device):
     assert len(findings["cuda programs"].data["digests"]) == 6
 
 
-@pytest.mark.xfail(strict=True, reason="attention still copies each band's bounds to the device")
 @on_stand_in("cuda")
 @pytest.mark.parametrize("name", [check.__name__ for check in behaviour.PROGRAMS[1:]])
 def test_the_checks_of_attention_pass_on_a_sound_device(device, name):

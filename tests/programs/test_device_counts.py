@@ -94,7 +94,7 @@ def test_an_embeddings_gradient_takes_the_same_few_kernels_for_any_tokens(device
         del gradient
     assert found[1] == found[2] == found[3]
     assert 2 <= found[1][0] <= 48
-    assert found[1][1:] <= (2, 0)
+    assert found[1][1] <= 2
     assert found[1][2] == 0
 
 
@@ -113,7 +113,10 @@ def test_a_matmul_takes_at_most_256_mib_of_scratch(device, sizes):
 @pytest.mark.parametrize("padded", [False, True])
 def test_other_data_compiles_nothing_and_another_length_little(device, padded):
     import stand_in
+    from stand_in import cuda_backend
 
+    _cache.clear()
+    cuda_backend._launcher.cache_clear()  # forget what other tests have compiled
     embed, norm = nn.Embedding(1000, 256, device=device), nn.RMSNorm(256, device=device)
     project, head = (nn.Linear(256, n, device=device) for n in (768, 1000))
 

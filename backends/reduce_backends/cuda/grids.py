@@ -201,7 +201,7 @@ def tile_chain(
         stages, scratch = launch_stages(job, gpu)
         return Tiled(job, slots, [stage.tiling.request for stage in stages], scratch)
     grid = _chain_grid(job, gpu)
-    return grid and Tiled(job, slots, [grid.request], Scratch())
+    return Tiled(job, slots, [grid.request], Scratch()) if grid else None
 
 
 def scan_grids(job: Job, reverse: bool, gpu: Gpu) -> list[Grid]:

@@ -92,7 +92,8 @@ def piece_by_piece(
     def kernel(inputs: Tensors, outputs: Tensors, *params: int) -> None:
         *sources, keys = (x.permute(order) for x in views(inputs, shape, groups.input_strides))
         targets = [y.permute(order) for y in views(outputs, result_shape, launch.output_strides)]
-        keys = keys[(..., *[0] * len(shared))].reshape(rows, length).long()
+        keys = keys.as_strided((*own_sizes, length), keys.stride()[: len(own) + 1])
+        keys = keys.reshape(rows, length).long()
         keys = keys + arange(0, rows * size, size)[:, None] if own else keys
         ascending, members = keys.flatten().sort(stable=True)
         edges = torch.searchsorted(ascending, arange(rows * size + 1))

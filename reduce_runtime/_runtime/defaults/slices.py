@@ -72,10 +72,8 @@ def gathering(chain: Chain, prepare: Callable[[Launch], Kernel]) -> Kernel:
                 program, inputs = padded(program), [*inputs, there]
             rows, length = len(there), there.shape[1] if launch.shape == shape else 1
             inputs = [x.expand(rows, length, *shared_sizes) for x in inputs]
-            sizes, dims = (
-                (rows, 1 if launch.dims else length, *shared_sizes),
-                (1,) * len(launch.dims),
-            )
+            sizes = (rows, 1 if launch.dims else length, *shared_sizes)
+            dims = (1,) if launch.dims else ()
             outputs = [there.new_empty(sizes, dtype=dtype) for dtype in program.outputs]
             kernel = prepare(Launch.over(program, inputs, outputs, dims, params=launch.params))
             kernel(inputs, outputs, *params[mine])
@@ -91,14 +89,11 @@ def gathering(chain: Chain, prepare: Callable[[Launch], Kernel]) -> Kernel:
         starts, lengths = (x.expand(*own_sizes, 1).reshape(count, 1) for x in (starts, lengths))
         zero = starts.new_zeros(1, 1)
         for rows, length in slabs(lengths[:, 0]):
-            at, rest = [], rows[:, None]
+            at, rest = list[Tensor](), rows[:, None]
             for size in reversed(own_sizes[1:]):
                 at, rest = [rest % size, *at], rest // size
-            at, steps, sizes = (
-                [rest, *at][: len(own)],
-                torch.arange(length, device=device),
-                lengths[rows],
-            )
+            at = [rest, *at] if own else []
+            steps, sizes = torch.arange(length, device=device), lengths[rows]
             places = starts[rows] + steps.minimum(sizes - 1)
             if order:
                 places = order[0].expand(*own_sizes, -1)[(*at, places)]

@@ -20,6 +20,7 @@ import torch
 import definitions
 import ptx_machine
 import reduce_runtime as rr
+import sass
 from cuda_launches import PAIRS, WITNESS, assert_like_reference, launch_of, using, with_gradients
 from helpers import assert_same_bits, values
 from reduce_backends.cuda import device as module
@@ -245,6 +246,29 @@ def test_compiled_kernels_that_write_every_element(machine, function, shape):
     with using(machine):
         got = function(values(shape))
     assert_same_bits(got, function(values(shape)))
+
+
+@pytest.mark.slow
+def test_compiled_contraction_of_aligned_rows_that_end_inside_a_vector(machine):
+    inputs = torch.broadcast_tensors(
+        values((20, 1, 20))[..., :19], values((37, 20), seed=1)[:, :19]
+    )
+    assert machine.check(program_for(PAIRS, torch.float32, torch.float32), inputs, [2])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hidden", [(0, 1), (3, 40)], ids=["ranges", "order"])
+def test_compiled_slices(machine, hidden):
+    query, key = values((2, 3, 8)).tanh(), values((2, 70, 8), seed=1).tanh()
+    mask = torch.arange(70) >= torch.tensor([2, 33]).view(2, 1, 1)
+    mask[..., hidden] = False
+    before = len(machine.compiled)
+    with using(machine):
+        got = rr.functional.scaled_dot_product_attention(query, key, key, mask)
+    assert_same_bits(got, rr.functional.scaled_dot_product_attention(query, key, key, mask))
+    assert len(machine.compiled) >= before + 2
+    for compiled, _ in machine.compiled[before:]:
+        assert "STACK:0 " in sass.dump(compiled, "-res-usage")
 
 
 @contextlib.contextmanager

@@ -6,9 +6,11 @@ import torch
 import definitions
 import reduce_runtime as rr
 from cuda_launches import H100, WITNESS, grids, launch_of, planned, started
-from reduce_backends.cuda.grids import launch_stages
+from reduce_backends.cuda import backend
+from reduce_backends.cuda.grids import launch_stages, tile_chain
 from reduce_backends.cuda.job import Job
-from reduce_runtime import functional
+from reduce_runtime import _cache, functional
+from reduce_runtime._runtime import replay
 from reduce_runtime.plugin import program_for
 
 
@@ -88,3 +90,30 @@ def test_a_map_is_one_launch_in_which_no_operand_costs_another_its_vectors(other
 )
 def test_a_scan_is_one_launch_on_chip_and_three_at_most(shape, dim, launches):
     assert len(started(lambda x: rr.cumsum(x, dim), shape)) == launches
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda x: rr.sum(x, 1), lambda m, n: [(m, n)]),
+        (lambda x: rr.var(x.T, 1), lambda m, n: [(n, m)]),
+        (lambda x: rr.softmax(x, 1), lambda m, n: [(m, n)]),
+        (functional.linear, lambda m, n: [(m, n), (48, n), (48,)]),
+        (functional.scaled_dot_product_attention, lambda m, n: [(m, 1, 16), *[(m, n, 16)] * 2]),
+    ],
+    ids=["sum", "var", "softmax", "linear", "attention"],
+)
+def test_a_replayed_tiling_is_the_plain_one(function, shapes, monkeypatch):
+    draw, tiled = random.Random(0), []
+    sizes = [(draw.choice([3, 64]), draw.randint(600, 3000)) for _ in range(150)]
+    monkeypatch.setattr(backend, "tile_chain", lambda *x: tiled.append(x) or tile_chain(*x))
+    found = []
+    for plain_runs in (replay.PLAIN_RUNS, 10**9):
+        monkeypatch.setattr(replay, "PLAIN_RUNS", plain_runs)
+        _cache.clear()
+        tiled.clear()
+        found.append(([started(function, *shapes(*x)) for x in sizes], len(tiled)))
+    _cache.clear()
+    assert found[0][0] == found[1][0]
+    assert found[0][1] < 0.75 * found[1][1]

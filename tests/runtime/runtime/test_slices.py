@@ -68,7 +68,7 @@ def check(backend, reduction, chained, inputs, dim, bounds):
     ("backend", "seeds", "lengths"),
     [
         ("reference", 16, [1, 5, 40]),
-        ("cpu", 8, [1, 5, 40, 300]),
+        ("cpu", 4, [5, 40, 300]),
         pytest.param("cpu", 120, [1, 2, 5, 40, 300, 5000], marks=pytest.mark.slow),
         pytest.param("cuda-sim", 24, [1, 5, 13, 40, 300], marks=pytest.mark.slow),
     ],

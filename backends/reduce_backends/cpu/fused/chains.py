@@ -48,7 +48,9 @@ def add_slices(writer: TableWriter, chain: Chain, slices: Slices, workers: int) 
     """One phase for all the links."""
     places = {slot: slot for slot in range(chain.inputs + chain.outputs)}
     given = [strides for x in chain.links for slot, _, strides in _operands(x) if slot in places]
-    tiles = tiling.of_slices(chain.shape, *chain.dims, given, slices.strides, writer.lanes, workers)
+    tiles = tiling.of_slices(
+        chain.shape, chain.dims[0], given, slices.strides, writer.lanes, workers
+    )
     fusion, count = _Fusion(writer, chain, tiles, places), len(slices.strides)
     writer.start_phase([x.program for x, _, _ in chain.links if x.stop > 1], tiles)
     words = [word for link in chain.links for word in fusion.passes(link)]

@@ -163,7 +163,7 @@ class Cutter:
             if size <= self.block << (not self.on_cpu):
                 some = slice(first, min(first + size, queries))
                 if extents is None or bounds is None:
-                    block = self._by_position(some)
+                    block: Block | None = self._by_position(some)
                 else:
                     at = (slice(None), *own, some)
                     block = self._by_extents(some, extents[at], bounds[at][..., 0], padded)
