@@ -13,6 +13,7 @@ import pluggy
 import torch
 
 from reduce_runtime._compiler.program import Program
+from reduce_runtime._out_of_memory import is_out_of_memory
 from reduce_runtime._runtime.backend import API_VERSION, Backend, Kernel
 from reduce_runtime._runtime.launch import Launch
 from reduce_runtime._signals import signals_deferred
@@ -34,6 +35,12 @@ class Unsupported(BackendError):
     `prepare` may raise it, and so may a kernel that has written nothing yet. The call then runs on
     the CPU, unless the backend was named.
     """
+
+    @classmethod
+    def from_driver(cls, message: str) -> RuntimeError:
+        """This error, or torch's if the driver is out of memory, which is no fault of a kernel."""
+        error = cls(message)
+        return torch.OutOfMemoryError(message) if is_out_of_memory(error) else error
 
 
 class FallbackWarning(UserWarning):

@@ -1,5 +1,7 @@
 """What a card would be asked to do, as the stand-in counts it."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,8 @@ from torch import nn
 import reduce_runtime as rr
 from helpers import assert_same_bits, values
 from reduce_runtime import _cache
+from reduce_runtime._ops.nn.attention import blocks
+from reduce_runtime.functional import scaled_dot_product_attention as attention
 from stand_ins import on_stand_in
 
 MIB = 2**20
@@ -138,6 +142,26 @@ def test_other_data_compiles_nothing_and_another_length_little(device, padded):
     assert new_kernels(96, 0) > 4
     assert [new_kernels(96, seed) for seed in (1, 2, 9)] == [0, 0, 0]
     assert max(new_kernels(length, 0) for length in (101, 100, 102, 128, 65, 127)) <= 4
+
+
+@on_stand_in("cuda", "npu")
+@pytest.mark.parametrize(("queries", "keys"), [(1, 37), (70, 37), (37, 70)])
+def test_every_cut_of_a_devices_attention_has_the_cpus_bits(device, queries, keys):
+    rows, columns = torch.arange(keys - queries, keys)[:, None], torch.arange(keys)
+    padded, late = columns >= torch.tensor([9, 0]).view(2, 1, 1, 1), columns > rows
+    masks = [None, padded.flip(-1), padded & ~late, padded & ~late & (rows - columns < 6)]
+    masks += [torch.where(padded & (columns % 5 != 2), columns / 9, -torch.inf)]
+    inputs = [values((2, 2, n, 8), seed=n).tanh() for n in (queries, keys, keys)]
+
+    def attend(where, mask):
+        moved = [x.detach().to(where).requires_grad_() for x in inputs]
+        y = attention(*moved, mask if mask is None else mask.to(where), is_causal=mask is None)
+        return [x.detach().cpu() for x in (y, *torch.autograd.grad(y, moved, y))]
+
+    with mock.patch.multiple(blocks, _DEVICE_BLOCK=(16, 40_000), _DEVICE_GRAIN=8):
+        for mask in masks:
+            assert_same_bits(attend(device, mask), attend("cpu", mask))
+    _cache.clear()
 
 
 @on_stand_in("cuda")

@@ -206,7 +206,7 @@ class CardBackend(Launcher):
                 with on_device(index):
                     run(inputs, outputs, index, params)
             except LaunchError as error:  # only the last stage writes outputs, and it has not run
-                raise Unsupported(str(error)) from error
+                raise Unsupported.from_driver(str(error)) from error
 
         return kernel
 

@@ -37,8 +37,9 @@ def vectors(
     # Where a ragged end costs nothing, one kernel serves every length.
     if starts == most > 1 and not outer and job.contraction and (reduced or k >= job.inputs):
         return most, True, False
-    any_length = job.is_brief and most * itemsize >= 8
-    if (whole == most and not any_length) or outer or length < 4 * most:
+    if job.is_brief and most * itemsize < 8 and k < job.inputs:
+        return 1, False, False
+    if (whole == most and not job.is_brief) or outer or length < 4 * most:
         return whole, False, False
     # A ragged load reads past its row, so rows must lie far enough apart that only the first and
     # the last could leave the tensor. It takes two words or more, and registers that a contraction

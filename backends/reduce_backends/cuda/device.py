@@ -59,7 +59,7 @@ def _load(variant: Variant, device: torch.device) -> tuple[Any, Any, tuple[Any, 
         try:
             return compiled, *triton_private.load(compiled)
         except (RuntimeError, OutOfResources) as error:
-            raise Unsupported(f"the driver rejects its kernel: {error}") from error
+            raise Unsupported.from_driver(f"the driver rejects its kernel: {error}") from error
 
 
 class CudaBackend(TritonBackend):

@@ -131,9 +131,12 @@ class Job:
 
     @property
     def is_brief(self) -> bool:
-        """One short line, such as a number for each token. Only its launch takes time."""
-        flat = self.rows == 1 or (self.length == 1 and len(self.kept) == 1)
-        return flat and self.rows * self.length <= 2**16
+        """A short map or total of one line, such as of a number for each token.
+
+        Only its launch takes time. A batch of one row is not so: it shares the kernel of several.
+        """
+        flat = len(self.kept) == 1 if self.length == 1 else self.rows == 1
+        return flat and self.rows * self.length <= 2**16 and self.launches[0].dims[:1] in ((), (0,))
 
     def moves_slices(self, axis: Axis) -> bool:
         return any(axis.strides[k] for k in self.bounds)

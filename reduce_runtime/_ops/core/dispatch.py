@@ -132,9 +132,9 @@ def _on_new_layout(
     try:
         return _run(prepared, inputs, out, params)
     except RuntimeError as error:
-        unfit = error
+        unfit = [error]  # a name for it would tie its traceback, and so the tensors, into a cycle
     _check(Call(*written), inputs, out)  # it knows better how to say that sizes do not fit
-    raise unfit
+    raise unfit.pop()
 
 
 def _check(given: Call, inputs: Sequence[Any], out: Any) -> Call:

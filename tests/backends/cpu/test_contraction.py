@@ -18,7 +18,7 @@ from reduce_conformance.reference import ReferenceBackend
 from reduce_kernels.llvm.contraction import loops
 from reduce_kernels.llvm.contraction.table import COLUMNS, REDUCED, ROWS, Reading
 from reduce_kernels.llvm.target import Target
-from reduce_runtime.plugin import Launch, program_for
+from reduce_runtime.plugin import Chain, Launch, program_for
 
 REFERENCE = ReferenceBackend()
 
@@ -61,7 +61,7 @@ def check(program, target, trials):
         torch.set_num_threads(rng.choice([1, 2, 3]))
         launch, inputs, outputs = random_contraction(rng, program)
         if contraction.suits(launch, target):
-            kernel = native.kernel(partial(contraction.table, launch, target))
+            kernel = native.kernel(partial(contraction.table, Chain.of(launch), target))
             served += 1
             expected = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in outputs]
             REFERENCE.prepare(launch)(inputs, expected)

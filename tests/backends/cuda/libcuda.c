@@ -56,6 +56,6 @@ CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfuncti
 }
 
 CUresult cuGetErrorString(CUresult error, const char **text) {
-  *text = "the stand-in refused";
+  *text = error == CUDA_ERROR_OUT_OF_MEMORY ? "out of memory" : "the stand-in refused";
   return CUDA_SUCCESS;
 }

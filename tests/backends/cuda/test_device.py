@@ -289,6 +289,11 @@ def test_a_kernel_that_the_driver_rejects_is_unsupported_and_writes_nothing(mach
     assert not machine.launches
 
 
+def test_a_driver_that_is_out_of_memory_raises_torchs_error(machine):
+    with driver_with(machine, "load_status", 2), pytest.raises(torch.OutOfMemoryError):
+        machine.check(SUM, [values((2, 516))], [1])
+
+
 def test_an_assembler_newer_than_the_driver_is_declined_with_the_cure(machine):
     with driver_with(machine, "driver_version", 11080):
         why = machine.unsupported(SUM, torch.device("cuda", 0))

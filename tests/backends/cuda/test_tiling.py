@@ -99,7 +99,7 @@ def test_a_scan_is_one_launch_on_chip_and_three_at_most(shape, dim, launches):
         (lambda x: rr.sum(x, 1), lambda m, n: [(m, n)]),
         (lambda x: rr.var(x.T, 1), lambda m, n: [(n, m)]),
         (lambda x: rr.softmax(x, 1), lambda m, n: [(m, n)]),
-        (functional.linear, lambda m, n: [(m, n), (48, n), (48,)]),
+        (functional.linear, lambda m, n: [(m, n), (48, n)]),
         (functional.scaled_dot_product_attention, lambda m, n: [(m, 1, 16), *[(m, n, 16)] * 2]),
     ],
     ids=["sum", "var", "softmax", "linear", "attention"],

@@ -140,8 +140,11 @@ class Cutter:
             tensors["stops"] = on_device[1].unsqueeze(-1)
         elif self.options.causal and not self.masked:
             tensors["stops"] = masks.key_limits(1, queries, self.device)
+            if queries > keys:
+                tensors["stops"].clamp_(max=keys)
         if tensors:
-            tensors["positions"] = torch.arange(keys, dtype=torch.int32, device=self.device)
+            room = pitch(keys, self.on_cpu)
+            tensors["positions"] = torch.arange(room, dtype=torch.int32, device=self.device)
         elif self.masked:
             tensors = _with_gaps(mask.as_strided(*self.mask_layout), 0, self.options)
         if cut.bounds is not None:

@@ -105,7 +105,15 @@ def softmax(
     dots: Tensor, given: dict[str, Tensor], outs: Tensors, slices: Tensors, options: Options
 ) -> Arguments:
     call = _call(_weighing(tuple(given), len(outs), len(slices)), dots.ndim, -1, options)
-    return call, (dots, *given.values(), *slices), outs
+    inputs, keys = (dots, *given.values(), *slices), dots.shape[-1]
+    whole = pitch(keys, dots.is_cpu)
+    if whole > keys and not slices and given.keys() - {"gradient"} == {"positions", "stops"}:
+        # No query sees the rest of its row's room, and whole vectors need no kernel of their own.
+        def widened(x: Tensor) -> Tensor:
+            return x.as_strided((*x.shape[:-1], whole), x.stride()) if x.shape[-1] > 1 else x
+
+        return call, tuple(map(widened, inputs)), tuple(map(widened, outs))
+    return call, inputs, outs
 
 
 def prepare_guard(x: Tensor, options: Options) -> Callable[[Tensor], bool]:
