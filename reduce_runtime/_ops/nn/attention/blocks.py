@@ -110,7 +110,9 @@ class Cutter:
         self.scores, self.steps = max(scores, keys), [1] * len(batch)
         left = self.scores // (min(self.block, queries) * keys)
         for dim in reversed(range(len(batch))):
-            self.steps[dim] = min(batch[dim], left)
+            # Samples with masks of their own would compute each other's keys, to save only calls.
+            apart = self.on_cpu and left <= 8 and x.mask is not None and x.mask.stride(dim)
+            self.steps[dim] = 1 if apart else min(batch[dim], left)
             left //= self.steps[dim]
         #: Whether it reads each query's extent from the mask, which waits for the device. For
         #: a lone query, as in decoding, it is quicker to allow for gaps.
@@ -120,8 +122,8 @@ class Cutter:
             self.mask_layout = once.shape, once.stride()
             if self.reads:
                 self.extents_of = masks.prepare_extents(once, options.causal, options.backend)
-        #: The last extents, and their cut. Every layer of a model has the same.
-        self.last: tuple[bytes | None, Any] = (None, None)
+        #: The last extents, with their cut and tensors. Every layer of a model has the same.
+        self.last: tuple[bytes | None, Any, Any] = (None, None, None)
 
     def one_block(self) -> int:
         """The number of scores, if they are one block whatever the keys. Otherwise 0."""
@@ -130,27 +132,34 @@ class Cutter:
 
     def cut(self, mask: Any) -> tuple[Cut, dict[str, Tensor]]:
         """It reads only the address of the mask. The tensors are those that `pairs` reads."""
-        (*_, queries, keys), tensors = self.shape, dict[str, Tensor]()
         on_device = self.extents_of(mask) if self.reads else None
         extents = None if on_device is None else on_device.cpu().numpy()
-        spelled, (known, cut) = b"" if extents is None else extents.tobytes(), self.last
+        spelled, (known, cut, tensors) = b"" if extents is None else extents.tobytes(), self.last
         if spelled != known:
-            self.last = spelled, (cut := self._cut(extents))
-        if on_device is not None:
-            tensors["stops"] = on_device[1].unsqueeze(-1)
-        elif self.options.causal and not self.masked:
-            tensors["stops"] = masks.key_limits(1, queries, self.device)
-            if queries > keys:
-                tensors["stops"].clamp_(max=keys)
-        if tensors:
-            room = pitch(keys, self.on_cpu)
-            tensors["positions"] = torch.arange(room, dtype=torch.int32, device=self.device)
+            cut, tensors = self._cut(extents), None
+        if tensors is None:
+            tensors = self._tensors(cut, mask, on_device)
+        # A device's tensors are never kept: a CUDA graph would hold only their addresses.
+        self.last = spelled, cut, tensors if self.on_cpu else None
+        return cut, tensors
+
+    def _tensors(self, cut: Cut, mask: Any, extents: Tensor | None) -> dict[str, Tensor]:
+        *_, queries, keys = self.shape
+        if extents is not None:
+            stops = extents[1].unsqueeze(-1)
         elif self.masked:
-            tensors = _with_gaps(mask.as_strided(*self.mask_layout), 0, self.options)
+            return _with_gaps(mask.as_strided(*self.mask_layout), 0, self.options)
+        elif self.options.causal:
+            stops = masks.key_limits(1, queries, self.device)
+            stops = stops.clamp_(max=keys) if queries > keys else stops
+        else:
+            return {}
+        positions = torch.arange(pitch(keys, self.on_cpu), dtype=torch.int32, device=self.device)
+        tensors = {"stops": stops, "positions": positions}
         if cut.bounds is not None:
             bounds = torch.from_numpy(cut.bounds).to(self.device, non_blocking=True)
             tensors.update(zip(SLICES, bounds, strict=False))
-        return cut, tensors
+        return tensors
 
     def _cut(self, extents: np.ndarray | None) -> Cut:
         *batch, queries, _ = self.shape

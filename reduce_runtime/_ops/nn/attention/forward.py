@@ -79,7 +79,7 @@ def prepare_forward(views: Views, options: Options, inputs: Tensors, results: Te
     def kernel(inputs: Tensors, results: Tensors) -> None:
         nonlocal remembered
         cut, tensors = cutter.cut(inputs[3] if cutter.masked else None)
-        tensors.update(zip(names, inputs, strict=True), out=results[0])
+        tensors = dict(zip(names, inputs, strict=True), out=results[0], **tensors)
         scratch, guard = (new(cut.scores), new(cut.scores)), cut.uneven and needs_guard(inputs[2])
         if cutter.reads:  # a block with no keys is left out
             results[0].zero_()

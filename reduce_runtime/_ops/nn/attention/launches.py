@@ -19,11 +19,11 @@ from torch import Tensor
 from reduce_runtime._compiler.formula import total
 from reduce_runtime._ops.core.formula_op import Formula
 from reduce_runtime._ops.nn.attention.blocks import Options, pitch
-from reduce_runtime._ops.nn.matmul import PRODUCT, launch, sum_of_products
+from reduce_runtime._ops.nn.matmul import PRODUCT, kernel_of, sum_of_products
 from reduce_runtime._ops.nn.softmax import probability
 from reduce_runtime._reduction import accumulator
 from reduce_runtime._runtime.call import Call
-from reduce_runtime._runtime.launch import Tensors
+from reduce_runtime._runtime.launch import Kernel, Tensors
 from reduce_runtime._runtime.memory import unrepeated
 from reduce_runtime._runtime.planner import contiguous_strides
 from reduce_runtime.scalar import Scalar, where
@@ -122,10 +122,12 @@ def prepare_guard(x: Tensor, options: Options) -> Callable[[Tensor], bool]:
         return lambda _: True
     once, dtype = unrepeated(x, x.ndim - 2), accumulator(x.dtype)
     call, shape, strides = _call(_TOTAL, x.ndim, -2, options, dtype), once.shape, once.stride()
+    kernels: list[Kernel] = []  # many calls never ask
 
     def needs_guard(x: Tensor) -> bool:
         sums = x.new_empty(*shape[:-2], shape[-1], dtype=dtype)
-        launch(call, (x.as_strided(shape, strides),), (sums,))
+        kernels[:] = kernels or [kernel_of(call, (x.as_strided(shape, strides),), (sums,))]
+        kernels[0]((x,), (sums,))
         return not np.isfinite(sums.numpy()).all()
 
     return needs_guard
