@@ -124,11 +124,12 @@ def test_other_data_compiles_nothing_and_another_length_little(device, padded):
     embed, norm = nn.Embedding(1000, 256, device=device), nn.RMSNorm(256, device=device)
     project, head = (nn.Linear(256, n, device=device) for n in (768, 1000))
 
-    def new_kernels(length, seed):
+    def new_kernels(length, seed, least=0):
         tokens = (
             torch.rand(4, length, generator=torch.manual_seed(seed)) ** (1 + seed) * 1000
         ).long()
-        tokens, mask = tokens.to(device), left_padded(4, length, length, seed).to(device)
+        tokens, mask = tokens.to(device), left_padded(4, length, length, seed)
+        mask = (mask & (torch.arange(length) >= least)).to(device)
         with rr.override(), stand_in.counting(compute=False) as counts:
             x = embed(tokens)
             heads = project(norm(x)).view(4, length, 3, 4, 64).permute(2, 0, 3, 1, 4)
@@ -139,7 +140,9 @@ def test_other_data_compiles_nothing_and_another_length_little(device, padded):
             F.cross_entropy(logits.flatten(0, 1), tokens.flatten()).backward()
         return counts.kernels
 
-    assert new_kernels(96, 0) > 4
+    assert new_kernels(600, 0) > 4
+    assert new_kernels(600, 0, least=450) == 0
+    new_kernels(96, 0)
     assert [new_kernels(96, seed) for seed in (1, 2, 9)] == [0, 0, 0]
     assert max(new_kernels(length, 0) for length in (101, 100, 102, 128, 65, 127)) <= 4
 
@@ -190,3 +193,64 @@ def test_attention_is_captured_in_a_graph_and_replays_on_other_data(device, kind
             x.copy_(new)
         graph.replay()
         assert_same_bits([y.cpu() for y in results], step(*data(5)))
+
+
+@on_stand_in("cuda")
+def test_gathers_and_tables_are_captured_with_their_gradients(device):
+    def step(weight, tokens):
+        weight = weight.detach().requires_grad_()
+        x = (
+            F.embedding(tokens, weight)
+            + weight[tokens]
+            + torch.linspace(0, 1, 8, device=tokens.device)
+        )
+        x = F.interpolate(F.pad(x[None, None], (1, 1, 1, 1), "reflect"), size=(9, 7))
+        y = F.max_pool2d(x, 2) * torch.arange(0.5, 3, device=tokens.device)
+        return [y.detach(), *torch.autograd.grad(y, weight, y)]
+
+    weight, tokens = values((30, 8)).tanh(), torch.arange(12) % 5
+    with rr.override():
+        static = weight.to(device), tokens.to(device)
+        step(*static)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            results = step(*static)
+        _cache.clear()
+        static[1].copy_(tokens * 7)
+        graph.replay()
+        assert_same_bits([y.cpu() for y in results], step(weight, tokens * 7))
+
+
+@on_stand_in("cuda")
+def test_a_call_that_must_wait_raises_in_a_graph_and_is_not_passed_on(device):
+    x, mask = torch.ones(2, 2, 9, 4, device=device), left_padded(2, 9, 9).to(device)
+    with rr.override(strict=False) as handle:
+        F.scaled_dot_product_attention(x, x, x, mask)
+        with (
+            pytest.raises(RuntimeError, match="capturing"),
+            torch.cuda.graph(torch.cuda.CUDAGraph()),
+        ):
+            F.scaled_dot_product_attention(x, x, x, mask)
+    assert not handle.passed_on
+
+
+@on_stand_in("cuda")
+def test_grouped_heads_of_a_large_batch_keep_to_the_scratch_and_the_bits(device):
+    def gradients(where, batch, heads, length, features):
+        shapes = [(batch, n, length, features) for n in (4 * heads, heads, heads)]
+        make = torch.empty if length > 99 else lambda shape, **to: values(shape).tanh().to(**to)
+        inputs = [
+            make(shape, dtype=torch.bfloat16, device=where).requires_grad_() for shape in shapes
+        ]
+        mask = None if length > 99 else left_padded(batch, length, length).to(where)
+        y = attention(*inputs, mask, is_causal=True, enable_gqa=True)
+        return lambda: torch.autograd.grad(y, inputs, y, retain_graph=True)
+
+    import stand_in
+
+    with stand_in.counting(compute=False):
+        backward = gradients(device, 32, 8, 2048, 128)
+    assert 0 < counted(backward)[0].scratch_bytes <= 1024 * MIB
+    for most in (100_000, 20_000):  # two samples at a time, and one head
+        with mock.patch("reduce_runtime._ops.nn.attention._MOST_UNROUNDED", most):
+            found = [x.cpu() for x in gradients(device, 5, 3, 20, 16)()]
+        assert_same_bits(found, gradients("cpu", 5, 3, 20, 16)())

@@ -502,8 +502,11 @@ void kernel(const OperatorHandle& op, Stack* whole) {
   if (misrounds && op.schema().name() == "aten::_foreach_copy_")
     misrounds =
         arguments[0].toTensorVector()[0].dtype() != arguments[1].toTensorVector()[0].dtype();
-  if (op.schema().name().starts_with("aten::nll_loss"))  // unreduced, it only selects and negates
-    misrounds &= arguments[*op.schema().argumentIndexWithName("reduction")].toInt() != 0;
+  if (op.schema().name().starts_with("aten::nll_loss")) {
+    // Unreduced, or backward without a mean, an element is one product.
+    const auto reduction = arguments[*op.schema().argumentIndexWithName("reduction")].toInt();
+    misrounds &= op.schema().name().ends_with("backward") ? reduction == 1 : reduction != 0;
+  }
   Stack stack = arguments;
   if (state.computes || !skip(op, stack)) {
     Twins twins{kCPU};

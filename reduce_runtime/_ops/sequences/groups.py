@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from reduce_runtime import _private
 from reduce_runtime._compiler.formula import Value
 from reduce_runtime._compiler.specialize import tracing
 from reduce_runtime._ops import maps
@@ -23,6 +24,7 @@ from reduce_runtime._ops.sequences.sequence_op import SequenceOp, convert, launc
 from reduce_runtime._reduction import Reduction, accumulator
 from reduce_runtime._runtime import execute, prepared
 from reduce_runtime._runtime.call import OPERATIONS, READERS, Call, Operation, Saved
+from reduce_runtime._runtime.capture import is_capturing
 from reduce_runtime._runtime.defaults.groups import Groups
 from reduce_runtime._runtime.launch import Kernel, Launch, Tensors
 from reduce_runtime._runtime.steps import broadcast_strides
@@ -40,10 +42,21 @@ def check_index(name: str, index: Any, error: type[Exception] = TypeError) -> No
         raise error(f"{name}(): index must be int32 or int64, got {index.dtype}")
 
 
+def check_bounds(name: str, bounds: Tensors, least: int, size: int) -> None:
+    """Of the least and the greatest index. It waits, except in a graph: there the device checks."""
+    for bound in bounds:
+        if is_capturing(bound.device):
+            _private.assert_async(
+                (bound >= least) & (bound < size), f"{name}(): index out of range"
+            )
+        elif not least <= (key := bound.item()) < size:
+            raise IndexOutOfRange(f"{name}(): index {key} is out of range for size {size}")
+
+
 def range_check(
     name: str, keys: Tensor, size: int, backend: str | None
 ) -> Callable[[Tensor], None]:
-    """A check of keys like these, which waits for their device."""
+    """A check of keys like these."""
     if not keys.numel():
         return lambda keys: None
     strides = keys.stride()
@@ -53,9 +66,8 @@ def range_check(
     bounds = prepared.find(call, [keys.as_strided(once, strides)])
 
     def check(keys: Tensor) -> None:
-        for bound in bounds.run([keys.as_strided(once, strides) if repeats else keys]):
-            if not 0 <= (key := bound.item()) < size:
-                raise IndexOutOfRange(f"{name}(): index {key} is out of range for size {size}")
+        found = bounds.run([keys.as_strided(once, strides) if repeats else keys])
+        check_bounds(name, found, 0, size)
 
     return check
 

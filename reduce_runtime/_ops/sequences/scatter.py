@@ -26,8 +26,8 @@ from reduce_runtime._ops.core.reduction_interface import ordered
 from reduce_runtime._ops.core.reduction_op import REDUCTIONS, Reduce
 from reduce_runtime._ops.core.scheduled_op import interned
 from reduce_runtime._ops.sequences.groups import (
-    IndexOutOfRange,
     along_dim,
+    check_bounds,
     check_index,
     groups_kernel,
     range_check,
@@ -273,10 +273,7 @@ def index_put(
     dims, keys = list(by_dim), x.new_zeros((), dtype=torch.int64)
     for dim, index in by_dim.items():
         size = x.shape[dim]
-        if index.numel() and (
-            wrong := [n for n in map(int, index.aminmax()) if not -size <= n < size]
-        ):
-            raise IndexOutOfRange(f"index_put(): index {wrong[0]} is out of range for size {size}")
+        check_bounds("index_put", index.aminmax() if index.numel() else (), -size, size)
         keys = keys * size + index.long().remainder(max(size, 1))
     # As in NumPy, indexed dims that are not neighbours go first.
     at = dims[0] if dims[-1] - dims[0] < len(dims) else 0

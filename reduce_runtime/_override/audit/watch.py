@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from reduce_runtime import _private
-from reduce_runtime._override.audit import ledger
+from reduce_runtime._override.audit import ledger, moves
 from reduce_runtime._override.operators import Kernel
 
 _AUTOCAST = "autocast with no dtype= picks float16 on a GPU and bfloat16 on a CPU"
@@ -61,7 +61,10 @@ def _on_compiled(callback_from_stance: Callable[..., Any], callback: Any) -> Any
 
 def _on_backward(run_backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     ledger.depends_on_batch(_GRADIENTS)
-    return run_backward(*args, **kwargs)
+    moves.look_at_graph(args[0])
+    # With a thread for each device, a gradient's terms are added as they happen to arrive.
+    with torch.autograd.set_multithreading_enabled(False):
+        return run_backward(*args, **kwargs)
 
 
 def _on_autocast(set_enabled: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from reduce_runtime import _private
-from reduce_runtime._override.audit.ledger import thread
+from reduce_runtime._override.audit import moves
+from reduce_runtime._override.audit.ledger import doubt, thread
 from reduce_runtime._override.audit.watch import wrap
 from reduce_runtime._override.operators import Kernel, Operator, device_of, names, tensors_in
 
@@ -95,6 +96,28 @@ def above_vmap(
     return kernel if operator.name in _LISTED else otherwise
 
 
+def changes_dtypes(operator: Operator) -> bool:
+    return operator.name in _LISTED and operator.name not in _WIDEST and not operator.outs
+
+
+def on_the_host(
+    operator: Operator, devices: list[str], torch_kernel: Kernel, otherwise: Kernel
+) -> Kernel:
+    """A device's autocast leaves CPU tensors alone. The same program on a CPU would cast them."""
+    size = 4 if operator.name in _LOWER else 2  # of the floats that it would change
+    why = f"{operator.label} got CPU tensors under a device's autocast, which only a CPU would cast"
+
+    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        on_device = any(map(torch.is_autocast_enabled, devices))
+        if on_device and not (thread.serving or torch.is_autocast_enabled("cpu")):
+            floats = [x for x in tensors_in(args) if x.is_floating_point()]
+            if all(x.is_cpu for x in floats) and any(x.itemsize == size for x in floats):
+                doubt(why)
+        return otherwise(keyset, *args, **kwargs)
+
+    return kernel
+
+
 def _casting(operator: Operator, device: str, keys: Any) -> Kernel:
     name = operator.name
 
@@ -125,9 +148,10 @@ def _casting(operator: Operator, device: str, keys: Any) -> Kernel:
 
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    is_weight = x.requires_grad and x.is_leaf and x.dtype is torch.float32
+    leaf = moves.origin(x)  # on a CPU, `leaf.to(device)` is the leaf
+    is_weight = x.requires_grad and leaf.is_leaf and x.dtype is torch.float32
     caches = torch.is_autocast_cache_enabled() and not torch.is_inference_mode_enabled()
-    if not (is_weight and caches) or _private.is_view(x) or _private.transforms_active():
+    if not (is_weight and caches) or _private.is_view(leaf) or _private.transforms_active():
         return x.to(dtype)
     if (known := _casts.get((id(x), dtype))) is None:
         with torch.enable_grad():  # a later call may need the gradient

@@ -18,6 +18,7 @@ from reduce_runtime._override.operators import Kernel, Operator, device_of, tens
 from reduce_runtime._override.routes.route import Check, Route, Serve
 from reduce_runtime._runtime import out as rules_of_out
 from reduce_runtime._runtime import registry
+from reduce_runtime._runtime.capture import is_capturing
 from reduce_runtime._runtime.memory import reach_of
 
 
@@ -124,6 +125,8 @@ def pass_on(
 
     refuses = ledger.refuses(operator.label)
     lacking = isinstance(error, (NotImplementedError, registry.BackendError))
+    if not lacking and is_capturing(device_of(args, kwargs)):
+        raise error  # it may only have had to wait, and a graph must not hold another kernel
     if refuses or (operator.writes and not lacking):
         miniature = rehearsal.shrink(operator, args, kwargs)
         if miniature and route.check is not Check.NONE:

@@ -20,10 +20,11 @@ from torch import Tensor
 from reduce_runtime import _private
 from reduce_runtime._ops import maps
 from reduce_runtime._out_of_memory import suppress_unless_out_of_memory
-from reduce_runtime._override.audit import exact, ledger
+from reduce_runtime._override.audit import exact, ledger, moves
 from reduce_runtime._override.dispatch import calling, serving, subnormals
 from reduce_runtime._override.operators import Kernel, Operator, device_of, tensors_in
 from reduce_runtime._override.routes import elementwise
+from reduce_runtime._runtime.capture import is_capturing
 from reduce_runtime._runtime.registry import BackendError
 
 _ROUTES = {
@@ -88,6 +89,8 @@ def _conversion(operator: Operator, torch_kernel: Kernel) -> Kernel:
         return ledger.with_serving(True, _convert, operator.label, x, dtype)
 
     def copy(keyset: Any, out: Tensor, x: Any, *args: Any) -> Any:
+        if getattr(x, "requires_grad", False) and x.device != out.device and x.dtype is out.dtype:
+            moves.note(x)
         return torch_kernel(keyset, out, source(x, out.dtype, out.device), *args)
 
     def copy_each(keyset: Any, outs: list[Tensor], xs: list[Tensor], *args: Any) -> Any:
@@ -133,7 +136,7 @@ def _trusts(name: str, device: torch.device, *dtypes: torch.dtype) -> bool:
         floats = name == "reciprocal" or any(dtype.is_floating_point for dtype in dtypes)
         if not floats or dtypes[1:] == dtypes[:1]:
             _passed[test] = True
-        elif getattr(torch.get_device_module(device), "is_current_stream_capturing", bool)():
+        elif is_capturing(device):
             ledger.doubt(f"{_in_words(*test)} was captured in a graph before it could be tested")
             return True
         else:

@@ -136,6 +136,7 @@ def _interceptor(groups: frozenset[str], audited: bool) -> Interceptor:
         device: f"Autocast{_private.key_for_device(device)}"
         for device in filter(torch.amp.is_autocast_available, device_types())
     }
+    cards = [device for device in casting if device != "cpu"]
     above_autograd = [f"Autograd{device}" for device in devices]
     # Only a thread itself can change its floating-point mode. One that is older than the override
     # must do so at its first call, even of an operator that otherwise needs no kernel of ours.
@@ -187,6 +188,11 @@ def _interceptor(groups: frozenset[str], audited: bool) -> Interceptor:
                 layers.setdefault(key, []).append(layer)
         if operator.family in guarded:
             layers.setdefault(BELOW_AUTOGRAD, []).append(subnormals.guard)
+        if audited and cards and autocast.changes_dtypes(operator):
+            layer = functools.partial(autocast.on_the_host, operator, cards)
+            may_end_above = composite or "AutogradCPU" in layers
+            for key in (BELOW_AUTOGRAD, *["AutogradCPU"] * may_end_above):
+                layers.setdefault(key, []).insert(0, layer)
         for key, line in layers.items():
             if operator.name in ("batch_norm", "native_batch_norm"):
                 line.insert(0, watch.batch_norm)

@@ -13,6 +13,7 @@ from reduce_runtime._compiler.specialize import as_list
 from reduce_runtime._out_of_memory import suppress_unless_out_of_memory
 from reduce_runtime._override.dispatch.miniature import Miniature
 from reduce_runtime._override.operators import Operator, device_of
+from reduce_runtime._runtime.capture import is_capturing
 
 #: What torch and the routes raise for a call that they do not take.
 ERRORS = (RuntimeError, TypeError, ValueError, IndexError)
@@ -30,8 +31,7 @@ def shrink(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Miniature |
 
 def is_watched(device: torch.device) -> bool:
     """Whether a mode or a transform would see a rehearsal, or a device's graph would capture it."""
-    captures = getattr(getattr(torch, device.type, None), "is_current_stream_capturing", bool)
-    return _private.dispatch_modes() or _private.transforms_active() or captures()
+    return _private.dispatch_modes() or _private.transforms_active() or is_capturing(device)
 
 
 def rehearse(miniature: Miniature) -> tuple[Orders, bool]:

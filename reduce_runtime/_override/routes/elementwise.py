@@ -18,6 +18,7 @@ from reduce_runtime._override.routes import functions
 from reduce_runtime._override.routes.functions import Function
 from reduce_runtime._override.routes.route import MEAN, NONE, Check, Route, Serve, edited
 from reduce_runtime._reduction import accumulator
+from reduce_runtime._runtime.capture import table_on
 from reduce_runtime._runtime.out import fill
 
 aten = torch.ops.aten
@@ -246,6 +247,10 @@ def _is_whole_range(*bounds: Any, dtype: Any = None, out: Any = None, **options:
     return not dtype.is_floating_point if dtype else float not in map(type, bounds)
 
 
+def _filled(result: Tensor, values: Tensor) -> Tensor:
+    return result.copy_(table_on(result.device, _rounded(values, result.dtype)).view(result.shape))
+
+
 def _arange(*bounds: Any, out: Any = None, **options: Any) -> Tensor:
     """Element i is start + i * step in float64, rounded once. The CPU always has float64."""
     result = aten.arange(*bounds, **(options if out is None else {"out": out}))
@@ -254,7 +259,7 @@ def _arange(*bounds: Any, out: Any = None, **options: Any) -> Tensor:
         return result.copy_(torch.arange(*bounds, device=result.device).view(result.shape))
     start, step = bounds[0] if bounds[1:] else 0, bounds[2] if bounds[2:] else 1
     places = torch.arange(result.numel(), dtype=torch.int64, device="cpu").double()
-    return result.copy_(_rounded(places * step + start, result.dtype).view(result.shape))
+    return _filled(result, places * step + start)
 
 
 def _linspace(start: Any, end: Any, steps: int, out: Any = None, **options: Any) -> Any:
@@ -269,7 +274,7 @@ def _linspace(start: Any, end: Any, steps: int, out: Any = None, **options: Any)
     step = (end - start) / max(steps - 1, 1)
     places = torch.arange(steps, dtype=torch.int64, device="cpu").double()
     values = torch.where(places < half, places * step + start, (places - steps + 1) * step + end)
-    return result.copy_(_rounded(values, result.dtype).view(result.shape))
+    return _filled(result, values)
 
 
 _route = partial(Route, by_shard=True)

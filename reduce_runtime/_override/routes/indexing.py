@@ -15,6 +15,7 @@ from reduce_runtime._ops.sequences import scatter
 from reduce_runtime._override.audit import exact
 from reduce_runtime._override.routes.route import Route, check_shape
 from reduce_runtime._reduction import accumulator
+from reduce_runtime._runtime.capture import table_on
 
 aten = torch.ops.aten
 
@@ -89,7 +90,7 @@ def sent_back(grad: Tensor, shape: Sequence[int], dims: int, copy: Callable[...,
     check_shape("the gradient", grad, (*leading, *origins.shape))
     rows = grad.reshape(math.prod(leading), origins.numel())
     totals, keys = rows.new_zeros(len(rows), len(positions) + 1), origins.flatten().long()
-    scatter.index_add(totals, 1, keys.to(grad.device), rows, out=totals)
+    scatter.index_add(totals, 1, table_on(grad.device, keys), rows, out=totals)
     return totals[:, 1:].reshape(shape).clone()
 
 

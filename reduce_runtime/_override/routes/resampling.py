@@ -17,6 +17,7 @@ from reduce_runtime._ops.core.dispatch import apply
 from reduce_runtime._ops.core.formula_op import Formula
 from reduce_runtime._override.routes.indexing import sent_back
 from reduce_runtime._override.routes.route import Route, from_parts
+from reduce_runtime._runtime.capture import table_on
 from reduce_runtime.scalar import Scalar, where
 from reduce_runtime.scalar._derivative import with_derivative
 
@@ -30,9 +31,7 @@ def _axes(x: Tensor, size: Sequence[int], scales: Sequence[Any]) -> list[tuple[i
 
 
 @memoized
-def _nearest_indices(
-    old: int, new: int, step: float, centred: bool, small: bool, device: torch.device
-) -> Tensor:
+def _nearest_indices(old: int, new: int, step: float, centred: bool, small: bool) -> Tensor:
     """The element that each place copies, as in torch's contiguous float32 CPU kernels.
 
     The one for `small` images ignores the scale where the size stays or doubles. The other rounds
@@ -44,7 +43,7 @@ def _nearest_indices(
     sources = places.double() * places.new_tensor(step).double()
     if centred and not small:
         sources = (sources - 0.5).float().double() + 0.5
-    return sources.float().long().clamp(0, old - 1).to(device)
+    return sources.float().long().clamp(0, old - 1)
 
 
 def _nearest(name: str, x: Tensor, size: Sequence[int], *scales: Any) -> Tensor:
@@ -52,8 +51,8 @@ def _nearest(name: str, x: Tensor, size: Sequence[int], *scales: Any) -> Tensor:
     axes = _axes(x, size, scales)
     if all(math.frexp(step)[0] == 0.5 and step * new == old <= 2**22 for old, new, step in axes):
         return getattr(aten, name)(x, size, *scales)  # by powers of two, no kernel rounds an index
-    kernel = "exact" in name, len(size) == 2 and sum(size) <= 128, x.device
-    indices = [_nearest_indices(*axis, *kernel) for axis in axes]
+    kernel = "exact" in name, len(size) == 2 and sum(size) <= 128
+    indices = [table_on(x.device, _nearest_indices(*axis, *kernel)) for axis in axes]
     return aten.index(x, [None, None, *torch.meshgrid(indices, indexing="ij")])
 
 

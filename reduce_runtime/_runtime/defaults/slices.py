@@ -16,8 +16,8 @@ from reduce_runtime._runtime.chain import Chain
 from reduce_runtime._runtime.launch import Kernel, Launch, Tensors
 from reduce_runtime._runtime.memory import as_bits
 
-#: The most elements of an operand that are gathered at a time, unless it has that many itself.
-_SLAB = 2**25
+#: The most elements of an operand that are gathered at a time, unless one launch reads as many.
+_SLAB = 2**24
 
 
 def gathering(chain: Chain, prepare: Callable[[Launch], Kernel]) -> Kernel:
@@ -46,7 +46,9 @@ def gathering(chain: Chain, prepare: Callable[[Launch], Kernel]) -> Kernel:
     def slabs(lengths: Tensor) -> Iterator[tuple[Tensor, int]]:
         """Some rows, and the length to pad them to. Learning the lengths waits for the device."""
         if count * longest * width <= largest:
-            yield torch.arange(count, device=device), longest
+            # A chain holds several tensors of that size at once.
+            step = _SLAB // (longest * width) or 1 if chain.links[1:] else count
+            yield from ((some, longest) for some in torch.arange(count, device=device).split(step))
             return
         levels = np.frexp(lengths.cpu().numpy() - 1)[1]
         for level in np.unique(levels).tolist():

@@ -367,3 +367,52 @@ def test_no_allocators_failure_is_passed_on(error, on_the_reference):
     ):
         torch.ones(4567).sum()
     assert not handle.passed_on
+
+
+@on_stand_in("cuda", "npu")
+def test_gradients_from_the_host_and_the_device_add_up_in_the_cpus_order(device):
+    def gradients(device):
+        torch.manual_seed(0)
+        x = uniform(64, device=device).requires_grad_()
+        terms = lambda: [x.sin().cpu(), x.cpu().exp(), x.cos().cpu(), x.cpu().tanh()]  # noqa: E731
+        return [torch.autograd.grad(sum(terms()).sum(), x)[0].cpu() for _ in range(100)]
+
+    with rr.override():
+        assert_same_bits(gradients(device), gradients("cpu"))
+
+
+@on_stand_in("cuda", "npu")
+def test_an_input_that_is_moved_once_keeps_the_bits_and_the_verdict(device):
+    def program(device):
+        x = uniform(16, 8, device="cpu").requires_grad_()
+        moved, weights = x.to(device), uniform(3, 8, 8, device=device)
+        with torch.autocast(device, dtype=torch.bfloat16):
+            y = math.prod(moved @ weight for weight in weights)
+        y.cpu()  # as for a log
+        F.nll_loss(y.float(), torch.arange(16, device=device) % 8).backward()
+        return x.grad
+
+    assert_as_on_cpu(device, {"moved": program})
+
+
+@on_stand_in("cuda", "npu")
+def test_what_only_a_run_on_two_devices_does_spoils_the_verdict(device):
+    def moved_twice():
+        w = torch.ones(4, requires_grad=True)
+        copies = w.to(device), w.to(device)
+        (copies[0].sin() + copies[0].cos() + copies[1].exp()).sum().backward()
+
+    def on_the_host(function, dtype):
+        with torch.autocast(device, dtype=torch.bfloat16):
+            function(torch.ones(4, 4, dtype=dtype))
+
+    for program, reason in [
+        (moved_twice, "move it only once"),
+        (partial(on_the_host, lambda x: x @ x, torch.float32), "matmul got CPU tensors"),
+        (partial(on_the_host, lambda x: x.softmax(1), torch.bfloat16), "softmax got CPU tensors"),
+        (partial(on_the_host, torch.exp, torch.float32), None),
+    ]:
+        with rr.override() as handle:
+            program()
+        assert handle.reproducible == (reason is None)
+        assert (reason or "") in handle.report()

@@ -22,9 +22,12 @@ from reduce_runtime._ops.nn.matmul import broadcast, check_one_dtype, sum_to
 from reduce_runtime._reduction import accumulator
 from reduce_runtime._runtime.call import OPERATIONS, Call, Operation, Saved
 from reduce_runtime._runtime.launch import Kernel, Tensors
+from reduce_runtime._runtime.modes import is_plain
 from reduce_runtime._runtime.prepared import execute
 
 _NAME = "scaled_dot_product_attention"
+#: The bytes of unrounded gradients that a device holds beside a block's scores.
+_MOST_UNROUNDED = 384 << 20
 
 
 def _is_grouped(call: Call) -> bool:
@@ -141,7 +144,14 @@ class _Attention(Operation):
         self, saved: Saved, grads: Sequence[Any], needed: Sequence[bool]
     ) -> Sequence[Tensor | None]:
         call, (inputs, _) = saved.call, saved.tensors()
-        found = run(call.but(operation=_GRADIENTS[any(needed[3:])]), [*inputs, grads[0]])
+        call, inputs = call.but(operation=_GRADIENTS[any(needed[3:])]), [*inputs, grads[0]]
+        if not any(needed[3:]) and _is_worth_pieces(inputs):
+            results = [
+                torch.empty_like(x, memory_format=torch.contiguous_format) for x in inputs[:3]
+            ]
+            _in_pieces(call, inputs, results)
+            return [*results, *[None] * (len(needed) - 3)]
+        found, inputs = run(call, inputs), inputs[:-1]
         return _summed(call, found, inputs, needed)
 
     def _dense(self, call: Call, inputs: Tensors, tangents: Sequence[Tensor | None]) -> Dense:
@@ -165,6 +175,40 @@ def _summed(call: Call, found: Tensors, inputs: Tensors, needed: Sequence[bool])
         elif needed[k]:
             gradients[k] = sum_to(g, x, call.backend)
     return gradients
+
+
+def _unrounded_bytes(inputs: Tensors) -> int:
+    query, key, value = inputs[:3]
+    rows = query.shape[-2] * query.shape[-1] + key.shape[-2] * (key.shape[-1] + value.shape[-1])
+    return math.prod(query.shape[:-2]) * rows * accumulator(query.dtype).itemsize
+
+
+def _is_worth_pieces(inputs: Tensors) -> bool:
+    """Whether unrounded gradients would crowd a device, and only heads share keys and values."""
+    query, key, value = inputs[:3]
+    if query.is_cpu or not all(map(is_plain, inputs)) or not 2 < query.ndim == key.ndim:
+        return False
+    alike = query.shape[:-3] == key.shape[:-3] and key.shape[:-2] == value.shape[:-2]
+    extra = _unrounded_bytes(inputs) - sum([x.nbytes for x in inputs[:3]])
+    return alike and query.shape[-3] >= key.shape[-3] and extra > _MOST_UNROUNDED
+
+
+def _in_pieces(call: Call, inputs: Tensors, results: Tensors) -> None:
+    """Write the three gradients, for a few samples or heads of keys at a time."""
+    key, size = inputs[1], _unrounded_bytes(inputs)
+    dim = next((dim for dim in range(-key.ndim, -2) if key.shape[dim] > 1), None)
+    if dim is None or size <= _MOST_UNROUNDED:
+        found = _summed(call, run(call, inputs), inputs[:3], [True] * 3)
+        for result, gradient in zip(results, found, strict=True):
+            result.copy_(gradient)
+        return
+    count = key.shape[dim]
+    step, pieces = max(count * _MOST_UNROUNDED // size, 1), []
+    for x in (*inputs, *results):
+        is_cut = x.ndim >= -dim and x.shape[dim] > 1
+        pieces.append(x.split(step * x.shape[dim] // count, dim) if is_cut else [x] * count)
+    for piece in zip(*pieces, strict=False):
+        _in_pieces(call, piece[:-3], piece[-3:])
 
 
 def _zero(inputs: Tensors, results: Tensors) -> None:

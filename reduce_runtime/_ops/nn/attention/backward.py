@@ -43,7 +43,8 @@ def prepare_backward(views: Views, options: Options, inputs: Tensors, results: T
 
     def kernel(inputs: Tensors, results: Tensors) -> None:
         x, (gradient, *outs) = views(inputs, results)
-        for out in results if cutter.masked or options.causal else ():
+        queries, keys = x.shape[-2:]
+        for out in results if cutter.masked or (options.causal and queries < keys) else ():
             out.zero_()
         _Backward(cutter, x, gradient, outs)
 

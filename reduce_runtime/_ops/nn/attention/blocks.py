@@ -106,6 +106,8 @@ class Cutter:
         *batch, queries, keys = *self.shape[:-1], pitch(self.shape[-1], self.on_cpu)
         block, scores = _CPU_BLOCK if self.on_cpu else _DEVICE_BLOCK
         scores //= 1 if self.on_cpu else buffers * accumulator(x.query.dtype).itemsize
+        if not self.on_cpu and buffers > 2 and queries > 16 * block:
+            scores //= 2  # the backward pass holds a partial sum for each level of its tree
         self.block = min(block, ceil_pow2(queries), floor_pow2(scores // keys))
         self.scores, self.steps = max(scores, keys), [1] * len(batch)
         left = self.scores // (min(self.block, queries) * keys)
@@ -162,10 +164,17 @@ class Cutter:
         return tensors
 
     def _cut(self, extents: np.ndarray | None) -> Cut:
-        *batch, queries, _ = self.shape
+        *batch, queries, keys = self.shape
         bounds = None if extents is None else np.zeros((2, *extents.shape[1:], 1), np.int64)
-        # On a device all blocks have slices or none has, so that another mask meets the same tiles.
-        padded = not (extents is None or self.on_cpu) and bool(extents[0][extents[2] > 0].any())
+        # On a device, padding trims no block's keys, and gives all blocks slices or none. So
+        # another batch meets the same tiles.
+        padded, ahead = False, None
+        if extents is not None and not self.on_cpu:
+            starts, stops, counts = extents
+            padded = bool(starts[counts > 0].any())
+            if not _differ(starts, counts):
+                is_causal = (stops <= np.arange(1 - queries, 1).clip(min=-keys) + keys).all()
+                ahead = keys - queries if is_causal else keys
         trees: dict[str, Tree] = {}
         parts = []
 
@@ -178,7 +187,7 @@ class Cutter:
                     block: Block | None = self._by_position(some)
                 else:
                     at = (slice(None), *own, some)
-                    block = self._by_extents(some, extents[at], bounds[at][..., 0], padded)
+                    block = self._by_extents(some, extents[at], bounds[at][..., 0], padded, ahead)
                 if size <= self.block or not block or self._scores(block) <= self.scores:
                     return block
             left, right = (tree(own, at, size // 2) for at in (first, first + size // 2))
@@ -207,18 +216,27 @@ class Cutter:
         return Block(queries, slice(0, stop), self.options.causal and queries.start + 1 < stop)
 
     def _by_extents(
-        self, queries: slice, extents: np.ndarray, bounds: np.ndarray, sliced: bool
+        self,
+        queries: slice,
+        extents: np.ndarray,
+        bounds: np.ndarray,
+        sliced: bool,
+        ahead: int | None,
     ) -> Block | None:
-        """It writes the queries' bounds. One with no keys has the start 2^31 - 1 and the stop 0."""
+        """It writes the queries' bounds. One with no keys has the start 2^31 - 1 and the stop 0.
+
+        With `ahead`, the block takes all keys up to so many after its last query.
+        """
         starts, stops, counts = extents
         first, last = starts.min(-1, keepdims=True), stops.max(-1, keepdims=True)
         start, stop, grain = int(first.min()), int(last.max()), 1 if self.on_cpu else _DEVICE_GRAIN
         if not stop:
             return None
+        start, stop = (start, stop) if ahead is None else (0, queries.stop + ahead)
         start, stop = start - start % grain, min(ceil_div(stop, grain) * grain, self.shape[-1])
         if (counts < stops - starts).any():
             return Block(queries, slice(0, stop), True, "gaps")
-        own = ((starts != first) & (counts > 0)).any()
+        own = _differ(starts, counts)
         first, last = (starts, stops) if own else (first, last)
         sliced = sliced or (self.on_cpu and bool(((first != start) | (last != stop)).any()))
         bounds[0], bounds[1] = (first - start) * (last > 0), np.maximum(last - first, 1)
@@ -226,6 +244,11 @@ class Cutter:
         return Block(
             queries, slice(start, stop), uneven, "own" if own else "shared" if sliced else ""
         )
+
+
+def _differ(starts: np.ndarray, counts: np.ndarray) -> bool:
+    """Whether two queries of one sample have different first keys."""
+    return bool(((starts != starts.min(-1, keepdims=True)) & (counts > 0)).any())
 
 
 def _within(place: Place, shape: Any) -> Place:
