@@ -106,8 +106,11 @@ class Cutter:
         *batch, queries, keys = *self.shape[:-1], pitch(self.shape[-1], self.on_cpu)
         block, scores = _CPU_BLOCK if self.on_cpu else _DEVICE_BLOCK
         scores //= 1 if self.on_cpu else buffers * accumulator(x.query.dtype).itemsize
-        if not self.on_cpu and buffers > 2 and queries > 16 * block:
-            scores //= 2  # the backward pass holds a partial sum for each level of its tree
+        # These need room too: a partial sum for each level of the backward pass's tree, and the
+        # copies of slices that backends other than CUDA's make.
+        copies = self.masked and self.device.type != "cuda"
+        if not self.on_cpu and (copies or (buffers > 2 and queries > 16 * block)):
+            scores //= 2
         self.block = min(block, ceil_pow2(queries), floor_pow2(scores // keys))
         self.scores, self.steps = max(scores, keys), [1] * len(batch)
         left = self.scores // (min(self.block, queries) * keys)
