@@ -78,6 +78,11 @@ class Chain:
         return self.links[0].launch.device
 
     @property
+    def bounds(self) -> range:
+        """The slots of the tensors of `slices`, if it has any."""
+        return range(self.inputs - (len(self.slices.strides) if self.slices else 0), self.inputs)
+
+    @property
     def params(self) -> tuple[int, ...]:
         """Those of each link in turn."""
         return tuple([value for link in self.links for value in link.launch.params])

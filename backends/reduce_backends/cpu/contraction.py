@@ -200,11 +200,8 @@ def _lay_out(
         )
         used = offsets_at + round_up(WORD * extents[across], CACHE_LINE)
 
-    slices, slices_at = (
-        len(chain.slices.strides) if chain.slices else 0,
-        params_at + WORD * len(rest),
-    )
-    for axis in [*reversed(roles.batch), Axis(1, ())] if slices else ():
+    slices_at = params_at + WORD * len(rest)
+    for axis in [*reversed(roles.batch), Axis(1, ())] if chain.slices else ():
         rest += axis.size, *[WORD * n for n in (*axis.strides[len(dtypes) :], 0, 0, 0)[:3]]
 
     # A tile that is folded in one go leaves nothing behind, so all share one counter.
@@ -229,8 +226,8 @@ def _lay_out(
         worker_bytes=round_up(used + counter + (task_tiles - 1) * apart, CACHE_LINE),
         counters_at=used,
         counter_bytes=apart,
-        slices=slices and chain.inputs - slices,
-        ordered=int(slices > 2),
+        slices=chain.bounds.start if chain.slices else 0,
+        ordered=int(len(chain.bounds) > 2),
         slices_at=slices_at,
     )
     return [*fields, *operands, *rest], fields.workers * fields.worker_bytes

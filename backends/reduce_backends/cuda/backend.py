@@ -121,10 +121,10 @@ class TritonBackend(StagedBackend):
 
     def _chain_kernel(self, chain: Chain, usual: Tiled | None) -> Kernel:
         default = super().prepare_slices if chain.slices else super().prepare_chain
-        bounds = len(chain.slices.strides) if chain.slices else 0  # never loaded in vectors
 
         def prepare(aligned: tuple[bool, ...]) -> Kernel:
-            matter = [*aligned[: chain.inputs - bounds], *aligned[chain.inputs :]]
+            # The bounds of slices are never loaded in vectors.
+            matter = [*aligned[: chain.bounds.start], *aligned[chain.inputs :]]
             if not (tiled := usual if all(matter) else tile_chain(chain, aligned, self.gpu)):
                 return default(chain)
             job, slots, requests, scratch = tiled

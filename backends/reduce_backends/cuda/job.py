@@ -196,7 +196,7 @@ def fuse(chain: Chain, aligned: Sequence[bool]) -> tuple[Job, tuple[int, ...]] |
     loaded = [view for link in views for view in link if view[0] < chain.inputs]
     loaded = [view for k, view in enumerate(loaded) if loaded.index(view) == k]
     data, by_slice = len(loaded), chain.slices.strides if chain.slices else ()
-    loaded += [(k, 8, s, False) for k, s in enumerate(by_slice, chain.inputs - len(by_slice))]
+    loaded += [(k, 8, s, False) for k, s in zip(chain.bounds, by_slice, strict=True)]
     values, links = list(loaded), []
     for (launch, reads, _), operands in zip(chain.links, views, strict=True):
         wanted = operands[: len(reads)]

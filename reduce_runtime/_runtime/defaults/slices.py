@@ -86,7 +86,7 @@ def gathering(chain: Chain, prepare: Callable[[Launch], Kernel]) -> Kernel:
                     target[index(target)] = as_bits(y if strides[dim] else y[:, :1])
 
     def kernel(inputs: Tensors, outputs: Tensors, *params: int) -> None:
-        bounds = zip(inputs[-len(by_slice) :], by_slice, strict=True)
+        bounds = zip(inputs[chain.bounds.start :], by_slice, strict=True)
         starts, lengths, *order = (arranged(x, s, (*own, dim)) for x, s in bounds)
         starts, lengths = (x.expand(*own_sizes, 1).reshape(count, 1) for x in (starts, lengths))
         zero = starts.new_zeros(1, 1)

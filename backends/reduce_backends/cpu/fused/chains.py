@@ -51,12 +51,12 @@ def add_slices(writer: TableWriter, chain: Chain, slices: Slices, workers: int) 
     tiles = tiling.of_slices(
         chain.shape, chain.dims[0], given, slices.strides, writer.lanes, workers
     )
-    fusion, count = _Fusion(writer, chain, tiles, places), len(slices.strides)
+    fusion = _Fusion(writer, chain, tiles, places)
     writer.start_phase([x.program for x, _, _ in chain.links if x.stop > 1], tiles)
     words = [word for link in chain.links for word in fusion.passes(link)]
     for axis in tiles.axes:
         words += [*[0 if axis == SINGLE else s[axis[1]] for s in slices.strides], 0][:3]
-    writer.end_phase(words, tiles, workers, (chain.inputs - count, int(count > 2)))
+    writer.end_phase(words, tiles, workers, (chain.bounds.start, int(len(chain.bounds) > 2)))
 
 
 def _fusible(
