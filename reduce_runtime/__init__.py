@@ -19,7 +19,7 @@ from reduce_runtime._ops.reductions.moments import std, std_mean, var, var_mean
 from reduce_runtime._ops.reductions.sums import mean, nanmean, nansum, prod, sum
 from reduce_runtime._ops.sequences.groups import reduce_by
 from reduce_runtime._ops.sequences.scans import cummax, cummin, cumprod, cumsum, logcumsumexp, scan
-from reduce_runtime._override import Override, override
+from reduce_runtime._override import Override, override, seed_rows
 from reduce_runtime._reduction import Reduction
 from reduce_runtime._runtime.registry import BackendError, FallbackWarning, backends, use_backend
 
@@ -62,6 +62,7 @@ __all__ = [
     "reduce_by",
     "scalar",
     "scan",
+    "seed_rows",
     "softmax",
     "std",
     "std_mean",

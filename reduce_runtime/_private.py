@@ -90,6 +90,7 @@ PATHS = {
     "attention_choice": "torch:_fused_sdp_choice",
     "tree_map_only": "torch.utils._pytree:tree_map_only",
     "is_view": "torch:Tensor._is_view",
+    "generator_pointer": "torch:Generator._cdata",
     "capturable_devices": "torch.optim.optimizer:_get_capturable_supported_devices",
     "swa_foreach_devices": "torch.optim.swa_utils:_get_foreach_kernels_supported_devices",
     "group_gradients": "torch.nn.utils.clip_grad:_group_tensors_by_device_and_dtype",
@@ -144,6 +145,11 @@ def optimizer_forms(module: Any) -> list[tuple[str, Any]]:
     """In a module of `torch.optim`: the name of each `foreach` form, and the loop beside it."""
     forms = [name for name in vars(module) if name.startswith("_multi_tensor_")]
     return [(name, getattr(module, name.replace("multi", "single"))) for name in forms]
+
+
+def when_initialized(device_module: Any, function: Any) -> None:
+    """Call it now, or when the device is first used and before its generators get their seeds."""
+    device_module._lazy_call(function)
 
 
 def constant_while_compiling(function: Any) -> Any:

@@ -9,7 +9,7 @@ import torch
 
 from reduce_runtime import _private
 from reduce_runtime._override.audit import report
-from reduce_runtime._override.audit.ledger import COMPILE, GROUPS, Ledger, stem
+from reduce_runtime._override.audit.ledger import COMPILE, GROUPS, Ledger, covers_arithmetic, stem
 
 
 class Override:
@@ -35,9 +35,9 @@ class Override:
         from reduce_runtime._override.dispatch import install
 
         install.device_keys()  # a vendor's package defines operators that `allow` may name
-        everything = len(groups) == len(GROUPS)
-        strict = everything if strict is None else strict
-        self._ledger = Ledger(groups, strict, audit or everything, _parse_allow(allow))
+        strict = len(groups) == len(GROUPS) if strict is None else strict
+        audit = audit or covers_arithmetic(groups)
+        self._ledger = Ledger(groups, strict, audit, _parse_allow(allow))
         self._end = install.begin(self._ledger)
 
     def remove(self) -> None:
@@ -125,12 +125,13 @@ def override(
 
     Args:
         ops: "all", or some of the groups reductions, elementwise, softmax, norms, scans, scatter,
-            matmul, attention and collectives, as a list or with commas.
+            matmul, attention, random and collectives, as a list or with commas.
         strict: Raise `BackendError` for a call that would be passed on to torch. With all groups,
-            raise too for any floating operator that is neither served, exact nor random. False
-            warns once for each such operator. By default it is strict if all groups are chosen.
+            or all but random, raise too for any floating operator that is neither served nor
+            exact. False warns once for each such operator. By default it is strict if all groups
+            are chosen.
         audit: Also count the floating operators that are neither served nor known to be exact.
-            It is always on with all groups.
+            It is always on with all groups, or all but random.
         allow: Operators that may run on torch's kernels, with no error or warning, named as the
             report prints them: "linalg_eigh" or "mylib::myop". They still spoil the verdict.
     """

@@ -105,7 +105,7 @@ def angle(x: Scalar, y: Scalar) -> Scalar:
     return where(y < 0, -result, result)
 
 
-def _high_product(a: Scalar, b: Scalar) -> Scalar:
+def high_product(a: Scalar, b: Scalar) -> Scalar:
     """The upper word of the product of two unsigned words."""
     half = 4 * a.dtype.itemsize
     mask = 2**half - 1
@@ -129,10 +129,10 @@ def _quarter_turns(size: Scalar) -> tuple[Scalar, Scalar]:
     stages = range(3, fmt.bias.bit_length() + 1)
     first, second, third = _window(_TURNS_PER_RADIAN >> (point + 1), shift, stages, 3)
     # The low word is held with a sign, so half its range is added before the carry is taken.
-    inflow = _high_product(digits, third) ^ sign
+    inflow = high_product(digits, third) ^ sign
     low = digits * second + inflow
     carry = convert((low ^ sign) < (inflow ^ sign), low.type)
-    high = digits * first + _high_product(digits, second) + carry
+    high = digits * first + high_product(digits, second) + carry
 
     quadrant = (high + 2 ** (width - 3)) >> (width - 2)
     rest = high - (quadrant << (width - 2))

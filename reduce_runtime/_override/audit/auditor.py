@@ -22,7 +22,6 @@ _RANDOM = names(
 )
 #: From a CPU generator these are the same on every processor. The rest use its math library or MKL.
 _PORTABLE = names("rand rand_like randint randint_like randperm random uniform")
-_UNSEEDED = "it drew random numbers before any torch.manual_seed"
 #: Only headings for the report, searched in an operator's name. The first that matches names it.
 _KINDS = {
     "optimizer": r"^_fused_(adam|sgd|adagrad)",
@@ -129,6 +128,7 @@ def auditor(
         ):
             return torch_kernel(keyset, *args, **kwargs)
         kind, floating = kind_of(operator), may_round(operator, args, kwargs)
+        kind = "other" if kind == RANDOM and ledger.serves_random() else kind
         why = _REASONS.get(kind, _UNKNOWN)
         if floating and kind != RANDOM and ledger.refuses(operator.label, outside=True):
             rehearsal.check_unserved(operator, args, kwargs)
@@ -154,6 +154,5 @@ def _count_draw(operator: Operator, args: Any, kwargs: dict[str, Any], drawn: to
     scaled = operator.family == "uniform" and args[1:] not in ((), (0,), (0, 1))
     portable = drawn.is_cpu and operator.family in _PORTABLE and not scaled
     ledger.count_outside(RANDOM, operator.label, varies=not portable)
-    generator = kwargs.get("generator") or torch.default_generator
-    if drawn.is_cpu and generator.initial_seed() == ledger.SYSTEM_SEED:
-        ledger.doubt(_UNSEEDED)
+    if drawn.is_cpu:
+        ledger.count_draw((kwargs.get("generator") or torch.default_generator).initial_seed())

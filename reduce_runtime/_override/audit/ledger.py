@@ -20,9 +20,9 @@ from reduce_runtime._warn import warn
 
 GROUPS = (
     *("reductions", "elementwise", "softmax", "norms", "scans", "scatter"),
-    *("matmul", "attention", "collectives"),
+    *("matmul", "attention", "random", "collectives"),
 )
-#: The kind of operator that a strict override lists, but allows.
+#: Without this group, a strict override lists torch's random operators, but allows them.
 RANDOM = "random"
 #: It is counted and allowed as if it were an operator.
 COMPILE = "torch.compile"
@@ -32,11 +32,23 @@ _LIBRARIES = tuple(
     for name in ("torch", "reduce_runtime")
 )
 #: torch starts with 64 bits from the system. A shorter seed was set before this import.
-SYSTEM_SEED = torch.initial_seed() if torch.initial_seed() >> 32 else None
+_SYSTEM_SEED = torch.initial_seed() if torch.initial_seed() >> 32 else None
+#: By the seed that a generator starts with, what the verdict says of a draw from it.
+_UNSEEDED = {
+    _SYSTEM_SEED: "it drew random numbers before any seed was set; write torch.manual_seed(0)",
+    torch.Generator().initial_seed(): (
+        "it drew from a torch.Generator that has no seed; write torch.Generator().manual_seed(0)"
+    ),
+}
 
 
 class Refused(BackendError):
     """A strict override met a call that is outside the promise."""
+
+
+def covers_arithmetic(groups: frozenset[str]) -> bool:
+    """Whether these are all groups, but perhaps for `random`."""
+    return groups | {RANDOM} == set(GROUPS)
 
 
 def _tally() -> defaultdict[Any, int]:
@@ -59,6 +71,8 @@ class Ledger:
     #: Calls that were not left to a device, by the test that it failed.
     failed_on_device: defaultdict[str, int] = field(default_factory=_tally)
     attention_by_hand: int = 0
+    #: Whether it drew from a generator, which gives a sample other numbers in another batch.
+    drew: bool = False
     #: Operators that an `allow` let through, that were warned of, and whose random numbers vary.
     allowed: set[str] = field(default_factory=set)
     warned: set[str] = field(default_factory=set)
@@ -74,8 +88,8 @@ class Ledger:
     parents: list[Any] = field(default_factory=list)
 
     @property
-    def has_all_groups(self) -> bool:
-        return len(self.groups) == len(GROUPS)
+    def covers_arithmetic(self) -> bool:
+        return covers_arithmetic(self.groups)
 
     def tell_parent(self, reason: str) -> None:
         for memory in self.parents + [self.from_child] * (self.pid != os.getpid()):
@@ -117,7 +131,7 @@ def _is_allowed(name: str) -> bool:
 
 def refuses(name: str, outside: bool = False) -> bool:
     """An outside call is an error only if all groups were chosen. Any override may allow it."""
-    strict = any(one.strict and (one.has_all_groups or not outside) for one in active)
+    strict = any(one.strict and (one.covers_arithmetic or not outside) for one in active)
     return strict and not _is_allowed(name)
 
 
@@ -158,7 +172,7 @@ def _let_through(name: str, why: str, watching: list[Ledger], outside: bool) -> 
         ledger.tell_parent(f"{name} ran on torch's kernels")
         if allowed:
             ledger.allowed.add(name)
-        elif (ledger.has_all_groups or not outside) and stem(name) not in ledger.warned:
+        elif (ledger.covers_arithmetic or not outside) and stem(name) not in ledger.warned:
             ledger.warned.add(stem(name))
             is_new = True
     if is_new:
@@ -174,7 +188,7 @@ def count_passed_on(name: str, why: str) -> None:
 
 
 def count_outside(kind: str, name: str, why: str = "", varies: bool = True) -> None:
-    """Random numbers always run, and spoil the verdict only if they vary between processors."""
+    """torch's random numbers always run, and spoil the verdict if they vary between CPUs."""
     if kind != RANDOM and refuses(name, outside=True):
         refuse(name, why)
     auditing = [ledger for ledger in active if ledger.audit]
@@ -185,6 +199,17 @@ def count_outside(kind: str, name: str, why: str = "", varies: bool = True) -> N
             ledger.tell_parent(f"the random numbers of {name} vary with the machine")
     if kind != RANDOM:
         _let_through(name, why, auditing, outside=True)
+
+
+def serves_random() -> bool:
+    return any(RANDOM in ledger.groups for ledger in active)
+
+
+def count_draw(seed: int) -> None:
+    for ledger in active:
+        ledger.drew = True
+    if seed in _UNSEEDED:
+        doubt(_UNSEEDED[seed])
 
 
 def doubt(reason: str) -> None:

@@ -15,6 +15,7 @@ from reduce_runtime._override.audit import ledger
 from reduce_runtime._override.dispatch import rehearsal
 from reduce_runtime._override.dispatch.miniature import is_wrapper
 from reduce_runtime._override.operators import Kernel, Operator, device_of, tensors_in
+from reduce_runtime._override.random.generators import NoStream
 from reduce_runtime._override.routes.route import Check, Route, Serve
 from reduce_runtime._runtime import out as rules_of_out
 from reduce_runtime._runtime import registry
@@ -27,7 +28,12 @@ class CannotWrite(RuntimeError):
 
 
 #: These reach the program as they are.
-PROPAGATING = (CannotWrite, ledger.Refused, getattr(torch.distributed, "DistError", CannotWrite))
+PROPAGATING = (
+    CannotWrite,
+    NoStream,
+    ledger.Refused,
+    getattr(torch.distributed, "DistError", NoStream),
+)
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -45,7 +51,7 @@ def bind(operator: Operator, route: Route, args: Any, kwargs: dict[str, Any]) ->
     if route.prepares:
         function = function(*args, **{k: x for k, x in kwargs.items() if k not in operator.outs})
     function = with_outputs(operator, route, function)
-    if route.check is Check.NONE or (device == "cpu" and backend_for(device)):
+    if route.check in (Check.NONE, Check.OWN) or (device == "cpu" and backend_for(device)):
         return function
     return functools.partial(on_device, device, function)
 
@@ -123,11 +129,13 @@ def pass_on(
     def serve(*args: Any, **kwargs: Any) -> Any:
         return bind(operator, route, args, kwargs)(*args, **kwargs)
 
+    if route.check is Check.OWN and not isinstance(error, registry.BackendError):
+        raise error
     refuses = ledger.refuses(operator.label)
     lacking = isinstance(error, (NotImplementedError, registry.BackendError))
     if not lacking and is_capturing(device_of(args, kwargs)):
         raise error  # it may only have had to wait, and a graph must not hold another kernel
-    if refuses or (operator.writes and not lacking):
+    if route.check is not Check.OWN and (refuses or (operator.writes and not lacking)):
         miniature = rehearsal.shrink(operator, args, kwargs)
         if miniature and route.check is not Check.NONE:
             rehearsal.rehearse(miniature)

@@ -13,8 +13,16 @@ from typing import Any
 import torch
 
 from reduce_runtime import _private
+from reduce_runtime._ops.nn import attention
 from reduce_runtime._override.audit import auditor, exact, watch
-from reduce_runtime._override.audit.ledger import GROUPS, Ledger, active, thread, with_serving
+from reduce_runtime._override.audit.ledger import (
+    RANDOM,
+    Ledger,
+    active,
+    covers_arithmetic,
+    thread,
+    with_serving,
+)
 from reduce_runtime._override.dispatch import (
     autocast,
     calling,
@@ -25,7 +33,8 @@ from reduce_runtime._override.dispatch import (
     subnormals,
 )
 from reduce_runtime._override.operators import BELOW_AUTOGRAD, EXPLICIT, IMPLICIT, Kernel, Operator
-from reduce_runtime._override.routes import BUILT_FROM_PARTS, find, routes_of
+from reduce_runtime._override.random import generators
+from reduce_runtime._override.routes import BUILT_FROM_PARTS, find, random, routes_of
 from reduce_runtime._runtime import registry
 from reduce_runtime._torch.operators import untraced
 
@@ -77,6 +86,9 @@ def _activate(wanted: list[Ledger]) -> None:
             intercept(_chosen, _interceptor(groups, audited))
         if "elementwise" in groups:
             optimizers.begin(_chosen)
+        if RANDOM in groups:
+            generators.begin(_chosen, device_types())
+            watch.wrap(_chosen, attention, "stored_dropout", random.attention_dropout)
         if "collectives" in groups:
             _follow_coalescing(_chosen)
         if groups & {"attention", "matmul"}:
@@ -131,7 +143,7 @@ def _interceptor(groups: frozenset[str], audited: bool) -> Interceptor:
     from_parts = {name for group in groups for name in BUILT_FROM_PARTS.get(group, ())}
     devices = device_keys()
     # With all groups, a device takes a call apart and differentiates it as the CPU does.
-    like_cpu = [device for device in devices if device != "CPU" and len(groups) == len(GROUPS)]
+    like_cpu = [device for device in devices if device != "CPU" and covers_arithmetic(groups)]
     casting = {
         device: f"Autocast{_private.key_for_device(device)}"
         for device in filter(torch.amp.is_autocast_available, device_types())

@@ -98,13 +98,14 @@ def server(
         tensors = tensors_in(*args, *kwargs.values())
         if (device := device_of(tensors, kwargs)).type == "meta":
             return NotImplemented
-        if above_autograd and (wrappers := list(filter(takes_calls_apart, tensors))):
+        own = route.check is Check.OWN
+        if above_autograd and not own and (wrappers := list(filter(takes_calls_apart, tensors))):
             if any(map(is_dtensor, wrappers)) and not route.by_shard:
                 return serve_dtensor(operator, route, args, kwargs)
             if any(map(_private.is_fake, wrappers)) or not operator.has_kernel(IMPLICIT):
                 return NotImplemented
             raise NotImplementedError("a tensor subclass takes it apart")
-        function, orders, checked = None, [], route.check is Check.NONE
+        function, orders, checked = None, [], own or route.check is Check.NONE
         if not checked and (miniature := rehearsal.shrink(operator, args, kwargs)):
             if of_kind := entry(name, rehearsal, switches and switches(), *miniature.kind()):
                 (function, orders), checked = of_kind, True

@@ -13,6 +13,7 @@ from reduce_runtime._override.routes import (
     layers,
     norms,
     powers,
+    random,
     reductions,
     resampling,
 )
@@ -22,6 +23,7 @@ from reduce_runtime._override.routes.route import Check, Route
 Routes = dict[str, list[tuple[str, Route]]]
 
 _TABLES = {
+    "random": random.ROUTES,
     "reductions": reductions.ROUTES,
     "elementwise": elementwise.ROUTES
     | absent_terms.ROUTES
@@ -38,6 +40,7 @@ _TABLES = {
 #: torch builds these from other operators, but a device may have kernels of its own for them. With
 #: the group in force they run as torch builds them.
 BUILT_FROM_PARTS = {
+    "random": random.BUILT_FROM_PARTS,
     "reductions": names("""
         l1_loss kl_div cross_entropy_loss nll_loss nll_loss_nd nll_loss2d poisson_nll_loss
         hinge_embedding_loss margin_ranking_loss cosine_embedding_loss triplet_margin_loss

@@ -30,7 +30,7 @@ def _sort(x: Tensor, dim: int = -1, descending: bool = False, stable: Any = None
     return x.gather(dim, indices), indices
 
 
-def _topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, ordered: bool = True) -> Any:
+def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, ordered: bool = True) -> Any:
     """Equal values keep their order, where each of torch's kernels has an order of its own."""
     if x.ndim == 0:
         return _sort(x)
@@ -118,7 +118,7 @@ SCANS = {
         for name in ("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp")
     },
     "sort": Route(_sort, leaves=exact.SOMETIMES["sort"]),
-    "topk": Route(_topk),
+    "topk": Route(topk),
 }
 
 SCATTER = {

@@ -26,6 +26,7 @@ from reduce_runtime._override.audit.ledger import (
     RANDOM,
     active,
     count_outside,
+    serves_random,
     thread,
     with_serving,
 )
@@ -128,7 +129,7 @@ def _attention_kernels() -> tuple[bool, ...]:
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     mask, *options = args or [None]
-    if any(options[:1]):
+    if any(options[:1]) and not serves_random():
         count_outside(RANDOM, "dropout in scaled_dot_product_attention")
     if kwargs.get("enable_gqa") and key.shape[-3] == 0:  # torch's choice would divide by that
         return functional.scaled_dot_product_attention(query, key, value, mask, *options)

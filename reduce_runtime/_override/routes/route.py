@@ -22,6 +22,8 @@ class Check(enum.Enum):
     """Which calls are rehearsed on torch's kernel, in miniature: the first for each of these."""
 
     NONE = enum.auto()
+    #: None either. The route's errors are the program's, and it declines with a `BackendError`.
+    OWN = enum.auto()
     #: The dtype and rank of the only tensor. Results keep our strides.
     DTYPE = enum.auto()
     LAYOUT = enum.auto()

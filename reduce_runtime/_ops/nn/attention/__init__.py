@@ -76,7 +76,7 @@ def _pairs(inputs: Tensors, grouped: Any) -> list[int]:
 
 
 class _Attention(Operation):
-    """Takes the query, key and value, perhaps a mask, and with dropout the pairs that it keeps."""
+    """Takes the tensors of `Operands` that are not None."""
 
     name = _NAME
     key = "attention"
@@ -85,7 +85,7 @@ class _Attention(Operation):
     def check(self, call: Call, inputs: Tensors, out: Tensors | None) -> Call:
         scale, dropout, causal, grouped = call.params
         _check_operands(inputs[:3], grouped)
-        for mask in inputs[3 : len(inputs) - bool(dropout)]:
+        if (mask := Operands.of(inputs, dropout).mask) is not None:
             if mask.dtype not in (torch.bool, torch.float32, inputs[0].dtype):
                 raise RuntimeError(
                     f"{_NAME}(): attn_mask must be bool, float32 or the query's {inputs[0].dtype}, "
@@ -109,7 +109,7 @@ class _Attention(Operation):
 
     def _options(self, call: Call) -> Options:
         scale, dropout, causal, _ = call.params
-        return Options(scale, 1 / (1 - dropout or 1), bool(causal), call.backend)
+        return Options(scale, 1 / (1 - dropout or 1), 1 - dropout, bool(causal), call.backend)
 
     def _views(self, call: Call, inputs: Tensors, others: Tensors) -> tuple[Any, list[Tensor]]:
         """All with the result's batch dims, in which the heads that share a key have their own."""
@@ -122,9 +122,8 @@ class _Attention(Operation):
             key, value, batch = key.unsqueeze(-3), value.unsqueeze(-3), by_query[0].shape[:-2]
         query, *rest = by_query
         pairs, others = rest[: len(pairs)], rest[len(pairs) :]
-        keep = pairs.pop() if call.params[1] else None  # with dropout
         key, value = _with_batch(key, batch), _with_batch(value, batch)
-        return Operands(query, key, value, pairs[0] if pairs else None, keep), others
+        return Operands.of([query, key, value, *pairs], call.params[1]), others
 
     def prepare(self, call: Call, inputs: Tensors, results: Tensors) -> Kernel:
         if 0 in (*results[0].shape[:-1], *inputs[2].shape[-2:]):
@@ -155,9 +154,7 @@ class _Attention(Operation):
         return _summed(call, found, inputs, needed)
 
     def _dense(self, call: Call, inputs: Tensors, tangents: Sequence[Tensor | None]) -> Dense:
-        query, key, value, *pairs = inputs
-        keep = pairs.pop() if call.params[1] else None
-        operands = Operands(query, key, value, pairs[0] if pairs else None, keep)
+        operands = Operands.of(inputs, call.params[1])
         return Dense(operands, tangents, self._options(call), _is_grouped(call))
 
     def tangents(self, saved: Saved, tangents: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
@@ -262,6 +259,12 @@ _GRADIENTS = (_Gradient("attention_gradient", 3), _Gradient("attention_gradient_
 OPERATIONS.update({operation.key: operation for operation in (_ATTENTION, *_GRADIENTS)})
 
 
+def stored_dropout(query: Tensor, shape: Sequence[int], p: float) -> Tensors:
+    """The pairs that torch's dropout keeps. The override's `random` group gives their counters."""
+    ones = query.new_ones(shape, dtype=accumulator(query.dtype))
+    return [torch.native_dropout(ones, p, True)[0] != 0]  # Ascend packs the mask
+
+
 @takes_arrays
 def scaled_dot_product_attention(
     query: Tensor,
@@ -289,7 +292,6 @@ def scaled_dot_product_attention(
         for argument, x in zip(("query", "key", "value"), inputs, strict=False):
             check_tensor(_NAME, argument, x)
         _check_operands(inputs[:3], enable_gqa)
-        ones = query.new_ones(_pairs(inputs, enable_gqa), dtype=accumulator(query.dtype))
-        inputs += (torch.native_dropout(ones, dropout_p, True)[0] != 0,)  # Ascend packs the mask
+        inputs += tuple(stored_dropout(query, _pairs(inputs, enable_gqa), dropout_p))
     params = (scale, dropout_p, bool(is_causal), bool(enable_gqa))
     return apply(_ATTENTION, inputs, (), True, None, params, None, backend)[0]

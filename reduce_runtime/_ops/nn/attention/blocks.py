@@ -36,19 +36,32 @@ class Options(NamedTuple):
     scale: float
     #: What dropout multiplies a kept weight by.
     boost: float
+    #: The chance that it keeps one.
+    keeping: float
     causal: bool
     backend: str | None
 
 
 class Operands(NamedTuple):
-    """All have the same batch dims. The last two are of (query, key)."""
+    """All have the same batch dims. The last five are of (query, key)."""
 
     query: Tensor
     key: Tensor
     value: Tensor
     mask: Tensor | None = None
-    #: What dropout keeps.
+    #: What dropout keeps, or else the three tensors of the `Counters` from which that is drawn.
     keep: Tensor | None = None
+    random_keys: Tensor | None = None
+    random_starts: Tensor | None = None
+    random_columns: Tensor | None = None
+
+    @classmethod
+    def of(cls, inputs: Tensors, dropout: Any) -> Operands:
+        """From a call's inputs, which leave out what it lacks."""
+        stored = inputs[-1].dtype is torch.bool or len(inputs) < 6
+        end = len(inputs) - (0 if not dropout else 1 if stored else 3)
+        mask, keep = inputs[3] if end > 3 else None, [] if stored else [None]
+        return cls(inputs[0], inputs[1], inputs[2], mask, *keep, *inputs[end:])
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -281,8 +294,9 @@ def pairs(
     queries, keys, given = block.queries, block.keys, {}
     if x.mask is not None and x.mask.is_floating_point():
         given["mask"] = rows(x.mask, place, queries)[..., keys]
-    if x.keep is not None:
-        given["keep"] = rows(x.keep, place, queries)[..., keys]
+    for name, tensor in zip(x._fields[4:], x[4:], strict=True):
+        if tensor is not None:
+            given[name] = rows(tensor, place, queries)[..., keys]
     if x.mask is not None and block.slices == "gaps":
         mask = unrepeated(rows(x.mask, place, queries)[..., keys], len(place))
         given["seen"], *slices = _with_gaps(mask, queries.start, options).values()

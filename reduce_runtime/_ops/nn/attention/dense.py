@@ -18,6 +18,8 @@ from reduce_runtime._ops.nn.attention.blocks import Operands, Options
 from reduce_runtime._ops.nn.attention.masks import SEEN, floor_of, key_limits
 from reduce_runtime._ops.nn.matmul import matmul
 from reduce_runtime._ops.nn.softmax import probability
+from reduce_runtime._ops.random.distributions import bernoulli
+from reduce_runtime._ops.random.streams import Counters, draw
 from reduce_runtime._reduction import accumulator
 from reduce_runtime.scalar import Scalar
 
@@ -75,7 +77,10 @@ class Dense:
         (self.seen,) = self._apply(SEEN, (mask, limits), -1, True, floor_of(mask))
         dots = self._dots(self.q, self.k)
         d_dots = self._dots(self.d_q, self.k) + self._dots(self.q, self.d_k)
-        self.pairs = (self.seen, true if x.keep is None else x.keep, dots, d_dots, bias, d_bias)
+        keep = true if x.keep is None else x.keep
+        if x.random_keys is not None:
+            (keep,) = draw(bernoulli, Counters._make(x[-3:]), (zero,), torch.bool, options.keeping)
+        self.pairs = (self.seen, keep, dots, d_dots, bias, d_bias)
 
     def of_result(self) -> Tensor:
         w, d_w = self._weigh()

@@ -21,6 +21,8 @@ from reduce_runtime._ops.core.formula_op import Formula
 from reduce_runtime._ops.nn.attention.blocks import Options, pitch
 from reduce_runtime._ops.nn.matmul import PRODUCT, kernel_of, sum_of_products
 from reduce_runtime._ops.nn.softmax import probability
+from reduce_runtime._ops.random.distributions import bernoulli
+from reduce_runtime._ops.random.threefry import Variates
 from reduce_runtime._reduction import accumulator
 from reduce_runtime._runtime.call import Call
 from reduce_runtime._runtime.launch import Kernel, Tensors
@@ -59,8 +61,14 @@ def _weighing(names: tuple[str, ...], results: int, slices: int) -> Formula:
     gradient of a bias.
     """
 
-    def function(dots: Scalar, *others: Scalar, scale: Scalar, boost: Scalar) -> list[Scalar]:
+    def function(
+        dots: Scalar, *others: Scalar, scale: Scalar, boost: Scalar, keeping: Scalar
+    ) -> list[Scalar]:
         given = dict(zip(names, others, strict=True))
+        if "random_keys" in given:
+            counter = given["random_starts"] + given["random_columns"]
+            random = Variates(given["random_keys"], counter, dots.type)
+            given["keep"] = bernoulli(random, dots, keeping)
 
         def if_seen(x: Scalar, otherwise: float) -> Scalar:
             seen = given["positions"] < given["stops"] if "stops" in given else given.get("seen")
@@ -78,11 +86,12 @@ def _weighing(names: tuple[str, ...], results: int, slices: int) -> Formula:
         of_dots, of_bias = if_seen(of_scores * scale + 0, -0.0), if_seen(of_scores + 0, 0)
         return [of_dots, if_seen(dropped(p), -0.0), of_bias][:results]
 
-    return _formula(function, "scale", "boost", result_dtype=lambda dots, *_: dots, slices=slices)
+    params = "scale", "boost", "keeping"
+    return _formula(function, *params, result_dtype=lambda dots, *_: dots, slices=slices)
 
 
 def _call(formula: Formula, rank: int, dim: int, options: Options, dtype: Any = None) -> Call:
-    params = (options.scale, options.boost) if formula.params else ()
+    params = options[:3] if formula.params else ()
     return Call(formula, (rank + dim,), bool(params), dtype, params, options.backend)
 
 
