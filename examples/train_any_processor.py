@@ -59,13 +59,9 @@ def load(name: str, dtype: str) -> tuple[Any, dict[str, Any]]:
         tokens = torch.randint(1, 200, (2, 12))
         batch = {"input_ids": tokens, "labels": tokens}
     kind = getattr(transformers, f"AutoModelFor{task}")
-    if not tiny:
-        return kind.from_pretrained(name, dtype=dtype), batch
-    model, seeded = kind.from_config(config, dtype=dtype), torch.Generator().manual_seed(0)
-    for weight in model.parameters():  # `randn` varies with the processor, and `rand` does not
-        if weight.ndim > 1:
-            weight.detach().copy_((torch.rand(weight.shape, generator=seeded) - 0.5) * 0.25)
-    return model, batch
+    if tiny:
+        return kind.from_config(config, dtype=dtype), batch
+    return kind.from_pretrained(name, dtype=dtype), batch
 
 
 def train(model: Any, batch: dict[str, Any]) -> str:

@@ -254,3 +254,23 @@ def test_grouped_heads_of_a_large_batch_keep_to_the_scratch_and_the_bits(device)
         with mock.patch("reduce_runtime._ops.nn.attention._MOST_UNROUNDED", most):
             found = [x.cpu() for x in gradients(device, 5, 3, 20, 16)()]
         assert_same_bits(found, gradients("cpu", 5, 3, 20, 16)())
+
+
+@on_stand_in("cuda")
+def test_dropout_is_one_launch(device):
+    x = torch.empty(64, 1024, device=device, requires_grad=True)
+    counts, _ = counted(lambda: F.dropout(x, 0.1))
+    assert (counts.launches, counts.waits, counts.scratch_bytes) == (1, 0, 0)
+
+
+@on_stand_in("cuda")
+def test_attentions_dropout_stores_nothing_for_each_pair(device):
+    x = torch.empty(4, 8, 4096, 64, device=device, requires_grad=True)
+
+    def step(p):
+        y = F.scaled_dot_product_attention(x, x, x, dropout_p=p, is_causal=True)
+        return torch.autograd.grad(y, x, y)
+
+    without, dropping = (counted(lambda p=p: step(p))[0] for p in (0.0, 0.1))
+    assert dropping.scratch_bytes < without.scratch_bytes + 2 * MIB
+    assert (dropping.launches, dropping.waits) == (without.launches + 3, 0)

@@ -1,7 +1,4 @@
-"""Whole programs give the CPU's bits on each stand-in device, under a strict override.
-
-A device's generator has other numbers. So weights and data are made on the CPU, and dropout is off.
-"""
+"""Whole programs give the CPU's bits on each stand-in device, under a strict override."""
 
 import functools
 import hashlib
@@ -34,17 +31,8 @@ def digest(*tensors):
     return hashlib.sha256(b"".join(bits(x).numpy().tobytes() for x in tensors)).hexdigest()[:16]
 
 
-def moved(model, device):
-    for module in model.modules():
-        if isinstance(module, nn.Dropout):
-            module.p = 0.0
-        if isinstance(module, nn.MultiheadAttention):
-            module.dropout = 0.0
-    return model.to(device)
-
-
 def trained(model, x, forward=lambda model, x: model(x)):
-    model, optimizer = moved(model, x.device), torch.optim.AdamW(model.parameters())
+    model, optimizer = model.to(x.device), torch.optim.AdamW(model.parameters())
     for _ in range(2):
         optimizer.zero_grad()
         F.cross_entropy(forward(model, x), torch.arange(len(x), device=x.device) % 10).backward()
@@ -82,7 +70,7 @@ def hugging_face(device, kind, dtype="float32"):
     training = example("train_any_processor")
     model, batch = training["load"](f"tiny:{kind}", dtype)
     batch = {name: x.to(device) for name, x in batch.items()}
-    digests = [training["train"](moved(model, device), batch)]
+    digests = [training["train"](model.to(device), batch)]
     if model.can_generate():
         mask = (torch.arange(12) >= torch.tensor([[3], [0]])).to(device, torch.int64)
         generate = example("language_model")["generate"]

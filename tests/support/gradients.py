@@ -2,7 +2,10 @@
 
 import torch
 
+from helpers import by_stock_torch
 
+
+@by_stock_torch
 def normal(*shapes, dtype=torch.float64):
     generator = torch.Generator().manual_seed(0)
     return [torch.randn(s, generator=generator).to(dtype).requires_grad_() for s in shapes]

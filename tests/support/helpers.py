@@ -1,14 +1,25 @@
 """Shared by all tests."""
 
+import functools
+
 import pytest
 import torch
 
+from reduce_runtime._override.audit.ledger import GROUPS, with_serving
 from reduce_runtime.plugin import BITS_DTYPES
 
 HAS_OVERRIDE = hasattr(torch.library, "get_kernel")
 needs_override = pytest.mark.skipif(
     not HAS_OVERRIDE, reason="this torch is too old for the override"
 )
+
+
+ALL_BUT_RANDOM = [group for group in GROUPS if group != "random"]
+
+
+def by_stock_torch(function):
+    """For what makes a test's inputs, which must be the same within an override and outside."""
+    return functools.wraps(function)(functools.partial(with_serving, True, function))
 
 
 def slow_except(cases, *quick):
@@ -40,6 +51,7 @@ def assert_same_bits(actual, expected, context=""):
         assert torch.equal(bits(got), bits(want)), f"{context}\n{got}\n{want}"
 
 
+@by_stock_torch
 def values(shape, dtype=torch.float32, seed=0):
     """Seeded values whose float sums depend on the order."""
     generator = torch.Generator().manual_seed(seed)

@@ -17,7 +17,8 @@ _RANDOM = names(
     """
     rand rand_like randn randn_like randint randint_like randperm random uniform normal
     normal_functional bernoulli binomial cauchy exponential geometric log_normal multinomial poisson
-    native_dropout _fused_dropout _standard_gamma _sample_dirichlet
+    native_dropout _fused_dropout _standard_gamma _sample_dirichlet dropout alpha_dropout
+    feature_dropout feature_alpha_dropout
     """
 )
 #: From a CPU generator these are the same on every processor. The rest use its math library or MKL.

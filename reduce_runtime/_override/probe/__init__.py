@@ -72,6 +72,7 @@ class Probe:
 
     def _kernels(self, operator: Operator) -> Iterator[tuple[str, Kernel]]:
         from_parts = any(operator.family in names for names in BUILT_FROM_PARTS.values())
+        from_parts = from_parts and auditor.kind_of(operator) != RANDOM  # named as it was called
         if auditor.is_always_exact(operator):
             return
         routes = dict(find(self._routes, operator))
@@ -176,7 +177,10 @@ class Probe:
         lines = self._moved()
         for title, calls in (
             ("No group serves these, so a strict run needs --allow for each:", self.unserved),
-            ("These draw random numbers, which are torch's and vary with the device:", self.random),
+            (
+                "These draw random numbers, which vary with the device without `random`:",
+                self.random,
+            ),
         ):
             lines += [title] * bool(calls)
             lines += [f"    {name}, called by {called_by}" for name, called_by in sorted(calls)]

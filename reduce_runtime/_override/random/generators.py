@@ -225,7 +225,8 @@ def on_host(
             f"'{generator.device.type}'"
         )
     with _lock:
-        shared, defaults = _shared, [default_generator]
+        shared: Any = _shared
+        defaults = [default_generator]
         if shared and getattr(torch, device.type, None) is shared.module:
             defaults = shared.module.default_generators
         if generator is None:

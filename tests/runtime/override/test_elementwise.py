@@ -253,11 +253,6 @@ def test_whole_steps_round_the_product_before_the_sum():
         assert torch.linspace(-7, end, steps, dtype=torch.long).tolist() == expected
 
 
-def test_random_numbers_are_listed_and_allowed(handle):
-    F.dropout(torch.randn(5), 0.5)
-    assert {("random", "randn"), ("random", "bernoulli_")} <= handle.outside.keys()
-
-
 def test_strict_refuses_what_it_does_not_know_and_leaves_the_tensor_alone():
     x = X.clone()
     with pytest.raises(rr.BackendError, match="cannot serve lgamma_"):

@@ -1,0 +1,26 @@
+"""Without the `random` group, a run has torch's random numbers and is otherwise as strict."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import reduce_runtime as rr
+from helpers import ALL_BUT_RANDOM, assert_same_bits, needs_override
+
+pytestmark = [needs_override, pytest.mark.usefixtures("on_the_reference")]
+
+
+def test_an_old_run_can_be_repeated():
+    def draws():
+        torch.manual_seed(0)
+        return torch.randn(40), F.dropout(torch.rand(9)), torch.ones(9).multinomial(3)
+
+    with torch.random.fork_rng(devices=[]):
+        with rr.override(ops=ALL_BUT_RANDOM, strict=True) as handle:
+            found = draws()
+            with pytest.raises(rr.BackendError, match="lgamma"):
+                found[0].lgamma()
+            with pytest.raises(RuntimeError, match="seed_rows.*random"), rr.seed_rows([0]):
+                pass
+        assert_same_bits(found, draws())
+    assert "the random numbers of bernoulli_, multinomial, randn vary" in handle.report()
