@@ -21,8 +21,10 @@ from reduce_runtime._override.operators import Kernel
 _AUTOCAST = "autocast with no dtype= picks float16 on a GPU and bfloat16 on a CPU"
 _COMPILED = "the program turned it on again; compiled code uses its own order"
 _GRADIENTS = "A weight's gradient is a sum over both; see accumulate_gradients."
-#: The end of a word in a command. Tools such as git and compilers compute no tensors.
+#: The end of a word in a command. Tools such as git compute no tensors.
 _RUNS_PYTHON = re.compile(r"(python[\d.]*|\.py|\.sh|torchrun|accelerate|deepspeed)['\"\s]")
+#: These only read the paths that they are given. Triton gives both of them Python's.
+_READS_ONLY = re.compile(r"(\S*/)?(file|([\w.-]*-)?(g?cc|[cg]\+\+|clang(\+\+)?)(-[\d.]+)?)")
 
 
 def wrap(undo: contextlib.ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -93,8 +95,9 @@ def _on_spawn(preparation_data: Callable[..., Any], name: str) -> Any:
 
 
 def _on_command(start: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    command = [x for x in args if not isinstance(x, subprocess.Popen)][:1] or kwargs.get("args")
-    if not ledger.thread.serving and _RUNS_PYTHON.search(str(command)):
+    command = next((x for x in args if not isinstance(x, subprocess.Popen)), kwargs.get("args"))
+    is_tool = isinstance(command, list) and command and _READS_ONLY.fullmatch(str(command[0]))
+    if not (ledger.thread.serving or is_tool) and _RUNS_PYTHON.search(str([command])):
         ledger.doubt("it started another Python program or a script, which it does not cover")
     return start(*args, **kwargs)
 

@@ -313,12 +313,16 @@ def test_what_depends_on_the_batch_is_named():
 
 @nested
 def test_another_python_program_spoils_the_verdict_and_a_tool_does_not():
-    assert verdicts(lambda: subprocess.run(["echo", "/lib/python3.11/tool"], capture_output=True))[
-        0
-    ]
+    for tool in (
+        ["echo", "/lib/python3.11/tool"],
+        ["file", "-b", sys.executable],
+        ["/usr/bin/x86_64-linux-gnu-gcc-13", "launcher.c", "-I/usr/include/python3.12"],
+    ):
+        assert verdicts(lambda tool=tool: subprocess.run(tool, executable="true"))[0]
     for start in (
         lambda: subprocess.run([sys.executable, "-c", "pass"]),
         lambda: subprocess.run(args=[sys.executable, "-c", "pass"]),
+        lambda: subprocess.run(["env", sys.executable, "-c", "pass"]),
         lambda: os.system(f"{sys.executable} -c pass"),
     ):
         assert "another Python program" in verdicts(start)[1]
