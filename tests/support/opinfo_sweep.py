@@ -3,6 +3,7 @@
     python tests/support/opinfo_sweep.py                       # all of it
     python tests/support/opinfo_sweep.py add 'nn.functional.*' # some operators
     python tests/support/opinfo_sweep.py --part 3/8            # every eighth, from the third
+    python tests/support/opinfo_sweep.py --device cuda         # a device against the CPU
 
 Each OpInfo sample is a case in float32 and in bfloat16. More cases are made from the samples: with
 edge values, stretched until vector loops and threads take part, and in mixed dtypes. No list says
@@ -35,6 +36,7 @@ import reduce_runtime as rr
 from helpers import bits
 from reduce_runtime._override.audit.auditor import _UNKNOWN
 from reduce_runtime._override.audit.ledger import with_serving
+from reduce_runtime._override.operators import device_of
 
 #: Other machines, as far as this one can imitate them. The sweep itself runs on one thread.
 MACHINES = {
@@ -67,8 +69,8 @@ def has_ties(case):
 
 #: Operators, the checks that they skip, for which cases, and why.
 EXCLUSIONS = [
-    (r".*empty.*|resize_.*", CHECKS, always, "the result has memory that was never written"),
-    (r"as_strided.*", ("layout", "alone"), always, "its arguments address the storage"),
+    (r".*empty.*|resize_.*", (*CHECKS, "device"), always, "some memory was never written"),
+    (r"as_strided.*", ("layout", "alone", "device"), always, "its arguments address the storage"),
     (r"(nan)?quantile", ("gradients",), has_ties, "it goes to whichever equal value sorts there"),
     (r"(arg|m)?sort|topk", CLOSENESS, has_ties, "equal values keep their order, unlike in torch"),
     (
@@ -188,7 +190,8 @@ def call(case):
     if case.form == "in place":
         op.inplace_variant(*case.args, **case.kwargs)
         return tensors_in(case.args[0])
-    out = {"out": torch.empty(0, dtype=case.form)} if case.form else {}
+    device = device_of(case.args, case.kwargs)
+    out = {"out": torch.empty(0, dtype=case.form, device=device)} if case.form else {}
     returned = tree_leaves(op(*case.args, **case.kwargs, **out))
     numbers = [stock(torch.tensor, y) for y in returned if isinstance(y, (bool, int, float))]
     return [*tensors_in(returned), *numbers]
@@ -201,6 +204,7 @@ def run(case, layout=torch.clone, seeds=None):
     gradients = []
     if inputs and outputs and all(y.layout is torch.strided for y in outputs):
         seeds = stock(lambda: [*map(layout, seeds(outputs) if seeds else map(seed_for, outputs))])
+        seeds = [seed.to(y.device) for seed, y in zip(seeds, outputs, strict=False)]
         gradients = torch.autograd.grad(outputs, inputs, seeds, materialize_grads=True)
     return Outcome(*stock(lambda: [[*map(dense, xs)] for xs in (results, gradients)]), seeds)
 
@@ -213,7 +217,7 @@ def seed_for(y):
 def dense(x):
     x = x.detach() if x.layout is torch.strided else x.detach().to_dense()
     x = x.clone() if x._is_zerotensor() else x  # a gradient that has no memory
-    return x.cfloat() if x.dtype == torch.complex32 else x  # which has few operators
+    return x.cpu().cfloat() if x.dtype == torch.complex32 else x.cpu()  # it has few operators
 
 
 def attempt(function, *args):
@@ -362,6 +366,7 @@ def samples(op, dtype):
     return [
         Case(op.full_name, f"{str(dtype)[6:]} #{k}", (x.input, *x.args), x.kwargs)
         for k, x in enumerate(found)
+        if device_of((x.input, *x.args), x.kwargs) in ("cpu", torch.device("cpu"))
     ]
 
 
@@ -528,8 +533,13 @@ class Fault(NamedTuple):
 class Sweep:
     """A context in which `check` yields what is wrong with a case."""
 
-    def __init__(self, machines=MACHINES, backend="reference", options=STRICT, checks=CHECKS):
+    def __init__(
+        self, machines=MACHINES, backend="reference", options=STRICT, checks=CHECKS, device=None
+    ):
         self.machines, self.backend, self.options, self.checks = machines, backend, options, checks
+        self.on = device
+        if device:
+            self.machines, self.checks = {}, ["device"]
         self.counts = collections.Counter()
         self.let_through = set()
         #: The served operators that refused a case, and why.
@@ -600,7 +610,8 @@ class Sweep:
         ]
         if ", large" in case.label:  # it is there for the threads, and slow
             skipped += ["layout", "no_grad"]
-        wide = stock(attempt, run, case.map(widened, form=case.form and widened_form(case.form)))
+        form = case.form and widened_form(case.form)
+        wide = None if self.on else stock(attempt, run, case.map(widened, form=form))
         for worker in self.workers.values() if "machine" not in skipped else ():
             send(worker.stdin, tuple(case))  # they work on it during the other checks
         for check in self.checks:
@@ -704,6 +715,22 @@ class Sweep:
             other = receive(worker.stdout)
             yield name, other if isinstance(other, str) else stock(moved, ours.tensors, other)
 
+    def device(self, case, ours, theirs, wide):
+        if "device" in case.kwargs:
+            case = case._replace(kwargs=case.kwargs | {"device": self.on})
+        ways = {"": lambda x: x.to(self.on, copy=True)}
+        ranks = {x.ndim for x in case.tensors}
+        if 0 in ranks and len(ranks) > 1:
+            ways["scalars on the CPU"] = lambda x: x.to(self.on if x.ndim else "cpu", copy=True)
+        if case.edgy and max(ranks) > 2:
+            ways["channels_last"] = lambda x: channels_last(x).to(self.on)
+        for how, move in ways.items():
+            other = attempt(run, case, move)
+            if not failed(other):
+                yield how, stock(moved, ours.tensors, other.tensors)
+            elif not failed(stock(attempt, run, case, move)):
+                yield how, f"{other!r:.200}"
+
 
 def agree(x, y):
     if x.shape != y.shape or not is_inexact(x):
@@ -726,7 +753,8 @@ def overridden(backend, options, threads):
     torch.set_num_threads(threads)
     operators()
     try:
-        with warnings.catch_warnings(), rr.use_backend(backend), rr.override(**options) as handle:
+        chosen = contextlib.nullcontext() if backend == "default" else rr.use_backend(backend)
+        with warnings.catch_warnings(), chosen, rr.override(**options) as handle:
             warnings.simplefilter("ignore")
             yield handle
     finally:
@@ -762,7 +790,8 @@ def main():
     parser.add_argument("--start", default="", help="resume at this operator")
     parser.add_argument("--most", type=int, default=0, help="at most so many cases of each")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--backend", default="reference")
+    parser.add_argument("--backend", default="reference", help="a name, or 'default'")
+    parser.add_argument("--device", help="only compare this device's bits with the CPU's")
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.worker:
@@ -773,7 +802,7 @@ def main():
     if not names:
         parser.error("no operator is selected")
     faults, began = 0, time.monotonic()
-    with Sweep(backend=given.backend) as sweep:
+    with Sweep(backend=given.backend, device=given.device) as sweep:
         for name in names:
             checked, start = sweep.counts["cases checked"], time.monotonic()
             for fault in sweep.operator(name, given.seed, given.most):
