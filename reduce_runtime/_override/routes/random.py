@@ -305,7 +305,7 @@ _SERVED: dict[str, Serve] = {
         for types in ("Tensor_Tensor", "Tensor_float", "float_Tensor")
         for form in ("", "_out")
     },
-    "bernoulli.float": partial(_fill, "bernoulli"),
+    **dict.fromkeys(("bernoulli.float", "bernoulli.p"), partial(_fill, "bernoulli")),
     "bernoulli.Tensor": _bernoulli,
     "bernoulli.out": _bernoulli_out,
     "multinomial": _multinomial,

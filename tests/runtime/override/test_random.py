@@ -58,7 +58,7 @@ DRAWS = {
     "bernoulli_": like("bernoulli_", 0.4),
     "random_": like("random_", 3, 100),
     "bernoulli": torch.bernoulli,
-    "bernoulli_ of a row": lambda x, **g: torch.empty_like(x).bernoulli_(x[0, 0], **g),
+    "bernoulli_ of a row": lambda x, **g: torch.empty_like(x).bernoulli_(x[:1, :1], **g),
     "normal of means": lambda x, **g: torch.normal(x, 2.0, **g),
     "normal of deviations": lambda x, **g: torch.normal(1.0, x, **g),
     "normal of both": lambda x, **g: torch.normal(x, x[:, :1], **g),

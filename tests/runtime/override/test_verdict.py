@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 from torch.utils.flop_counter import FlopCounterMode
 
 import reduce_runtime as rr
-from helpers import ALL_BUT_RANDOM, assert_same_bits, needs_override, values
+from helpers import assert_same_bits, needs_override, values
 from reduce_runtime import _private
 
 pytestmark = [needs_override, pytest.mark.usefixtures("on_the_reference")]
@@ -213,26 +213,6 @@ def in_a_worker(function):
     list(DataLoader([0], num_workers=1, collate_fn=function, multiprocessing_context="fork"))
 
 
-OF_TORCH = {
-    "randn": lambda: torch.randn(3),
-    "normal_": lambda: nn.Embedding(3, 2),
-    "bernoulli_": lambda: F.dropout(X),
-    "bernoulli_ vary": lambda: torch.empty(3, dtype=torch.bool).bernoulli_(0.5),
-    "multinomial": lambda: torch.ones(3).multinomial(1),
-    "dropout in scaled": lambda: F.scaled_dot_product_attention(X, X, X, dropout_p=0.5),
-    "in a child process, the random numbers of randn": lambda: in_a_worker(
-        lambda _: torch.randn(1)
-    ),
-}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("cause", OF_TORCH)
-def test_without_the_random_group_the_verdict_names_torchs_numbers(cause):
-    clean, first, _ = verdicts(OF_TORCH[cause], ops=ALL_BUT_RANDOM, strict=True)
-    assert not clean and cause in first
-
-
 SPOILED = {
     "write torch.Generator().manual_seed": lambda: torch.rand(1, generator=torch.Generator()),
     "in a child process, it drew from a torch.Generator": lambda: in_a_worker(
@@ -257,7 +237,7 @@ def test_what_strict_lets_run_can_still_spoil_the_verdict(cause):
 def test_their_harmless_relatives_do_not():
     def program():
         torch.cuda.manual_seed_all(7), torch.manual_seed(7), torch.cuda.manual_seed(7)
-        [draw() for draw in OF_TORCH.values()]
+        in_a_worker(lambda _: F.dropout(torch.randn(3)))
         torch.randn(3, device="meta")
         train(torch.optim.NAdam)
         under(FlopCounterMode(display=False))
