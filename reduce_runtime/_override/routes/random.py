@@ -103,8 +103,13 @@ _NUMBERS: dict[str, Callable[..., Sequence[float]]] = {
 }
 
 
+@functools.lru_cache(maxsize=256)
+def _judge(name: str, count: int, dtype: torch.dtype, *args: float) -> None:
+    getattr(torch.empty(count, dtype=dtype, device="cpu"), f"{name}_")(*args, generator=_JUDGE)
+
+
 def _fill(name: str, x: Tensor, *args: float, generator: Any = None, out: Any = None) -> Tensor:
-    getattr(_blank(x), f"{name}_")(*args, generator=_JUDGE)
+    _judge(name, min(x.numel(), 1), x.dtype, *args)
     _checked_out(name, out, x, x.dtype)
     y = x if out is x and not x.is_conj() else torch.empty_like(x)
     real = torch.view_as_real(y) if y.is_complex() else y
