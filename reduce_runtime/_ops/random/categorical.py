@@ -1,4 +1,4 @@
-"""Drawing categories from rows of weights, each with its largest beside it."""
+"""Drawing categories from rows of weights."""
 
 from __future__ import annotations
 
@@ -9,20 +9,21 @@ from reduce_runtime._ops.maps import map
 from reduce_runtime._ops.random.streams import Stream, draw
 from reduce_runtime._ops.random.threefry import Variates
 from reduce_runtime._reduction import accumulator
-from reduce_runtime.scalar import Scalar
+from reduce_runtime.scalar import Scalar, sqrt
 from reduce_runtime.scalar._trig import high_product
 
 #: What the largest weight counts as an integer. torch allows 2^24 of them, so their sum fits.
 _LARGEST = 2.0**38
 
 
-def _pace(random: Variates, weight: Scalar, largest: Scalar) -> Scalar:
-    return weight / largest / random.exponential()
+def _pace(random: Variates, weight: Scalar) -> Scalar:
+    """The roots keep the order, and keep every weight's pace from overflowing or becoming 0."""
+    return sqrt(weight) / sqrt(random.exponential())
 
 
-def paces(stream: Stream, weights: Tensor, largest: Tensor) -> Tensor:
+def paces(stream: Stream, weights: Tensor, _largest: object = None) -> Tensor:
     """A race with exponential times: in falling order of these, a sample without replacement."""
-    return draw(_pace, stream, (weights, largest), accumulator(weights.dtype))[0]
+    return draw(_pace, stream, (weights,), accumulator(weights.dtype))[0]
 
 
 def _below(random: Variates, total: Scalar) -> Scalar:
