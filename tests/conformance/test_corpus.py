@@ -12,7 +12,7 @@ from reduce_conformance.cases import corpus, layouts
 from reduce_conformance.cases.case import Case
 from reduce_conformance.cases.operations import OPERATIONS
 from reduce_conformance.cases.values import RECIPES, SPECIAL_ROWS, generate
-from reduce_conformance.run.guarded_call import Trial
+from reduce_conformance.run.guarded_call import Target, Trial
 from reduce_runtime._catalogue import DTYPES, FLOATS, REDUCTIONS
 from reduce_runtime._ops.core.reduction_op import REDUCTIONS as BUILT_IN
 from reduce_runtime.plugin import CONVERSIONS, Limits, Op, Type
@@ -106,6 +106,11 @@ def test_the_shortcut_for_repeated_inputs_is_the_references_result(name):
     trial = Trial.from_case(Case(operation.name, operation.dtypes[0], "r7"))
     repeated = trial.inputs[0].repeat_interleave(2**16)
     assert_same_bits(trial.expected()[0], getattr(rr, name)(repeated, backend="reference"))
+
+
+def test_the_shortcut_for_a_far_draw_is_what_the_whole_draw_gives():
+    trial = Trial.from_case(Case("random.far", torch.uint8, "r19"))
+    assert_same_bits(trial.run(Target("cpu", "cpu"), trial.expected()), trial.expected())
 
 
 def test_the_reference_leaves_its_input_resizable():

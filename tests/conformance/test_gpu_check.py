@@ -40,7 +40,8 @@ def few_cases(monkeypatch):
 @pytest.mark.slow
 def test_a_rehearsal_runs_what_needs_no_gpu_and_skips_the_rest(tmp_path, few_cases, capsys):
     path = tmp_path / "result.json"
-    parts = [part for part in PARTS if part not in ("exact", "training", "programs")]  # see below
+    below = ("exact", "training", "programs", "random")
+    parts = [part for part in PARTS if part not in below]
     only = [f"--only={part}" for part in parts]
     assert main(["gpu-check", "--backend=cuda-sim", "--jobs=1", f"--json={path}", *only]) == 0
     result = json.loads(path.read_text())
@@ -108,6 +109,15 @@ def test_the_checks_of_the_override_pass_on_a_sound_device(device):
     assert {name: f.detail for name, f in findings.items() if f.outcome != "pass"} == {}
     assert len(findings) == 4
     assert len(findings["cuda programs"].data["digests"]) == 6
+
+
+@pytest.mark.slow
+@on_stand_in("cuda")
+def test_a_device_draws_the_recorded_random_numbers(device):
+    cases = corpus.select(corpus.cases(), ["random"], ["float32"], ["random.*"])
+    with mock.patch.object(corpus, "cases", lambda: cases):
+        (finding,) = on_this_process("random").values()
+    assert (finding.outcome, len(finding.data["digests"])) == ("pass", len(cases)), finding.detail
 
 
 @on_stand_in("cuda")

@@ -14,9 +14,9 @@ import torch
 from torch import bfloat16, float16, float32, float64, int8, int32, int64, uint8
 
 from reduce_conformance.cases.case import Case
-from reduce_conformance.cases.operations import COMPOSED, OPERATIONS
+from reduce_conformance.cases.operations import COMPOSED, LONG, OPERATIONS
 from reduce_conformance.cases.operations.operation import Operation
-from reduce_conformance.cases.operations.reductions import LONG, ONE_DIM, RANGED
+from reduce_conformance.cases.operations.reductions import ONE_DIM, RANGED
 from reduce_conformance.cases.values import SPECIAL_ROWS
 from reduce_runtime._catalogue import REDUCTIONS, dtype_name
 from reduce_runtime.plugin import Limits
@@ -63,7 +63,8 @@ _SCALAR_AXES = "1200xr1"
 _QUICK_COMPOSED = (
     "map.broadcast map.mixed map.sigmoids softmax layer_norm softmax.grad cumsum scan.tree "
     "reduce_by.tree where.tree matmul contraction.pairs conv2d attention.causal "
-    "params.launch params.chain params.scan params.groups params.mask offsets.map offsets.chain"
+    "params.launch params.chain params.scan params.groups params.mask offsets.map offsets.chain "
+    "random random.counters"
 )
 #: Of those, one for each optional method of a backend and for each walk that may keep scratch.
 _STATEFUL = ("map.broadcast", "softmax", "cumsum", "reduce_by.tree", "matmul", "params.launch")

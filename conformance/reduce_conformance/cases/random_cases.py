@@ -13,8 +13,8 @@ import torch
 from reduce_conformance.cases import corpus
 from reduce_conformance.cases.case import Case
 from reduce_conformance.cases.layouts import LAYOUTS
-from reduce_conformance.cases.operations import OPERATIONS
-from reduce_conformance.cases.operations.reductions import LONG, ONE_DIM
+from reduce_conformance.cases.operations import LONG, OPERATIONS
+from reduce_conformance.cases.operations.reductions import ONE_DIM
 from reduce_conformance.cases.values import RECIPES
 from reduce_runtime._catalogue import dtype_name
 

@@ -25,7 +25,7 @@ from reduce_runtime.plugin import Backend
 
 #: The names that `--only` takes.
 PARTS = (
-    *("bits", "exact", "training", "programs", "large"),
+    *("bits", "exact", "training", "programs", "random", "large"),
     *("behaviour", "ranks", "races", "speed", "corpus"),
 )
 
@@ -64,6 +64,7 @@ class Suite:
                 (f"{ours.name} programs", partial(self._row, "program")),
                 ("programs", partial(self._behaviour, behaviour.PROGRAMS)),
             ],
+            "random": [(f"{ours.name} random numbers", partial(self._row, "random"))],
             "large": [(f"{ours.name} past 32 bits", self._large)],
             "behaviour": [("behaviour", partial(self._behaviour, behaviours))],
             "ranks": [("two ranks", self._ranks)],

@@ -7,6 +7,7 @@ from reduce_conformance.cases.operations import (
     layers,
     primitives,
     programs,
+    random,
     reductions,
     sequences,
     slices,
@@ -22,6 +23,7 @@ _MODULES = (
     capabilities,
     exact,
     slices,
+    random,
 )
 OPERATIONS = {
     variant.name: variant
@@ -32,3 +34,5 @@ OPERATIONS = {
 #: Those of several launches. The reference overrides none of a backend's optional methods, so
 #: their cases also hold each override to its default.
 COMPOSED = [operation for operation in OPERATIONS.values() if operation.samples]
+#: Those of more than 2^32 elements, for which the reference takes a shortcut.
+LONG = (*reductions.LONG, *random.LONG)
