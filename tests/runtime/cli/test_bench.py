@@ -93,6 +93,16 @@ def test_every_suite_meets_its_targets_when_fast_and_not_when_slow(name, backend
 
 
 @needs_override
+@pytest.mark.slow
+def test_random_draws_are_timed_only_if_they_are_distributed_as_torchs():
+    cases = {c.operation: c for c in SUITES["random"].cases(bench()) if c.dtype == torch.float32}
+    small = {name: replace(case, shapes=[(128, 500)]) for name, case in cases.items()}
+    assert len(list(SUITES["random"].judge("cpu", list(map(bench().run, small.values()))))) == 4
+    with pytest.raises(WrongResult):
+        bench().run(replace(small["randn"], ours=lambda x: torch.randn_like(x) * 1.1))
+
+
+@needs_override
 def test_the_small_calls_run():
     results = [bench().run(case) for case in SUITES["small"].cases(bench())]
     assert len(list(SUITES["small"].judge("cpu", results))) == 4
