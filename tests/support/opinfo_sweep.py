@@ -579,10 +579,11 @@ class Sweep:
     def watched(self, case):
         """Its outcome, and whether the override refused it or listed it as outside the promise."""
         before, state = self.handle.outside, torch.get_rng_state()
+        self.handle._ledger.drew = False
         outcome = attempt(run, case)
-        is_random = not torch.equal(state, torch.get_rng_state())
-        is_outside = is_refusal(outcome) or is_random or self.handle.outside != before
-        self.counts["cases refused or random"] += is_outside
+        is_unseeded = not torch.equal(state, torch.get_rng_state())  # most OpInfos seed themselves
+        is_outside = is_refusal(outcome) or is_unseeded or self.handle.outside != before
+        self.counts["cases refused or unseeded"] += is_outside
         if is_refusal(outcome) and _UNKNOWN not in str(outcome):
             self.declined.add(re.search(r"serve (\S+): (.*?)\. It was", str(outcome)).groups())
         return outcome, is_outside
@@ -608,6 +609,9 @@ class Sweep:
             if re.fullmatch(pattern, case.name) and stock(applies, case)
             for check in checks
         ]
+        self.drew = self.handle._ledger.drew
+        if self.drew:  # only the types are torch's, and a row's place counts
+            skipped += ["gradients", "alone"]
         if ", large" in case.label:  # it is there for the threads, and slow
             skipped += ["layout", "no_grad"]
         form = case.form and widened_form(case.form)
@@ -630,7 +634,7 @@ class Sweep:
 
         if form(ours) != form(theirs):
             yield "dtypes, shapes and strides", f"{form(ours)} and {form(theirs)}"
-        else:
+        elif not self.drew:
             wide = theirs if failed(wide) else wide
             yield "", stock(far, case, ours.results, theirs.results, wide.results, False)
 

@@ -53,6 +53,8 @@ def _require(holds: Any, operator: Serve, *args: Any) -> None:
 
 def _checked_out(name: str, out: Tensor | None, like: Tensor, dtype: Any = None) -> Any:
     if out is not None:
+        if 0 in out.stride():  # torch has an error for an expanded tensor
+            torch.empty_strided(out.shape, out.stride(), device="cpu").neg_()
         rules_of_out.check(name, [out], [dtype or out.dtype], like.device)
     return out
 
@@ -164,7 +166,8 @@ def _multinomial(
     fits = weights.ndim in (1, 2) and weights.dtype in _MAIN and 0 < weights.shape[-1] <= 2**24
     fits = fits and count > 0 and (replacement or count <= weights.shape[-1])
     _require(fits, torch.multinomial, weights, count, replacement)
-    _checked_out("multinomial", out, weights, torch.int64)
+    if _checked_out("multinomial", out, weights) is not None:
+        torch.multinomial(_blank(weights), 1, generator=_JUDGE, out=_blank(out))
     least, largest = _ops.aminmax(weights, dim=-1, keepdim=True)
     good = (least >= 0) & (largest > 0) & (largest < math.inf)
     _require(good, torch.multinomial, weights, count, replacement)
@@ -324,7 +327,7 @@ _SERVED: dict[str, Serve] = {
     "random": _random,
     "randperm.generator_out": _randperm,
 }
-_GRADIENT = elementwise.ROUTES["native_dropout_backward"]._replace(around=None)
+_GRADIENT = elementwise.ROUTES["native_dropout_backward"]._replace(around=None, check=Check.NONE)
 ROUTES = {
     **{name: _on_plain_tensors(serve) for name, serve in _SERVED.items()},
     "dropout": _composite(_dropout),
@@ -333,7 +336,7 @@ ROUTES = {
     ),
     # Ascend's kernel would take our mask for packed bits.
     "native_dropout_backward": _GRADIENT,
-    "_masked_scale": _GRADIENT._replace(check=Check.NONE),
+    "_masked_scale": _GRADIENT,
 }
 #: torch builds their other overloads from those above.
 BUILT_FROM_PARTS = names("""
