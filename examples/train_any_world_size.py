@@ -30,7 +30,7 @@ def train(accumulate: Callable[..., Iterator[int]], group: dist.ProcessGroup | N
     for step in range(STEPS):
         for index in accumulate(model.parameters(), MICRO_BATCHES, group):
             torch.manual_seed(step * MICRO_BATCHES + index)  # data and dropout: never by rank
-            x = torch.rand(16, 32)  # `randn` varies with the processor
+            x = torch.rand(16, 32)
             loss = nn.functional.mse_loss(model(x), x[:, :4].sum(1, keepdim=True))
             (loss / MICRO_BATCHES).backward()
         optimizer.step()

@@ -58,6 +58,7 @@ PATHS = {
     "world": "torch.distributed.distributed_c10d:_world",
     "start_coalescing": "torch.distributed:ProcessGroup._start_coalescing",
     "end_coalescing": "torch.distributed:ProcessGroup._end_coalescing",
+    "new_dtensor": "torch.distributed.tensor._api:_dtensor_init_helper",
     # The override.
     "operator_names": "torch:_C._dispatch_get_all_op_names",
     "has_kernel": "torch:_C._dispatch_has_kernel_for_dispatch_key",

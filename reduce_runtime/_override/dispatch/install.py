@@ -30,6 +30,7 @@ from reduce_runtime._override.dispatch import (
     dtensors,
     optimizers,
     serving,
+    sharded_draws,
     subnormals,
 )
 from reduce_runtime._override.operators import BELOW_AUTOGRAD, EXPLICIT, IMPLICIT, Kernel, Operator
@@ -88,6 +89,7 @@ def _activate(wanted: list[Ledger]) -> None:
             optimizers.begin(_chosen)
         if RANDOM in groups:
             generators.begin(_chosen, device_types())
+            sharded_draws.begin(_chosen)
             watch.wrap(_chosen, attention, "stored_dropout", random.attention_dropout)
         if "collectives" in groups:
             _follow_coalescing(_chosen)
@@ -169,7 +171,9 @@ def _interceptor(groups: frozenset[str], audited: bool) -> Interceptor:
         replaced = [key for key in derivatives if key in fused or operator.has_kernel(key)]
         #: For each key, functions from torch's kernel and the next in line to a kernel.
         layers: dict[str, list[Callable[[Kernel, Kernel], Kernel]]] = {key: [] for key in replaced}
-        for _, route in find(routes, operator):
+        draws = RANDOM in groups and operator.family in random.BUILT_FROM_PARTS
+        for group, route in find(routes, operator):
+            draws |= group == RANDOM and not route.by_shard
             # Another overload of a composite, such as max(x, y), may mean something else.
             if composite and not (route.above_autograd or route.by_shard):
                 continue
@@ -185,6 +189,10 @@ def _interceptor(groups: frozenset[str], audited: bool) -> Interceptor:
                 layers.setdefault(key, []).append(functools.partial(_around, route.around))
             if not route.by_shard and operator.namespace == "aten" and not composite:
                 layers["Python"] = [functools.partial(dtensors.server, operator, route)]
+        if draws and "Tensor" in operator.types.values():
+            layers["Python"] = [functools.partial(sharded_draws.server, operator)]
+        if RANDOM in groups and operator.qualified == "aten::any":
+            layers.setdefault("Python", [sharded_draws.agreeing])
         parts = "elementwise" in groups and operator.name.startswith("_foreach_")
         if any(map(operator.has_kernel, vendors)) and not operator.has_kernel("CPU"):
             parts = auditor.only_calls_others(operator)

@@ -19,6 +19,7 @@ from reduce_runtime._ops.random import distributions
 from reduce_runtime._ops.random.streams import Counters, Stream, counters, draw
 from reduce_runtime._ops.random.threefry import signed
 from reduce_runtime._override.audit import ledger
+from reduce_runtime._override.random import shards
 from reduce_runtime._override.random.generators import NoStream, check_not_captured, next_key
 
 
@@ -67,6 +68,10 @@ def seed_rows(seeds: Iterable[int]) -> Iterator[None]:
         _rows.reset(token)
 
 
+def are_seeded() -> bool:
+    return _rows.get() is not None
+
+
 def refuse_by_row(what: str, generator: Generator | None = None) -> None:
     if generator is None and _rows.get():
         raise NoStream(f"seed_rows(): {what}")
@@ -76,7 +81,8 @@ def stream_for(shape: Sequence[int], device: torch.device, generator: Generator 
     """That of the next draw of floats. Call it once the arguments are known to be good."""
     check_not_captured(device)
     if generator is not None or not shape or (rows := _rows.get()) is None:
-        return next_key(device, generator)
+        key, part = next_key(device, generator), shards.current.get()
+        return part.counters(key, shape, device) if part else key
     if shape[0] != len(rows.seeds):
         refuse_by_row(f"it has {len(rows.seeds)} seeds, but a draw has the shape {tuple(shape)}")
     if _checkpoints() > rows.checkpoints:
