@@ -44,7 +44,7 @@ def vectors(
     # A ragged load reads past its row, so rows must lie far enough apart that only the first and
     # the last could leave the tensor. It takes two words or more, and registers that a contraction
     # does not have. With slices, any program may read the first row or the last.
-    loadable = most * itemsize >= 8 and min(others, default=2 * most) >= 2 * most
+    loadable = most * itemsize >= max(8, 2 * itemsize) and min(others, default=2 * most) >= 2 * most
     if k >= job.inputs or (loadable and not (job.contraction or job.slices)):
         return most, True, starts < most
     return whole, False, False

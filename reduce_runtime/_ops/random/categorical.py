@@ -21,7 +21,7 @@ def _pace(random: Variates, weight: Scalar) -> Scalar:
     return sqrt(weight) / sqrt(random.exponential())
 
 
-def paces(stream: Stream, weights: Tensor, _largest: object = None) -> Tensor:
+def paces(stream: Stream, weights: Tensor) -> Tensor:
     """A race with exponential times: in falling order of these, a sample without replacement."""
     return draw(_pace, stream, (weights,), accumulator(weights.dtype))[0]
 

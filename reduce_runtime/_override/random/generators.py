@@ -227,7 +227,7 @@ def on_host(
     with _lock:
         shared: Any = _shared
         defaults = [default_generator]
-        if shared and getattr(torch, device.type, None) is shared.module:
+        if _shared and getattr(torch, device.type, None) is _shared.module:
             defaults = shared.module.default_generators
         if generator is None:
             generator = defaults[0] if defaults[0] is default_generator else defaults[device.index]

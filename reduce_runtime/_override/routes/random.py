@@ -178,7 +178,7 @@ def _multinomial(
         y = categorical.with_replacement(stream, weights, largest, count)
     else:
         stream = stream_for(weights.shape, weights.device, generator)
-        paces = categorical.paces(stream, weights, largest)
+        paces = categorical.paces(stream, weights)
         y = indexing.topk(paces, count)[1] if count > 1 else _ops.argmax(paces, -1, keepdim=True)
     y = y.contiguous()
     return y if out is None else rules_of_out.fill("multinomial", [out], [y])[0]

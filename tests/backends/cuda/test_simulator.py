@@ -43,6 +43,11 @@ def test_a_comparison_of_parameters_alone_is_broadcast_as_bool():
     assert_same_bits(rr.vector_norm(x, 3, 1, backend="cuda-sim"), rr.vector_norm(x, 3, 1))
 
 
+def test_a_small_map_may_load_one_wide_element_at_a_time():
+    x = values((5,), torch.float64)
+    assert_same_bits(rr.map(lambda a: a + 1, x, backend="cuda-sim"), x + 1)
+
+
 @settings(max_examples=40)
 @given(st.data())
 def test_any_view_range_and_index_base(data):

@@ -21,7 +21,7 @@ def test_an_old_run_can_be_repeated():
             found = draws()
             with pytest.raises(rr.BackendError, match="lgamma"):
                 found[0].lgamma()
-            with pytest.raises(RuntimeError, match="seed_rows.*random"), rr.seed_rows([0]):
+            with pytest.raises(RuntimeError, match=r"seed_rows.*random"), rr.seed_rows([0]):
                 pass
         assert_same_bits(found, draws())
     assert "the random numbers of bernoulli_, multinomial, randn vary" in handle.report()

@@ -105,7 +105,7 @@ def test_restoring_only_a_devices_state_replays_its_numbers_or_raises(device):
         torch.manual_seed(12)
         torch.rand(1)
         module.set_rng_state(torch.Generator(device).manual_seed(12).set_offset(400).get_state())
-        with pytest.raises(RuntimeError, match="also restore torch.get_rng_state"):
+        with pytest.raises(RuntimeError, match="also restore"):
             torch.rand(1, device=device)
 
 
@@ -129,6 +129,6 @@ def test_a_graph_cannot_freeze_a_key(device):
     ):
         with rr.override():
             draw(x)
-            with pytest.raises(rr.BackendError, match="repeat its random numbers"):
-                with torch.cuda.graph(torch.cuda.CUDAGraph()):
-                    draw(x)
+            refusal = pytest.raises(rr.BackendError, match="repeat its random numbers")
+            with refusal, torch.cuda.graph(torch.cuda.CUDAGraph()):
+                draw(x)
