@@ -43,7 +43,7 @@ def server(operator: Operator, torch_kernel: Kernel, otherwise: Kernel) -> Kerne
         if given.get("train") is False and operator.has_kernel(IMPLICIT):  # in inference mode
             return operator.run_generic(*args, **kwargs)
         written = [given[x.name] for x in operator.arguments if x.is_write]
-        if any(cut.is_partial() for x in written for cut in getattr(x, "placements", ())):
+        if any(map(_is_partial, written)):
             ledger.count_passed_on(operator.label, "it writes to a Partial DTensor")
             return ledger.with_serving(True, torch_kernel, keyset, *args, **kwargs)
         with torch.no_grad():
@@ -63,12 +63,23 @@ def agreeing(torch_kernel: Kernel, otherwise: Kernel) -> Kernel:
     return lambda *args: _summed(torch_kernel(*args))
 
 
+def _is_partial(x: Any) -> bool:
+    return is_dtensor(x) and any(cut.is_partial() for cut in x.placements)
+
+
+def _placed_as(x: Any, local: Tensor) -> Any:
+    """It also serves for `x.detach()`, which fails in inference mode."""
+    return x.from_local(
+        local.detach(), x.device_mesh, x.placements, shape=x.shape, stride=x.stride()
+    )
+
+
 def _summed(x: Any) -> Any:
-    if not is_dtensor(x):
+    if not _is_partial(x):
         return x
     from reduce_runtime.distributed._dtensor import without_partials
 
-    return without_partials(x)
+    return without_partials(_placed_as(x, x.to_local()))
 
 
 def _each(function: Callable[[Any], Any], values: Any) -> Any:
@@ -77,8 +88,7 @@ def _each(function: Callable[[Any], Any], values: Any) -> Any:
 
 def _on_shard(operator: Operator, x: Any, *args: Any, **kwargs: Any) -> Any:
     def spread(y: Tensor) -> Tensor:
-        y = y if local.numel() else y.new_empty(local.shape)
-        return x.from_local(y, x.device_mesh, x.placements, shape=x.shape, stride=x.stride())
+        return _placed_as(x, y if local.numel() else y.new_empty(local.shape))
 
     part, local = shards.Part(x.device_mesh, x.placements, x.shape), x.to_local()
     token = shards.current.set(part)
@@ -104,7 +114,10 @@ def _on_wholes(operator: Operator, written: list[Any], args: Any, kwargs: dict[s
     wholes = {}
     for x in sharded:  # A rank outside the mesh has no values, but keeps its generator in step.
         inside = x.device_mesh.get_coordinate() is not None
-        wholes[id(x)] = x.full_tensor().clone() if inside else x.to_local().new_ones(x.shape)
+        whole = (
+            _placed_as(x, x.to_local()).full_tensor() if inside else x.to_local().new_ones(x.shape)
+        )
+        wholes[id(x)] = whole.clone()
     args, kwargs = _each(lambda x: wholes.get(id(x), x), (args, kwargs))
     results = operator.call(*args, **kwargs)
     for x in filter(is_dtensor, written):
