@@ -16,7 +16,7 @@ import torch
 from torch import Generator, Tensor
 
 from reduce_runtime import _ops
-from reduce_runtime._ops.random import categorical, distributions, rejection
+from reduce_runtime._ops.random import categorical, distributions, gradients, rejection
 from reduce_runtime._ops.random.streams import counters, draw
 from reduce_runtime._override.audit.ledger import with_serving
 from reduce_runtime._override.operators import names, tensors_in
@@ -198,6 +198,14 @@ def _by_rejection(sample: Serve, operator: Serve, *args: Any, generator: Any = N
     return sample(stream_for(shape, x.device, generator), *tensors).contiguous()
 
 
+def _shape_gradient(operator: Serve, at: int, *tensors: Tensor) -> Tensor:
+    """The sample is the tensor at this place. As in drawing it, 16 bits are taken too."""
+    x = tensors[at]
+    if x.dtype not in _MAIN or any(y.dtype is not x.dtype for y in tensors):
+        operator(*map(_blank, tensors))
+    return gradients.of_sample(x, *tensors[:at], *tensors[at + 1 :]).contiguous()
+
+
 def _dropped(x: Tensor, keeping: float, generator: Any = None) -> tuple[Tensor, ...]:
     refuse_by_row(_DROPOUT, generator)
     stream, scale = stream_for(x.shape, x.device, generator), 1 / keeping if keeping else 0
@@ -319,6 +327,8 @@ _SERVED: dict[str, Serve] = {
     "multinomial": _multinomial,
     "_standard_gamma": partial(_by_rejection, rejection.gamma, aten._standard_gamma),
     "_sample_dirichlet": partial(_by_rejection, rejection.dirichlet, aten._sample_dirichlet),
+    "_standard_gamma_grad": partial(_shape_gradient, aten._standard_gamma_grad, 1),
+    "_dirichlet_grad": partial(_shape_gradient, aten._dirichlet_grad, 0),
     "poisson": partial(_by_rejection, rejection.poisson, torch.poisson),
     "binomial": partial(_by_rejection, rejection.binomial, torch.binomial),
     "native_dropout": _native_dropout,

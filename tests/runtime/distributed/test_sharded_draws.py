@@ -70,6 +70,7 @@ DRAWS = BY_SHARD | {
     "normal": lambda x: torch.normal(x, x),
     "poisson": torch.poisson,
     "dirichlet": lambda x: torch._sample_dirichlet(x),
+    "gamma": lambda x: with_gradient(torch._standard_gamma, x),
     "random_": lambda x: x.random_(1000),
     "randint_like": lambda x: torch.randint_like(x, 1000, dtype=torch.int64),
 }
@@ -229,7 +230,8 @@ def draw_on_a_grid(group):
             (Replicate(), Shard(2)),
             (Shard(1), Replicate()),
             (_StridedShard(0, split_factor=2), Shard(0)),
-            (Replicate(), _StridedShard(0, split_factor=3)),
+            # An older torch cannot gather this one.
+            *[(Replicate(), _StridedShard(0, split_factor=3))] * (torch.__version__ >= "2.13"),
         ]:
             for name in ("normal_", "dropout", "random_"):
                 check(DRAWS[name], chances(14, 2, 3), mesh, *placements, context=name)
@@ -267,7 +269,7 @@ def draw_wrongly(group):
             with pytest.raises(RuntimeError, match=message):
                 call()
         assert torch.equal(state, torch.get_rng_state())
-        actual = F.dropout(partial).full_tensor()
+        actual = F.dropout(partial.detach().requires_grad_()).detach().full_tensor()
         torch.manual_seed(0)
         assert_same_bits(actual, F.dropout(partial.to_local() * 2))
         with torch.inference_mode():

@@ -19,6 +19,8 @@ from reduce_runtime._ops.random.threefry import Variates
 from reduce_runtime._runtime import registry
 from reduce_runtime.scalar import Scalar
 
+aten = torch.ops.aten
+
 #: Both of its words are negative as int32.
 _KEY = -0x3C6EF372_14057B7F
 _operation = partial(composed, gradients=(), outputs="any", native=False)
@@ -111,7 +113,15 @@ def _multinomial(x: Tensor) -> list[Tensor]:
 
 
 def _gamma(x: Tensor) -> list[Tensor]:
-    return [torch._standard_gamma(_sizes(x)), torch._sample_dirichlet(_sizes(x))]
+    return [aten._standard_gamma(_sizes(x)), aten._sample_dirichlet(_sizes(x))]
+
+
+def _slopes(x: Tensor) -> list[Tensor]:
+    """At drawn values, and at unrelated ones, which lie far in the tails."""
+    shapes, others, (gamma, share) = _sizes(x), _sizes(x.flip(1)), _gamma(x)
+    slopes = [aten._standard_gamma_grad(shapes, y) for y in (gamma, others)]
+    totals = shapes + others
+    return slopes + [aten._dirichlet_grad(y, shapes, totals) for y in (share, _chances(x.flip(0)))]
 
 
 def _counts(x: Tensor) -> list[Tensor]:
@@ -147,6 +157,7 @@ def operations() -> Iterator[Operation]:
     yield _seeded("attention", _attention, **attention)
     yield _seeded("multinomial", _multinomial, samples="5xr301 2xr50257")
     yield _seeded("gamma", _gamma)
+    yield _seeded("slopes", _slopes, samples="5xr67")
     yield _seeded("counts", _counts)
     yield _seeded("rows", _rows, dtypes=MAIN)
     yield from LONG
