@@ -202,7 +202,7 @@ def test_a_bad_out_leaves_the_generator_as_it_was(handle):
         lambda: torch.zeros(1).expand(3).random_(5),
         lambda: torch.multinomial(P[0], 1, out=torch.empty(0)),
     ):
-        with pytest.raises(RuntimeError, match="out"):
+        with pytest.raises(RuntimeError, match="single memory location|expects Long tensor out"):
             call()
     assert torch.equal(torch.get_rng_state(), state)
 
