@@ -217,7 +217,7 @@ def _square_tile(job: Job, gpu: Gpu, rows: Sequence[int], columns: Sequence[int]
     # Programs that differ in the last walk run together, and share the other's operand in L2.
     long, short = sorted((rows, columns), key=lambda group: -extent([job.kept[k] for k in group]))
     groups = tuple(tuple(group) for group in (batch, long, short) if group)
-    *_, short_walk, reduced = job.walks(groups)
+    *_, long_walk, short_walk, reduced = job.walks(groups)
     few = ceil_pow2(extent(short_walk))
 
     elements = 2 * min(_UNROLLED // job.traits.per_element, 64 // job.traits.words)
@@ -239,14 +239,19 @@ def _square_tile(job: Job, gpu: Gpu, rows: Sequence[int], columns: Sequence[int]
         )
         fastest = len(groups)
     else:
-        lanes = min(few // narrow, floor_pow2(math.isqrt(gpu.lanes)))
+        # Neighbouring lanes take the walk that a factor's memory runs along, if there is one. On
+        # an H100, a matmul takes 1.7 times as long if each of them reads another cache line.
+        factors = [k for k in range(job.inputs) if reduced[-1].strides[k]]
+        dense = [any(w[-1].strides[k] == 1 for k in factors) for w in (long_walk, short_walk)]
+        across, side = dense == [False, True], floor_pow2(math.isqrt(gpu.lanes))
+        lanes = min(few // narrow, gpu.lanes // side if across else side)
         warps = min(few // (narrow * lanes), floor_pow2(math.isqrt(gpu.warps)))
         places = (
             _places(r=wide, l=gpu.lanes // lanes, w=gpu.warps // warps),
             _places(r=narrow, l=lanes, w=warps),
             _places(r=step),
         )
-        fastest = len(groups) - 2
+        fastest = len(groups) - 2 + across
     tile = _tile(("",) * bool(batch) + places, fastest)
     if job.length > tile.step:
         deep = replace(gpu, depth=gpu.depth * (1 + (job.length > tile.step << gpu.depth)))

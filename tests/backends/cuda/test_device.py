@@ -228,8 +228,9 @@ def test_compiled_ptx_gives_the_references_bits(machine, reduction, dtype, shape
 
 
 @pytest.mark.slow
-def test_compiled_contraction(machine):
-    inputs = torch.broadcast_tensors(values((20, 1, 19)), values((19, 36), seed=1).T)
+@pytest.mark.parametrize("rows", [20, 40])
+def test_compiled_contraction(machine, rows):
+    inputs = torch.broadcast_tensors(values((rows, 1, 19)), values((19, 36), seed=1).T)
     assert machine.check(program_for(PAIRS, torch.float32, torch.float32), inputs, [2])
 
 

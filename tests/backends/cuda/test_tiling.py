@@ -78,6 +78,19 @@ def test_softmax_and_the_norms_are_one_launch_that_reads_a_row_on_chip_once(dtyp
     assert len(started(lambda x: rr.softmax(x, 1), shapes[0], dtype=dtype, backward=True)) == 1
 
 
+@pytest.mark.parametrize("shape", [(4096, 1024), (1024, 4096)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_matmuls_neighbouring_lanes_read_neighbouring_vectors(shape, transposed):
+    def product(a, b):
+        return rr.matmul(a.T, b.T) if transposed else rr.matmul(a, b)
+
+    shapes = [(shape[0], 512), (512, shape[1])]
+    (grid,) = started(product, *(x[::-1] if transposed else x for x in shapes))
+    tile = grid.variant.tile
+    assert tile.places[tile.fastest].startswith("rrlll")
+    assert (tile.fastest, 4) in [(x.along, x.vector) for x in grid.variant.inputs]
+
+
 @pytest.mark.parametrize("other", [(7,), (64, 1, 1), (), (32, 1, 7, 7)])
 def test_a_map_is_one_launch_in_which_no_operand_costs_another_its_vectors(other):
     (grid,) = started(lambda x, y: rr.map(lambda a, b: a + b, x, y), (32, 64, 7, 7), other)

@@ -105,12 +105,13 @@ def test_a_scan_takes_one_launch_or_three(name, shape, dim, launches, reverse):
     ("left", "right"),
     [
         (values((9, 1, 37)), values((37, 70), seed=1).T),
+        (values((70, 1, 37)), values((37, 36), seed=1).T),
         (values((2, 20, 12)).mT[:, :, None], values((2, 1, 5, 20), seed=1)),
         (values((3, 1, 300)), values((9, 300), seed=1)),
         (values((9, 1, 40))[..., :37], values((22, 40), seed=1)[:, :37]),
         (values((3, 1, 1, 2, 3)), values((2, 7, 8), seed=1).unfold(2, 3, 1).permute(1, 2, 0, 3)),
     ],
-    ids=["matrices", "batch", "few rows", "padded rows", "windows"],
+    ids=["matrices", "tall", "batch", "few rows", "padded rows", "windows"],
 )
 def test_a_contraction_of_any_program_keeps_the_tree(left, right):
     inputs = torch.broadcast_tensors(left, right)
