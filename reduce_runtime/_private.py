@@ -58,6 +58,8 @@ PATHS = {
     "world": "torch.distributed.distributed_c10d:_world",
     "start_coalescing": "torch.distributed:ProcessGroup._start_coalescing",
     "end_coalescing": "torch.distributed:ProcessGroup._end_coalescing",
+    "view_base": "torch:Tensor._base",
+    "view_again": "torch:Tensor._view_func_unsafe",
     "new_dtensor": "torch.distributed.tensor._api:_dtensor_init_helper",
     # The override.
     "operator_names": "torch:_C._dispatch_get_all_op_names",

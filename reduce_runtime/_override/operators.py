@@ -195,9 +195,9 @@ def _wrapped(number: Any) -> tuple[Tensor, np.ndarray]:
         wrapped = _SPARE[type(number)].pop()
     except IndexError:
         model, memory = _WRAPPED[type(number)], np.zeros((), type(number))
-        no_keys = _private.DispatchKeySet(torch.DispatchKey.Undefined)
-        # A fake tensor's kernel would otherwise send even these calls to the meta device.
-        with torch.inference_mode(False), _private.ForceDispatchKeyGuard(no_keys, no_keys):
+        keys = map(_private.DispatchKeySet, (torch.DispatchKey.Undefined, torch.DispatchKey.Python))
+        # A fake tensor's mode would otherwise take even these calls.
+        with torch.inference_mode(False), _private.ForceDispatchKeyGuard(*keys):
             wrapped = model.data.set_(torch.from_numpy(memory)), memory
     wrapped[1][()] = number
     return wrapped

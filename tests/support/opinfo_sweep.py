@@ -579,7 +579,7 @@ class Sweep:
     def watched(self, case):
         """Its outcome, and whether the override refused it or listed it as outside the promise."""
         before, state = self.handle.outside, torch.get_rng_state()
-        self.handle._ledger.drew = False
+        self.handle._ledger.drawers.clear()
         outcome = attempt(run, case)
         is_unseeded = not torch.equal(state, torch.get_rng_state())  # most OpInfos seed themselves
         is_outside = is_refusal(outcome) or is_unseeded or self.handle.outside != before
@@ -609,7 +609,7 @@ class Sweep:
             if re.fullmatch(pattern, case.name) and stock(applies, case)
             for check in checks
         ]
-        self.drew = self.handle._ledger.drew
+        self.drew = bool(self.handle._ledger.drawers)
         if self.drew:  # only the types are torch's, and a row's place counts
             skipped += ["gradients", "alone"]
         if ", large" in case.label:  # it is there for the threads, and slow

@@ -156,4 +156,4 @@ def _count_draw(operator: Operator, args: Any, kwargs: dict[str, Any], drawn: to
     portable = drawn.is_cpu and operator.family in _PORTABLE and not scaled
     ledger.count_outside(RANDOM, operator.label, varies=not portable)
     if drawn.is_cpu:
-        ledger.count_draw((kwargs.get("generator") or torch.default_generator).initial_seed())
+        ledger.count_draw(kwargs.get("generator") or torch.default_generator)

@@ -26,7 +26,7 @@ GROUPS = (
 RANDOM = "random"
 #: It is counted and allowed as if it were an operator.
 COMPILE = "torch.compile"
-_CHILD_BYTES = 256
+_CHILD_BYTES, _STREAMS = 256, 4096
 _LIBRARIES = tuple(
     os.path.dirname(sys.modules[name].__file__ or "") + os.sep
     for name in ("torch", "reduce_runtime")
@@ -71,8 +71,8 @@ class Ledger:
     #: Calls that were not left to a device, by the test that it failed.
     failed_on_device: defaultdict[str, int] = field(default_factory=_tally)
     attention_by_hand: int = 0
-    #: Whether it drew from a generator, which gives a sample other numbers in another batch.
-    drew: bool = False
+    #: By a generator's address and seed, the thread that drew from it. The latest come last.
+    drawers: dict[tuple[int, int], threading.Thread] = field(default_factory=dict)
     #: Operators that an `allow` let through, that were warned of, and whose random numbers vary.
     allowed: set[str] = field(default_factory=set)
     warned: set[str] = field(default_factory=set)
@@ -205,9 +205,15 @@ def serves_random() -> bool:
     return any(RANDOM in ledger.groups for ledger in active)
 
 
-def count_draw(seed: int) -> None:
+def count_draw(generator: torch.Generator) -> None:
+    seed, current = generator.initial_seed(), threading.current_thread()
+    stream = _private.generator_pointer.__get__(generator), seed
     for ledger in active:
-        ledger.drew = True
+        if ledger.drawers.pop(stream, current) is not current:
+            ledger.doubt("two threads drew from one generator; give each thread its own")
+        ledger.drawers[stream] = current
+        if len(ledger.drawers) > _STREAMS:
+            del ledger.drawers[next(iter(ledger.drawers))]
     if seed in _UNSEEDED:
         doubt(_UNSEEDED[seed])
 

@@ -55,7 +55,7 @@ def report(ledger: Ledger) -> str:
     else:
         *first, last = [
             "the program sums over them",
-            *["it draws random numbers for them"] * (ledger.drew or bool(random)),
+            *["it draws random numbers for them"] * bool(ledger.drawers or random),
             *["a call that was not served does"] * bool(why),
         ]
         unless = " or ".join([*[", ".join(first)] * bool(first), last])

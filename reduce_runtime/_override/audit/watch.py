@@ -41,6 +41,7 @@ def begin(undo: contextlib.ExitStack) -> None:
     wrap(undo, torch.autocast, "__init__", _on_new_autocast)
     wrap(undo, torch.autocast, "__enter__", _on_enter_autocast)
     wrap(undo, multiprocessing.spawn, "get_preparation_data", _on_spawn)
+    wrap(undo, torch.export.ExportedProgram, "run_decompositions", _on_decomposition)
     wrap(undo, os, "system", _on_command)
     wrap(undo, subprocess.Popen, "__init__", _on_command)
 
@@ -85,6 +86,11 @@ def _on_enter_autocast(enter: Callable[..., Any], region: Any) -> Any:
     if not getattr(region, "was_given_dtype", False):
         look_at_autocast(region.device)
     return entered
+
+
+def _on_decomposition(decompose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    ledger.doubt("run_decompositions took a program apart, in a way that depends on the device")
+    return decompose(*args, **kwargs)
 
 
 def _on_spawn(preparation_data: Callable[..., Any], name: str) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from reduce_runtime import _private
 from reduce_runtime._out_of_memory import is_out_of_memory
 from reduce_runtime._override.audit import ledger
 from reduce_runtime._override.audit.ledger import active, thread
@@ -50,6 +51,26 @@ def server(operator: Operator, route: Route, torch_kernel: Kernel, otherwise: Ke
         for name in served:
             for counts in active:
                 counts.served[name] += 1
+        return result
+
+    return kernel
+
+
+def writing_back(operator: Operator, torch_kernel: Kernel, otherwise: Kernel) -> Kernel:
+    """A view that cuts a sharded dim is a gathered copy, and DTensor would lose a write to it."""
+
+    def kernel(keyset: Any, view: Any, *args: Any, **kwargs: Any) -> Any:
+        result = otherwise(keyset, view, *args, **kwargs)
+        if not (is_dtensor(view) and is_dtensor(base := _private.view_base.__get__(view))):
+            return result
+        with torch.no_grad():
+            shared = _private.is_alias_of(view.to_local(), base.to_local())
+            if not (shared or view.is_meta or torch.Tag.inplace_view in operator.tags):
+                whole = base.full_tensor().clone()
+                _private.view_again(view, whole).copy_(view.full_tensor())
+                spread = torch.distributed.tensor.distribute_tensor
+                part = spread(whole, base.device_mesh, base.placements, src_data_rank=None)
+                base.to_local().copy_(part.to_local())
         return result
 
     return kernel

@@ -193,6 +193,10 @@ def _interceptor(groups: frozenset[str], audited: bool) -> Interceptor:
             layers["Python"] = [functools.partial(sharded_draws.server, operator)]
         if RANDOM in groups and operator.qualified == "aten::any":
             layers.setdefault("Python", [sharded_draws.agreeing])
+        if (audited or RANDOM in groups) and operator.in_place and operator.namespace == "aten":
+            layers.setdefault("Python", []).insert(
+                0, functools.partial(dtensors.writing_back, operator)
+            )
         parts = "elementwise" in groups and operator.name.startswith("_foreach_")
         if any(map(operator.has_kernel, vendors)) and not operator.has_kernel("CPU"):
             parts = auditor.only_calls_others(operator)

@@ -18,6 +18,7 @@ import torch
 from torch import Generator, Tensor, default_generator
 
 from reduce_runtime import _private
+from reduce_runtime._ops.random.threefry import signed
 from reduce_runtime._override.audit import ledger, watch
 from reduce_runtime._runtime.capture import is_capturing
 from reduce_runtime._runtime.registry import BackendError
@@ -26,15 +27,17 @@ _T = TypeVar("_T")
 
 #: A device's offset must be a multiple of this, so it counts each word so often.
 _UNIT = 4
+#: This bit of an offset says that its generator drew from the CPU's stream. A copy keeps it.
+_SHARING = 1 << 60
 #: How many states, of 5 KB, each cache holds. A twin's is kept once in so many words.
 _KEPT = 1024
 #: Skipping this many words takes about a minute.
 _MOST_WORDS = 2**33
 _OWN_SEED = (
-    "a device's default generator has a seed of its own, which a machine without that device "
-    "ignores; call only torch.manual_seed, or pass generator="
+    "a device's default generator has a seed of its own, or was seeded again alone, which a "
+    "machine without that device ignores; call only torch.manual_seed, or pass generator="
 )
-_RESTORED = "it restored a device's random state without the CPU's"
+_RESTORED = "it restored or copied a device's default random state without the CPU's"
 
 
 class NoStream(RuntimeError):
@@ -102,6 +105,10 @@ def _fresh_mark(seed: int) -> int:
     return _mark(Generator().manual_seed(seed))
 
 
+def _has_moved() -> bool:
+    return _mark(default_generator) != _fresh_mark(default_generator.initial_seed())
+
+
 class _Shared:
     """The CPU's default stream, which the default generators of a kind of device draw from too.
 
@@ -127,7 +134,31 @@ class _Shared:
         self.unseeded.update(seed for seed in seeds if 2**32 <= seed < 2**53)
 
     def _position(self) -> int:
-        return sum([generator.get_offset() for generator in self.module.default_generators])
+        return sum([one.get_offset() % _SHARING for one in self.module.default_generators])
+
+    def on_get_state(self, get_state: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        """Before a device's first draw, a copy of its state would pass for a fresh generator."""
+        get_state(*args, **kwargs)  # which makes the generators
+        for one in self.module.default_generators if _has_moved() else ():
+            if one.initial_seed() == default_generator.initial_seed():
+                one.set_offset(one.get_offset() | _SHARING)
+        return get_state(*args, **kwargs)
+
+    def replay(self, generator: Generator, draw: Callable[[Generator], _T]) -> _T:
+        offset = generator.get_offset()
+        state = self.history.get(
+            (generator.device.index or 0, generator.initial_seed(), offset % _SHARING)
+        )
+        if state is None:
+            raise NoStream(
+                f"the default random state of {generator.device} was set or copied without the "
+                "CPU's. While both have one seed they share a stream, so also restore "
+                "torch.get_rng_state(), or set a seed"
+            )
+        ledger.doubt(_RESTORED)
+        result = draw(_at(state))
+        generator.set_offset(offset + _UNIT | _SHARING)
+        return result
 
     def resume(self) -> None:
         """Outside an override, torch's own kernels may have drawn."""
@@ -148,39 +179,31 @@ class _Shared:
     def draw(self, generator: Generator, draw: Callable[[Generator], _T]) -> _T:
         if (mark := _mark(default_generator)) != self.mark:  # the program has set the CPU's state
             known = self.fitted.get(mark)
-            if mark == _fresh_mark(default_generator.initial_seed()):
+            if not _has_moved():
                 known = frozenset([0, *(known or ())])
             self.mark, self.fitting = mark, known and known | {self.position}
         if generator is default_generator:
             result = draw(generator)
             self._note_state()
             return result
-        position, offset = self._position(), generator.get_offset()
-        place = generator.device, generator.initial_seed(), offset
+        position, offset = self._position(), generator.get_offset() % _SHARING
         unseen = any(one.outside or one.passed_on or not one.audit for one in ledger.active)
-        if position in (self.fitting or [position]) or (unseen and position > self.position):
-            _remember(self.history, place, default_generator.get_state())
-            self.fitting = frozenset([position])
-            self._note_state()
-            result, self.position = draw(default_generator), position + _UNIT
-            self.fitting = frozenset([self.position])
-            self._note_state()
-        elif place in self.history:
-            ledger.doubt(_RESTORED)
-            result = draw(_at(self.history[place]))
-        else:
-            raise NoStream(
-                f"the random state of {generator.device} was set without the CPU's. While both "
-                "have one seed they share a stream, so also restore torch.get_rng_state(), or "
-                "call torch.manual_seed"
-            )
-        generator.set_offset(offset + _UNIT)
+        if not (position in (self.fitting or [position]) or (unseen and position > self.position)):
+            return self.replay(generator, draw)
+        place = generator.device.index or 0, generator.initial_seed(), offset
+        _remember(self.history, place, default_generator.get_state())
+        self.fitting = frozenset([position])
+        self._note_state()
+        result, self.position = draw(default_generator), position + _UNIT
+        self.fitting = frozenset([self.position])
+        self._note_state()
+        generator.set_offset(offset + _UNIT | _SHARING)
         return result
 
 
 _lock = threading.RLock()
 _shared: _Shared | None = None
-#: The last seed for a device's default generator, and whether `torch.manual_seed` gave it.
+#: The last seed for a device's default generator, and whether the CPU's began anew with it.
 _seeding: tuple[int, bool] | None = None
 
 
@@ -194,8 +217,9 @@ os.register_at_fork(after_in_child=_after_fork)
 
 def _on_seed(manual_seed: Callable[..., Any], seed: Any) -> Any:
     global _seeding
-    result = manual_seed(seed)
-    _seeding = int(seed) % 2**64, sys._getframe(2).f_globals.get("__name__") == "torch.random"
+    result, seed = manual_seed(seed), int(seed) % 2**64
+    for_all = sys._getframe(2).f_globals.get("__name__") == "torch.random"
+    _seeding = seed, for_all or (seed == default_generator.initial_seed() and not _has_moved())
     return result
 
 
@@ -208,6 +232,7 @@ def begin(undo: contextlib.ExitStack, device_types: set[str]) -> None:
             watch.wrap(undo, module, "manual_seed_all", _on_seed)
             if kind in device_types:
                 _shared = _shared if _shared and _shared.module is module else _Shared(module)
+                watch.wrap(undo, module, "get_rng_state", _shared.on_get_state)
     if _shared:
         _shared.resume()
 
@@ -240,12 +265,13 @@ def on_host(
             result = shared.draw(default, draw) if shared else draw(generator)
         elif generator.device.type == "cpu":
             result = draw(generator)
+        elif shared and generator.get_offset() & _SHARING:
+            result = shared.replay(generator, draw)
         else:
             result = _with_twin(generator, draw, words)
-    last, for_all = _seeding or (common, True)
-    if default is not None and not (shares and (for_all or last == common)):
+        ledger.count_draw(default_generator if default is not None and shares else generator)
+    if default is not None and not (shares and (_seeding is None or _seeding[1])):
         ledger.doubt(_OWN_SEED)
-    ledger.count_draw(common if default is not None and shares else seed)
     return result
 
 
@@ -255,8 +281,10 @@ def check_not_captured(device: torch.device) -> None:
 
 
 def _key(generator: Generator) -> int:
+    """A CPU generator's words ignore the high half of its seed, which a GPU's do not."""
     drawn = torch.empty((), dtype=torch.int64, device="cpu")
-    return int(drawn.random_(-(2**63), None, generator=generator))
+    high = signed(generator.initial_seed() >> 32 << 32)
+    return int(drawn.random_(-(2**63), None, generator=generator)) ^ high
 
 
 def next_key(device: torch.device, generator: Generator | None) -> int:

@@ -20,6 +20,7 @@ from reduce_runtime._override.routes.route import MEAN, NONE, Check, Route, Serv
 from reduce_runtime._reduction import accumulator
 from reduce_runtime._runtime.capture import table_on
 from reduce_runtime._runtime.out import fill
+from reduce_runtime.scalar._remainder import fmod, remainder
 
 aten = torch.ops.aten
 
@@ -151,6 +152,11 @@ def _quotient(a: Any, b: Any, rounding_mode: None = None) -> Any:
 
 def _prepare_division(a: Any, b: Any, **mode: Any) -> Serve:
     return not_ours if any(mode.values()) else prepare("div", _quotient, False, a, b, **mode)
+
+
+def _are_integers(a: Any, b: Any, out: Any = None) -> bool:
+    """A rehearsal of these would divide by 0."""
+    return not torch.result_type(a, b).is_floating_point
 
 
 def _polar(size: Tensor, angle: Tensor) -> Tensor:
@@ -296,6 +302,10 @@ ROUTES = {
         name: route
         for loss, pair in functions.LOSSES.items()
         for name, route in _loss_routes(loss, *pair).items()
+    },
+    **{
+        f.__name__: prepared_route(partial(prepare, f.__name__, f, False), leaves=_are_integers)
+        for f in (fmod, remainder)
     },
     "div": prepared_route(_prepare_division, leaves=exact.division),
     "polar": _route(_polar),

@@ -137,11 +137,12 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: 
         # torch's fused kernels save all but a bool mask. Without them it saves copies, or nothing.
         can_ask = is_unwatched(query) and (query.is_cpu or query.is_cuda)
         fused = can_ask and _private.attention_choice(query, key, value, *args, **kwargs) != _MATH
-        if mask is not None and (mask.dtype == torch.bool or not fused):
-            mask = mask.clone()
-        if not fused:
-            # Autograd runs later calls first, and must add a shared input's gradients in order.
-            value, key, query = value.clone(), key.clone(), query.clone()
+        # Either way each input gets a node, so every device adds a gradient's terms in one order.
+        # Autograd runs later calls first.
+        passed = torch.ops.aten.alias if fused else Tensor.clone
+        if mask is not None:
+            mask = mask.clone() if mask.dtype == torch.bool else passed(mask)
+        value, key, query = map(passed, (value, key, query))
     return functional.scaled_dot_product_attention(query, key, value, mask, *options, **kwargs)
 
 

@@ -227,11 +227,15 @@ def _fused_dropout(x: Tensor, keeping: float, generator: Any = None) -> tuple[Te
 
 
 def _draws_nothing(x: Tensor, p: float, train: bool) -> bool:
-    return not (train and 0 < p < 1 and x.is_floating_point() and x.layout is torch.strided)
+    return not (train and 0 < p < 1 and x.numel() and x.layout is torch.strided)
 
 
 def _dropout(x: Tensor, p: float, train: bool, out: Any = None) -> Tensor:
     """A CPU would take it apart in another way than a GPU, and round in between."""
+    if not x.is_floating_point():
+        _blank(x).bernoulli_(generator=_JUDGE).div_(1 - p)
+    if _checked_out("dropout", out, x) is not None and x.is_leaf and x.requires_grad:
+        x.mul_(1)  # autograd may refuse
     y = with_serving(False, torch.native_dropout, x, p, True)[0]
     return y if out is None else with_serving(False, out.copy_, y)
 

@@ -57,6 +57,8 @@ BY_SHARD = {
 }
 DRAWS = BY_SHARD | {
     "generator": lambda x: x.normal_(generator=seeded(x)),
+    "some rows": lambda x: (x[1:3].normal_(), x)[1],
+    "a view of a view": lambda x: (x.data.transpose(0, 2)[1][:, 1:].uniform_().mul_(3), x)[1],
     "transposed": lambda x: x.transpose(0, 2).normal_(),
     "trunc_normal_": lambda x: nn.init.trunc_normal_(x, a=-1, b=1),
     "narrow trunc_normal_": lambda x: nn.init.trunc_normal_(x, a=0, b=0.5),
@@ -174,7 +176,7 @@ def test_only_a_key_travels_and_dispatch_modes_change_nothing(ranks):
 
 
 def model():
-    return nn.Sequential(nn.Embedding(5, 7), nn.Linear(7, 14), nn.Linear(14, 2), nn.Linear(2, 9))
+    return nn.Sequential(nn.Embedding(5, 7, 3), nn.Linear(7, 14), nn.Linear(14, 2), nn.Linear(2, 9))
 
 
 def check_initial_weights(shard):

@@ -181,6 +181,20 @@ def test_dropouts_gradient_follows_its_mask(device):
         assert set(weights.flatten().tolist()) == {0, 2 / 16}
 
 
+@on_stand_in()
+def test_attentions_second_derivative_has_one_order_for_a_shared_input(device):
+    def derivative(device, p):
+        torch.manual_seed(0)
+        x, query = torch.randn(2, 2, 2, 4, 8, device=device).unbind()
+        y = F.scaled_dot_product_attention(query, x.requires_grad_(), x, dropout_p=p)
+        (first,) = torch.autograd.grad((y * y).sum(), x, create_graph=True)
+        return torch.autograd.grad((first * first).sum(), x)
+
+    with rr.override():
+        for p in (0.0, 0.2):
+            assert_same_bits(derivative(device, p), derivative("cpu", p))
+
+
 @contextlib.contextmanager
 def with_cudas_own_rules(device):
     """The stand-in runs the CPU's kernels. These follow CUDA's instead."""

@@ -4,6 +4,7 @@ import itertools
 import math
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -287,3 +288,17 @@ def test_an_optimizer_has_one_result_as_a_loop_and_with_foreach(optimizer, optio
         assert_same_bits(steps(optimizer, foreach=True, **options), expected)
     with pytest.raises(rr.BackendError, match="fused=True"):
         steps(optimizer, fused=True, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_remainders_are_exact_for_any_two_floats(dtype, handle):
+    whole = {torch.float32: np.int32, torch.float64: np.int64}[dtype]
+    limits, rng = np.iinfo(whole), np.random.default_rng(0)
+    x, y = torch.from_numpy(rng.integers(limits.min, limits.max, (2, 4000), whole)).view(dtype)
+    edges = torch.tensor([0, -0.0, 1, -1, 3, 1e-45, 5e-324, 3e38, math.inf, math.nan], dtype=dtype)
+    for a, b in ((x, y), (x, x * 0.37), (edges[:, None], edges), (x[:99, None], edges)):
+        with np.errstate(invalid="ignore"):
+            rest, floored = (torch.from_numpy(f(a.numpy(), b.numpy())) for f in (np.fmod, np.mod))
+        for found, expected in ((a.fmod(b), rest), (a % b, floored.where(rest != 0, rest))):
+            assert_same_bits(found.nan_to_num(7), expected.nan_to_num(7))
+    assert (torch.tensor([7, -7]) % torch.tensor(3)).tolist() == [1, 2]

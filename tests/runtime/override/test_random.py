@@ -202,7 +202,7 @@ def test_a_bad_out_leaves_the_generator_as_it_was(handle):
         lambda: torch.zeros(1).expand(3).random_(5),
         lambda: torch.multinomial(P[0], 1, out=torch.empty(0)),
     ):
-        with pytest.raises(RuntimeError, match="single memory location|expects Long tensor out"):
+        with pytest.raises(RuntimeError, match=r"single memory location|expects Long tensor out"):
             call()
     assert torch.equal(torch.get_rng_state(), state)
 
@@ -333,3 +333,44 @@ def test_seed_rows_raises_for_what_could_not_keep_its_promise(call, cause, handl
 def test_seed_rows_takes_integers(seeds, error):
     with pytest.raises(error, match="seed_rows"), rr.seed_rows(seeds):
         pass
+
+
+def test_threads_that_share_a_generator_spoil_the_verdict(handle):
+    def in_a_thread(generator):
+        thread = threading.Thread(target=torch.rand, args=[2], kwargs={"generator": generator})
+        thread.start()
+        thread.join()
+
+    torch.rand(1)
+    in_a_thread(torch.Generator().manual_seed(0))
+    assert handle.reproducible
+    in_a_thread(None)
+    assert "two threads drew from one generator" in handle.report()
+
+
+def test_seeding_only_the_devices_again_spoils_the_verdict_on_a_cpu_too(handle):
+    torch.rand(1)
+    torch.cuda.manual_seed(0)
+    torch.rand(1)
+    torch.manual_seed(0)
+    assert "seeded again alone" in handle.report()
+
+
+def test_every_bit_of_a_seed_counts(handle):
+    drawn = [seeded(torch.rand, 1, seed=7 + (1 << k)).item() for k in (31, 32, 33, 63)]
+    assert len({*drawn, seeded(torch.rand, 1, seed=7).item()}) == 5
+
+
+def test_a_failing_dropout_leaves_the_generator_as_it_was(handle):
+    state = torch.get_rng_state()
+    for x in (torch.ones(3).long(), torch.ones(1).expand(3), torch.ones(3).requires_grad_()):
+        with pytest.raises(RuntimeError):
+            F.dropout(x, inplace=True)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_distributions_that_check_for_whole_numbers_are_served(handle):
+    kinds = torch.distributions
+    for law in (kinds.Binomial(5, P), kinds.Multinomial(5, P), kinds.VonMises(P, P)):
+        assert law.sample().isfinite().all()
+    assert handle.reproducible

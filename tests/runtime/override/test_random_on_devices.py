@@ -132,3 +132,17 @@ def test_a_graph_cannot_freeze_a_key(device):
             refusal = pytest.raises(rr.BackendError, match="repeat its random numbers")
             with refusal, torch.cuda.graph(torch.cuda.CUDAGraph()):
                 draw(x)
+
+
+@on_stand_in()
+def test_a_copy_of_a_devices_default_state_replays_its_numbers_or_raises(device):
+    module = torch.get_device_module(device)
+    with rr.override() as handle:
+        torch.manual_seed(13)
+        torch.rand(1)
+        for _ in range(2):
+            copy = torch.Generator(device).set_state(module.get_rng_state())
+            with pytest.raises(RuntimeError, match="set or copied"):
+                draws(device, copy)
+            assert_same_bits(draws(device), draws(device, copy))
+    assert "without the CPU's" in handle.report()

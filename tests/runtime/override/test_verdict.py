@@ -219,6 +219,7 @@ SPOILED = {
         lambda _: torch.rand(1, generator=torch.Generator())
     ),
     "a seed of its own": lambda: (torch.cuda.manual_seed(1), torch.rand(1), torch.manual_seed(0)),
+    "run_decompositions": lambda: torch.export.export(nn.ReLU(), (X,)).run_decompositions(),
     "autocast": under_autocast,
     "no dtype=": autocast_by_hand,
     "the mode Rounding": lambda: under(Rounding()),
