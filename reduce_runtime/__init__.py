@@ -19,7 +19,7 @@ from reduce_runtime._ops.reductions.moments import std, std_mean, var, var_mean
 from reduce_runtime._ops.reductions.sums import mean, nanmean, nansum, prod, sum
 from reduce_runtime._ops.sequences.groups import reduce_by
 from reduce_runtime._ops.sequences.scans import cummax, cummin, cumprod, cumsum, logcumsumexp, scan
-from reduce_runtime._override import Override, override, seed_rows
+from reduce_runtime._override import Override, override
 from reduce_runtime._reduction import Reduction
 from reduce_runtime._runtime.registry import BackendError, FallbackWarning, backends, use_backend
 
@@ -85,11 +85,14 @@ _stored.register()
 if TYPE_CHECKING:
     from reduce_runtime import distributed as distributed
     from reduce_runtime._accumulator import Accumulator
+    from reduce_runtime._override.random.rows import seed_rows
 else:
 
     def __getattr__(name: str) -> object:
         if name == "Accumulator":
             return importlib.import_module("reduce_runtime._accumulator").Accumulator
+        if name == "seed_rows":  # its import computes, and so fixes torch's instruction set
+            return importlib.import_module("reduce_runtime._override.random.rows").seed_rows
         if name == "distributed":  # on first use, since torch may be built without it
             return importlib.import_module("reduce_runtime.distributed")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -83,7 +83,7 @@ def test_a_spawned_process_imports_the_script_under_the_override(tmp_path):
     done = python(tmp_path, "-m", "reduce_runtime", "run", "--no-strict", "train.py")
     assert (done.returncode, done.stdout) == (0, "4.0\n4.0\n"), done.stderr
     assert done.stderr.count("UserWarning: lgamma") == 1
-    assert "random numbers before any torch.manual_seed" in done.stderr
+    assert "random numbers before any seed was set" in done.stderr
 
 
 @pytest.mark.slow
