@@ -178,6 +178,18 @@ def _ours_at_extremes(name: str, down: Serve, x: Tensor, *args: Any, **kwargs: A
     return results if results[1:] else results[0]
 
 
+def _with_plain_zeros(down: Serve, given: Any) -> Any:
+    """On CUDA alone, torch's gradient is a product with a mask, and so -0.0 or NaN outside it."""
+    tensors = as_list(given)
+    if thread.serving or not any(x.is_cuda and x.requires_grad for x in tensors):
+        return down(given)
+    with torch.no_grad():
+        masks = [(x == y) | x.isnan() for x, y in zip(tensors, as_list(down(given)), strict=True)]
+    # Autograd runs later calls first, and must add a shared input's gradients in order.
+    masked = [x.where(masks.pop(), x.detach()) for x in reversed(tensors)][::-1]
+    return down(masked[0] if isinstance(given, Tensor) else masked)
+
+
 #: The other losses call aten's sum or mean themselves.
 _LOSSES = (
     *("mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy"),
@@ -242,5 +254,7 @@ ROUTES = {
     "vdot": Route(_vdot, above_vmap=True),
     "trace": _route(_trace),
     "_foreach_norm.Scalar": Route(_foreach_norm),
-    "_foreach_max.default": Route(_foreach_max),
+    "_foreach_max.default": Route(_foreach_max, around=_with_plain_zeros),
+    "max.default": _route(rr.max, around=_with_plain_zeros),
+    "min.default": _route(rr.min, around=_with_plain_zeros),
 }

@@ -195,6 +195,18 @@ def test_attentions_second_derivative_has_one_order_for_a_shared_input(device):
             assert_same_bits(derivative(device, p), derivative("cpu", p))
 
 
+@on_stand_in()
+def test_the_gradient_of_an_extreme_has_the_cpus_zeros(device):
+    def gradients(device, seed):
+        x = torch.tensor([1.0, 3, 3, 0], device=device, requires_grad=True)
+        extremes = x.max(), x.min(), torch._foreach_max([x, x])[0]
+        return [torch.autograd.grad(y, x, y.new_full((), seed))[0] for y in extremes]
+
+    with rr.override():
+        for seed in (-1, math.inf):
+            assert_same_bits(gradients(device, seed), gradients("cpu", seed))
+
+
 @contextlib.contextmanager
 def with_cudas_own_rules(device):
     """The stand-in runs the CPU's kernels. These follow CUDA's instead."""
