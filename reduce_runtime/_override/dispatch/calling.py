@@ -136,7 +136,7 @@ def pass_on(
     if not lacking and is_capturing(device_of(args, kwargs)):
         raise error  # it may only have had to wait, and a graph must not hold another kernel
     if route.check is not Check.OWN and (refuses or (operator.writes and not lacking)):
-        miniature = rehearsal.shrink(operator, args, kwargs)
+        miniature = rehearsal.shrink(operator, args, kwargs, route.fit)
         if miniature and route.check is not Check.NONE:
             rehearsal.rehearse(miniature)
         if isinstance(error, IndexOutOfRange) or (

@@ -22,6 +22,7 @@ from torch.nn import Parameter
 from reduce_runtime import _private
 from reduce_runtime._override.audit.ledger import with_serving
 from reduce_runtime._override.operators import Operator, names
+from reduce_runtime._override.routes.route import Fit
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 #: torch checks a number against 0, 1 and each dtype's range. So a kind holds only where a number
@@ -114,7 +115,7 @@ def is_wrapper(x: Tensor) -> bool:
 class Miniature:
     """It raises `NotImplementedError` for a call whose tensors have no plain strides."""
 
-    def __init__(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> None:
+    def __init__(self, operator: Operator, args: Any, kwargs: Any, fit: Fit | None) -> None:
         self.operator, self._positional = operator, len(args)
         self._real = dict(zip(operator.types, args, strict=False), **kwargs)
         self._small = small = dict(self._real)
@@ -150,7 +151,7 @@ class Miniature:
         for name in _SIZES.intersection(small):
             if type(self._real[name]) is int:
                 (small[name],) = small[name]
-        if fit := _FITS.get(operator.family):
+        if fit := fit or _FITS.get(operator.family):
             with contextlib.suppress(LookupError):  # a wrong rank, which torch will refuse
                 fit(small)
 

@@ -13,6 +13,7 @@ from reduce_runtime._compiler.specialize import as_list
 from reduce_runtime._out_of_memory import suppress_unless_out_of_memory
 from reduce_runtime._override.dispatch.miniature import Miniature
 from reduce_runtime._override.operators import Operator, device_of
+from reduce_runtime._override.routes.route import Fit
 from reduce_runtime._runtime.capture import is_capturing
 
 #: What torch and the routes raise for a call that they do not take.
@@ -21,10 +22,10 @@ ERRORS = (RuntimeError, TypeError, ValueError, IndexError)
 Orders = list[list[int]]
 
 
-def shrink(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Miniature | None:
+def shrink(operator: Operator, args: Any, kwargs: Any, fit: Fit | None = None) -> Miniature | None:
     """None if the call cannot be rehearsed. Only aten's operators are known to have no effects."""
     try:
-        return Miniature(operator, args, kwargs) if operator.namespace == "aten" else None
+        return Miniature(operator, args, kwargs, fit) if operator.namespace == "aten" else None
     except NotImplementedError:
         return None
 

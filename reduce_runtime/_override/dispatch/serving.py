@@ -106,7 +106,7 @@ def server(
                 return NotImplemented
             raise NotImplementedError("a tensor subclass takes it apart")
         function, orders, checked = None, [], own or route.check is Check.NONE
-        if not checked and (miniature := rehearsal.shrink(operator, args, kwargs)):
+        if not checked and (miniature := rehearsal.shrink(operator, args, kwargs, route.fit)):
             if of_kind := entry(name, rehearsal, switches and switches(), *miniature.kind()):
                 (function, orders), checked = of_kind, True
             elif checked := not rehearsal.is_watched(device):

@@ -8,14 +8,23 @@ from reduce_runtime._override.operators import Operator, names
 from reduce_runtime._override.routes import (
     absent_terms,
     assignments,
+    bags,
+    distances,
     elementwise,
+    fourier,
+    grids,
     indexing,
     layers,
+    linalg,
+    losses,
     norms,
     powers,
     random,
+    ranks,
     reductions,
     resampling,
+    special,
+    training,
 )
 from reduce_runtime._override.routes.route import Check, Route
 
@@ -24,16 +33,22 @@ Routes = dict[str, list[tuple[str, Route]]]
 
 _TABLES = {
     "random": random.ROUTES,
-    "reductions": reductions.ROUTES,
+    "reductions": reductions.ROUTES | losses.ROUTES,
     "elementwise": elementwise.ROUTES
     | absent_terms.ROUTES
     | powers.ROUTES
+    | special.ROUTES
+    | training.ROUTES
     | resampling.ELEMENTWISE,
     "softmax": layers.SOFTMAX,
     "norms": norms.ROUTES,
-    "scans": indexing.SCANS,
-    "scatter": indexing.SCATTER | assignments.ROUTES | resampling.SCATTER,
-    "matmul": layers.MATMUL,
+    "scans": indexing.SCANS | ranks.ROUTES,
+    "scatter": indexing.SCATTER
+    | assignments.ROUTES
+    | resampling.SCATTER
+    | grids.ROUTES
+    | bags.ROUTES,
+    "matmul": layers.MATMUL | linalg.ROUTES | distances.ROUTES | fourier.ROUTES,
     "attention": layers.ATTENTION,
 }
 

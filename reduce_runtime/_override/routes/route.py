@@ -13,6 +13,7 @@ from reduce_runtime._override.audit.ledger import with_serving
 from reduce_runtime._runtime.out import fill
 
 Serve = Callable[..., Any]
+Fit = Callable[[dict[str, Any]], None]
 
 #: The values of a loss's `reduction` argument.
 NONE, MEAN, SUM = range(3)
@@ -55,6 +56,8 @@ class Route(NamedTuple):
     switches: Callable[[], Hashable] | None = None
     #: It writes at indices, so what it writes shares no memory with any argument but the first.
     indexed: bool = False
+    #: It edits a miniature's arguments, which it gets by name, so that their sizes go together.
+    fit: Fit | None = None
 
 
 #: A route that catches a call as the program wrote it.

@@ -1,8 +1,10 @@
 """Every operation that a case can call, by name."""
 
 from reduce_conformance.cases.operations import (
+    algebra,
     capabilities,
     contractions,
+    everyday,
     exact,
     layers,
     primitives,
@@ -10,7 +12,9 @@ from reduce_conformance.cases.operations import (
     random,
     reductions,
     sequences,
+    signals,
     slices,
+    vision,
 )
 
 _MODULES = (
@@ -24,6 +28,10 @@ _MODULES = (
     exact,
     slices,
     random,
+    algebra,
+    signals,
+    vision,
+    everyday,
 )
 OPERATIONS = {
     variant.name: variant
