@@ -42,7 +42,7 @@ def check_index(name: str, index: Any, error: type[Exception] = TypeError) -> No
         raise error(f"{name}(): index must be int32 or int64, got {index.dtype}")
 
 
-def check_bounds(name: str, bounds: Tensors, least: int, size: int) -> None:
+def check_bounds(name: str, bounds: Tensors, least: int, size: int, rule: str = "") -> None:
     """Of the least and the greatest index. It waits, except in a graph: there the device checks."""
     for bound in bounds:
         if is_capturing(bound.device):
@@ -50,7 +50,12 @@ def check_bounds(name: str, bounds: Tensors, least: int, size: int) -> None:
                 (bound >= least) & (bound < size), f"{name}(): index out of range"
             )
         elif not least <= (key := bound.item()) < size:
-            raise IndexOutOfRange(f"{name}(): index {key} is out of range for size {size}")
+            fault = f"{rule}, got {key}" if rule else f"index {key} is out of range for size {size}"
+            raise IndexOutOfRange(f"{name}(): {fault}")
+
+
+def check_range(name: str, keys: Tensor, least: int, size: int, rule: str = "") -> None:
+    check_bounds(name, keys.aminmax() if keys.numel() else (), least, size, rule)
 
 
 def range_check(

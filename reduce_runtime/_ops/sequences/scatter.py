@@ -27,8 +27,8 @@ from reduce_runtime._ops.core.reduction_op import REDUCTIONS, Reduce
 from reduce_runtime._ops.core.scheduled_op import interned
 from reduce_runtime._ops.sequences.groups import (
     along_dim,
-    check_bounds,
     check_index,
+    check_range,
     groups_kernel,
     range_check,
     reduce_by,
@@ -273,7 +273,7 @@ def index_put(
     dims, keys = list(by_dim), x.new_zeros((), dtype=torch.int64)
     for dim, index in by_dim.items():
         size = x.shape[dim]
-        check_bounds("index_put", index.aminmax() if index.numel() else (), -size, size)
+        check_range("index_put", index, -size, size)
         keys = keys * size + index.long().remainder(max(size, 1))
     # As in NumPy, indexed dims that are not neighbours go first.
     at = dims[0] if dims[-1] - dims[0] < len(dims) else 0
