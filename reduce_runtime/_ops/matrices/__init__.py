@@ -1,0 +1,1 @@
+"""Factorisations of real matrices, and what is solved with them. None records a gradient."""
