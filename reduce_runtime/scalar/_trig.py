@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from reduce_runtime.scalar import _coefficients as fits
 from reduce_runtime.scalar._derivative import differentiable
@@ -146,15 +147,27 @@ def _quarter_turns(size: Scalar) -> tuple[Scalar, Scalar]:
     return quadrant, total * (8 * unit) + lesser
 
 
+def near_zero(r: Any, type: Type) -> tuple[Any, Any]:
+    """The cosine and sine for abs(r) <= pi / 4, of a traced value or an array."""
+    square = r * r
+    cosine = 1 + square * horner(fits.COSINE[type], square)
+    return cosine, r + r * (square * horner(fits.SINE[type], square))
+
+
+def of_half_turns(t: Scalar) -> tuple[Scalar, Scalar]:
+    """The cosine and sine of pi t, for 0 <= t <= 1/2."""
+    steep = t > 0.25
+    cosine, sine = near_zero(where(steep, 0.5 - t, t) * math.pi, t.type)
+    return where(steep, sine, cosine), where(steep, cosine, sine)
+
+
 def _sine(size: Scalar, quarter_turns: int) -> Scalar:
     """sin(size + quarter_turns * pi/2), for a size that is not negative."""
     quadrant, r = _quarter_turns(size)
     small = size < math.pi / 4
     quadrant = where(small, 0, quadrant) + quarter_turns
     r = where(small, size, where(size < math.inf, r, math.nan))
-    square = r * r
-    sine = r + r * (square * horner(fits.SINE[r.type], square))
-    value = where((quadrant & 1) != 0, 1 + square * horner(fits.COSINE[r.type], square), sine)
+    value = where((quadrant & 1) != 0, *near_zero(r, r.type))
     return where((quadrant & 2) != 0, -value, value)
 
 

@@ -1,5 +1,151 @@
-"""Routes."""
+"""Fourier transforms of any length. Each factor of the length is one real matrix product.
 
+A signal is held as *planes*: a real tensor whose first dim has the real part, and then the
+imaginary part if there is one. Its last dim is transformed. Only that length chooses the factors.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from reduce_runtime._cache import memoized
+from reduce_runtime._ops.core.dispatch import apply
+from reduce_runtime._ops.core.formula_op import Formula
+from reduce_runtime._ops.nn.matmul import sum_of_products
+from reduce_runtime._override.routes import roots
 from reduce_runtime._override.routes.route import Route
 
-ROUTES: dict[str, Route] = {}
+#: Primes are gathered into factors of about this size. These two numbers decide the bits.
+_RADIX = 32
+#: A length with a prime factor from here on is transformed by a convolution.
+_LARGE_PRIME = 200
+
+_STAGE = Formula("fft", sum_of_products, "aten::fft stage", contiguous=True)
+_TIMES = Formula("fft", lambda a, b, c, d: (a * c - b * d, a * d + b * c), "aten::fft product")
+
+
+@memoized
+def _factors(n: int) -> tuple[int, ...]:
+    """In falling order, or none if n has a large prime. Each prime joins the least so far."""
+    factors = [1]
+    while _RADIX ** len(factors) < n:
+        factors.append(1)
+    primes = []
+    for prime in range(2, _LARGE_PRIME):
+        while n % prime == 0:
+            primes.append(prime)
+            n //= prime
+    for prime in reversed(primes):
+        factors[factors.index(min(factors))] *= prime
+    return () if n > 1 else tuple(sorted([f for f in factors if f > 1] or [1], reverse=True))
+
+
+def _times(x: Tensor, y: Tensor) -> Tensor:
+    """The complex product, in the shape of x."""
+    result = x.new_empty(x.shape)
+    apply(_TIMES, (*x.unbind(), *y.unbind()), out=result.unbind())
+    return result
+
+
+def _transform(x: Tensor, n: int, sign: int, scale: float, count: int, parts: int = 2) -> Tensor:
+    """The first `count` results for x with zeros up to n. With `parts` 1, their real parts.
+
+    This is Stockham's order: x holds `rest` interleaved transforms of length `done`.
+    """
+    if not (factors := _factors(n)):
+        return _by_convolution(x, n, sign, scale, count)[:parts]
+    done, rest = 1, n
+    for radix in factors:
+        rest //= radix
+        if short := -x.shape[-1] % rest:
+            x = F.pad(x, (0, short))
+        x = x.unflatten(-1, (-1, rest, done))
+        if done > 1:
+            x = _times(x, roots.table(x, roots.twiddles, radix, done, sign, radix * done)[:, :, None])
+        rows, last = (-(-count // done), True) if rest == 1 else (radix, False)
+        w = roots.table(x, roots.matrix, rows, x.shape[-3], sign, radix, scale if last else 1.0)
+        # Both become (part, batch..., rest, row, done, summed part, summed index).
+        w = w[: parts if last else 2, :, None, : len(x)].unflatten(0, [-1] + [1] * (x.ndim - 3))
+        x = x.movedim((0, -3), (-2, -1))[None, ..., None, :, :, :]
+        x = apply(_STAGE, (w, x), (-2, -1), False)[0].flatten(-3)
+        done *= radix
+    return x[..., :count]
+
+
+def _by_convolution(x: Tensor, n: int, sign: int, scale: float, count: int) -> Tensor:
+    """Bluestein's: 2jk is j^2 + k^2 - (k - j)^2."""
+    length = x.shape[-1]
+    least = length + count - 1
+    size = min(odd << ((least - 1) // odd).bit_length() for odd in (1, 3, 5, 9, 15, 25))
+    chirp, back = (roots.table(x, roots.chirp, n, way) for way in (sign, -sign))
+    taps = [back[:, :count], x.new_zeros(2, size - least), back[:, 1:length].flip(1)]
+    response = _transform(torch.cat(taps, 1), size, -1, 1 / size, size)
+    x = _times(x if len(x) == 2 else torch.cat([x, torch.zeros_like(x)]), chirp[:, :length])
+    x = _times(_transform(x, size, -1, 1.0, size), response)
+    return _times(_transform(x, size, 1, scale, count), chirp[:, :count])
+
+
+def _planes(x: Tensor) -> Tensor:
+    if x.dtype.to_real().itemsize < 4:
+        raise NotImplementedError("a CPU has no transforms in 16 bits")
+    return torch.view_as_real(x.resolve_conj()).movedim(-1, 0) if x.is_complex() else x[None]
+
+
+def _scale(n: int, normalization: int) -> float:
+    if n < 1:
+        raise RuntimeError(f"fft(): invalid number of data points ({n}) specified")
+    return 1 / (1, math.sqrt(n), n)[normalization]
+
+
+def _along(x: Tensor, dims: Sequence[int], normalization: int, sign: int) -> Tensor:
+    for dim in dims:
+        n = x.shape[dim + 1]
+        x = _transform(x.movedim(dim + 1, -1), n, sign, _scale(n, normalization), n)
+        x = x.movedim(-1, dim + 1)
+    return x
+
+
+def _always_real(half: Tensor, n: int) -> Tensor:
+    """The terms of half a spectrum that are their own mirror images."""
+    return half[..., :: n if n % 2 else n // 2]
+
+
+def _complex(x: Tensor, dims: Sequence[int], normalization: int, forward: bool) -> Tensor:
+    return torch.complex(*_along(_planes(x), dims, normalization, -1 if forward else 1))
+
+
+def _from_real(x: Tensor, dims: Sequence[int], normalization: int, onesided: bool) -> Tensor:
+    n, last = x.shape[dims[-1]], dims[-1] + 1
+    y = _transform(_planes(x).movedim(last, -1), n, -1, _scale(n, normalization), n // 2 + 1)
+    _always_real(y[1], n).zero_()
+    if not onesided:
+        y = torch.cat([y, y[..., 1 : (n + 1) // 2].flip(-1)], -1)
+        y[1, ..., n // 2 + 1 :].neg_()
+    return torch.complex(*_along(y.movedim(-1, last), dims[:-1], normalization, -1))
+
+
+def _to_real(x: Tensor, dims: Sequence[int], normalization: int, n: int) -> Tensor:
+    """Twice the real part of the transform of the half that is given."""
+    scale, last = _scale(n, normalization), dims[-1] + 1
+    half = _along(_planes(x.narrow(dims[-1], 0, n // 2 + 1)), dims[:-1], normalization, 1)
+    half = half.movedim(last, -1).clone(memory_format=torch.contiguous_format)
+    _always_real(half[0], n).mul_(0.5)
+    _always_real(half[1], n).zero_()
+    return _transform(half, n, 1, 2 * scale, n, 1).movedim(-1, last)[0].clone()
+
+
+def _fit(call: dict[str, Any]) -> None:
+    call["last_dim_size"] = max(2 * call["self"].shape[call["dim"][-1]] - 2, 1)
+
+
+ROUTES = {
+    "_fft_c2c": Route(_complex),
+    "_fft_r2c": Route(_from_real),
+    "_fft_c2r": Route(_to_real, fit=_fit),
+}
