@@ -38,7 +38,7 @@ _ERFC_END = {Type.F32: 10.1, Type.F64: 27.3}
 _NORMAL_END = {Type.F32: 12.75, Type.F64: 37.25}
 
 
-def _expm1_near_zero(r: Scalar, scale: int = 1) -> Scalar:
+def expm1_near_zero(r: Scalar, scale: int = 1) -> Scalar:
     """(e^(scale * r) - 1) / scale, for abs(scale * r) <= ln(2) / 2 and a power of two `scale`."""
     terms = fits.EXPM1[r.type]
     return r + (r * r) * horner([c * scale ** (len(terms) - n) for n, c in enumerate(terms)], r)
@@ -64,7 +64,7 @@ def expm1(x: Scalar) -> Scalar:
     # Half the result is computed, because 2^k may overflow where the result does not.
     k, half = nearest_power(clamped * LOG2_E, -1)
     r = (clamped - k * fmt.ln2[0]) - k * fmt.ln2[1]
-    return where(abs(x) < 2.0**-60, x, 2 * ((half - 0.5) + half * _expm1_near_zero(r)))
+    return where(abs(x) < 2.0**-60, x, 2 * ((half - 0.5) + half * expm1_near_zero(r)))
 
 
 @differentiable(lambda g, y, x: g * (1 - y * y))
@@ -74,7 +74,7 @@ def tanh(x: Scalar) -> Scalar:
     # With e^(2 size) = (1 + 2q) / 2^k, it is (1 + 2q - 2^k) / (1 + 2q + 2^k). One word of ln 2 is
     # enough: by the time that k ln 2 is rounded, the result hardly depends on it.
     k, half = nearest_power(size * (-2 * LOG2_E), -1)
-    q = _expm1_near_zero(size + k * (LN_2 / 2), 2)
+    q = expm1_near_zero(size + k * (LN_2 / 2), 2)
     return with_sign_of(x, (q + (0.5 - half)) / (q + (0.5 + half)))
 
 
@@ -99,7 +99,7 @@ def erf(x: Scalar) -> Scalar:
     excess = size * horner(fits.ERF[x.type], size)
     k, power = nearest_power((size + excess) * -LOG2_E)
     r = (k * -LN_2 - size) - excess
-    return with_sign_of(x, (1 - power) - power * _expm1_near_zero(r))
+    return with_sign_of(x, (1 - power) - power * expm1_near_zero(r))
 
 
 @differentiable(lambda g, y, x: g * (-_TWO_OVER_ROOT_PI * exp(-(x * x))))
@@ -110,7 +110,7 @@ def erfc(x: Scalar) -> Scalar:
     short = raw_bitcast(raw_bitcast(size) & -(2 << FORMATS[x.type].fraction_bits // 2))
     above, below = (horner(terms, size) for terms in fits.ERFC[x.type])
     ratio = above / below
-    tail = (ratio + ratio * _expm1_near_zero((short - size) * (short + size))) * exp(-short * short)
+    tail = (ratio + ratio * expm1_near_zero((short - size) * (short + size))) * exp(-short * short)
     return where(x < 0, 2 - tail, tail)
 
 

@@ -14,13 +14,14 @@ from reduce_runtime._ops.core.formula_op import Formula
 from reduce_runtime._override.audit import exact
 from reduce_runtime._override.audit.ledger import thread, with_serving
 from reduce_runtime._override.operators import NUMBERS
-from reduce_runtime._override.routes import functions
+from reduce_runtime._override.routes import complex_numbers, functions, ranges
 from reduce_runtime._override.routes.functions import Function
+from reduce_runtime._override.routes.ranges import rounded
 from reduce_runtime._override.routes.route import MEAN, NONE, Check, Route, Serve, edited
 from reduce_runtime._reduction import accumulator
-from reduce_runtime._runtime.capture import table_on
 from reduce_runtime._runtime.out import fill
-from reduce_runtime.scalar._remainder import fmod, remainder
+from reduce_runtime.scalar._remainder import floor_divide, fmod, remainder
+from reduce_runtime.scalar._rounding import trunc
 
 aten = torch.ops.aten
 
@@ -53,7 +54,7 @@ def _serving(
         if out is None or out.dtype is dtype:
             return apply(formula, tensors, (), True, compute, params, out)[0]
         (result,) = apply(formula, tensors, (), True, compute, params)
-        return fill(name, [out], [_rounded(result, out.dtype)])[0]
+        return fill(name, [out], [rounded(result, out.dtype)])[0]
 
     return serve
 
@@ -74,7 +75,7 @@ def prepare(name: str, function: Function, closed: bool, /, *args: Any, **kwargs
     tensors = [x for x in values if isinstance(x, Tensor)]
     dtype = _promoted(tensors)
     if dtype.is_complex or complex in map(type, values):
-        return _COMPLEX.get(name, _decline_complex)
+        return complex_numbers.SERVED.get(name, _decline_complex)
     if not dtype.is_floating_point and closed and float not in map(type, values):
         return not_ours
     on_cpu = all(x.is_cpu for x in tensors)
@@ -90,13 +91,8 @@ def prepare(name: str, function: Function, closed: bool, /, *args: Any, **kwargs
     return lambda *args, out=None, **kw: giving(torch.get_default_dtype())(*args, **kw, out=out)
 
 
-def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """To float16 by way of float32, as torch converts everywhere but on Arm."""
-    return (x.float() if dtype is torch.float16 else x).to(dtype)
-
-
 def _copy(x: Tensor, source: Tensor, non_blocking: bool = False, out: Any = None) -> Tensor:
-    return edited(x, out, aten.copy_, _rounded(source, x.dtype), non_blocking)
+    return edited(x, out, aten.copy_, rounded(source, x.dtype), non_blocking)
 
 
 def not_ours(*args: Any, out: Any = None, **kwargs: Any) -> Any:
@@ -107,33 +103,18 @@ def _decline_complex(*args: Any, out: Any = None, **kwargs: Any) -> Any:
     raise NotImplementedError("it has complex numbers")
 
 
-def _complex_product(x: Any, y: Any) -> Tensor:
-    """Rotary embeddings are often written so. Each of these steps is exact."""
-    dtype = torch.result_type(x, y)
-    x, y = (z.to(dtype) if isinstance(z, Tensor) else complex(z) for z in (x, y))
-    return torch.complex(x.real * y.real - x.imag * y.imag, x.real * y.imag + x.imag * y.real)
-
-
-def _complex_sum(sign: int, x: Any, y: Any, alpha: Any = 1) -> Tensor:
-    dtype = torch.result_type(x, y)
-    x, y = (z.to(dtype) if isinstance(z, Tensor) else complex(z) for z in (x, y))
-    y = y if alpha == 1 else _complex_product(y, alpha) if isinstance(y, Tensor) else y * alpha
-    return torch.complex(x.real + sign * y.real, x.imag + sign * y.imag)
-
-
-_COMPLEX: dict[str, Serve] = {
-    "mul": _complex_product,
-    "add": partial(_complex_sum, 1),
-    "sub": partial(_complex_sum, -1),
-}
-
-
 def _now(name: str, function: Function, *args: Any) -> Tensor:
     return prepare(name, function, False, *args)(*args)
 
 
+def _is_recorded(x: Tensor) -> bool:
+    return x.requires_grad and torch.is_grad_enabled()
+
+
 def _prepare_elementary(name: str, x: Tensor) -> Serve:
     serve = prepare(name, functions.ELEMENTARY[name], False, x)
+    if x.is_complex():  # torch's derivative records the call, which then comes here again
+        return lambda x, out=None: NotImplemented if _is_recorded(x) else serve(x, out=out)
     # torch's gradients of these read only the result, so a program may go on to change x in place.
     if name not in ("exp", "exp2", "expm1", "sqrt", "rsqrt", "tanh", "sigmoid") or (
         x.itemsize > 2 and name != "expm1"
@@ -141,17 +122,24 @@ def _prepare_elementary(name: str, x: Tensor) -> Serve:
         return serve
 
     def on_a_copy(x: Tensor, out: Any = None) -> Tensor:
-        return serve(x.clone() if x.requires_grad and torch.is_grad_enabled() else x, out=out)
+        return serve(x.clone() if _is_recorded(x) else x, out=out)
 
     return on_a_copy
 
 
-def _quotient(a: Any, b: Any, rounding_mode: None = None) -> Any:
-    return a / b
+def _quotient(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
+    if rounding_mode == "floor":
+        return floor_divide(a, b)
+    return trunc(a / b) if rounding_mode else a / b
 
 
 def _prepare_division(a: Any, b: Any, **mode: Any) -> Serve:
-    return not_ours if any(mode.values()) else prepare("div", _quotient, False, a, b, **mode)
+    return prepare("div", _quotient, any(mode.values()), a, b, **mode)
+
+
+def _round(x: Tensor, decimals: int) -> Tensor:
+    function = functions.round_to_multiple if decimals < 0 else functions.round_to_fraction
+    return _now(function.__name__, function, x, float(f"1e{abs(decimals)}"))
 
 
 def _are_integers(a: Any, b: Any, out: Any = None) -> bool:
@@ -224,7 +212,7 @@ def _loss_routes(name: str, loss: Function, slope: Function) -> dict[str, Route]
                     raise RuntimeError(f"{name}(): all of {what} should be between 0 and 1")
         losses = _now(name, loss, *rest)
         # Unlike the other losses, torch's does not take on the dtype of a wider target.
-        return _rounded(losses, rest[0].dtype) if name == "huber_loss" else losses
+        return rounded(losses, rest[0].dtype) if name == "huber_loss" else losses
 
     def gradient(grad: Any, count: Any, *rest: Any) -> Any:
         return grad * slope(*rest) / count
@@ -246,41 +234,6 @@ def _uniform(x: Tensor, low: float = 0, high: float = 1, *, generator: Any = Non
     drawn = with_serving(False, torch.empty_like(x).uniform_, generator=generator)
     result = _now("uniform", functions.stretched, drawn, float(low), float(high))
     return result.masked_fill_(result == high, low)  # rounding may have reached the open end
-
-
-def _is_whole_range(*bounds: Any, dtype: Any = None, out: Any = None, **options: Any) -> bool:
-    dtype = dtype if out is None else out.dtype
-    return not dtype.is_floating_point if dtype else float not in map(type, bounds)
-
-
-def _filled(result: Tensor, values: Tensor) -> Tensor:
-    return result.copy_(table_on(result.device, _rounded(values, result.dtype)).view(result.shape))
-
-
-def _arange(*bounds: Any, out: Any = None, **options: Any) -> Tensor:
-    """Element i is start + i * step in float64, rounded once. The CPU always has float64."""
-    result = aten.arange(*bounds, **(options if out is None else {"out": out}))
-    if not result.is_cpu and all(type(n) is int and abs(n) <= 2**24 for n in bounds):
-        # float32 holds these, so the device needs no copy from the host, which would wait.
-        return result.copy_(torch.arange(*bounds, device=result.device).view(result.shape))
-    start, step = bounds[0] if bounds[1:] else 0, bounds[2] if bounds[2:] else 1
-    places = torch.arange(result.numel(), dtype=torch.int64, device="cpu").double()
-    return _filled(result, places * step + start)
-
-
-def _linspace(start: Any, end: Any, steps: int, out: Any = None, **options: Any) -> Any:
-    """Each half counts from its own end, so both ends are exact."""
-    result = aten.linspace(start, end, steps, **(options if out is None else {"out": out}))
-    if result.is_complex():
-        return NotImplemented
-    half = steps / 2
-    if not result.is_floating_point():  # as torch's kernel for a CPU without fused multiply-add
-        start, end, half = int(start), int(end), max(steps // 2, 1)
-    start, end = float(start), float(end)
-    step = (end - start) / max(steps - 1, 1)
-    places = torch.arange(steps, dtype=torch.int64, device="cpu").double()
-    values = torch.where(places < half, places * step + start, (places - steps + 1) * step + end)
-    return _filled(result, values)
 
 
 _route = partial(Route, by_shard=True)
@@ -305,9 +258,14 @@ ROUTES = {
     },
     **{
         f.__name__: prepared_route(partial(prepare, f.__name__, f, False), leaves=_are_integers)
-        for f in (fmod, remainder)
+        for f in (fmod, remainder, floor_divide)
     },
     "div": prepared_route(_prepare_division, leaves=exact.division),
+    "round": _route(_round, leaves=exact.SOMETIMES["round"]),
+    **{
+        name: _route(complex_numbers.SERVED[name], leaves=exact.SOMETIMES[name])
+        for name in ("abs", "sgn", "reciprocal")
+    },
     "polar": _route(_polar),
     "glu": _route(_glu),
     "glu_backward": _route(_glu_backward),
@@ -315,8 +273,7 @@ ROUTES = {
     "log_sigmoid_backward": _route(_log_sigmoid_backward),
     **dict.fromkeys(["hardshrink_backward", "softshrink_backward"], _route(_shrink_backward)),
     "uniform": _route(_uniform, check=Check.NONE),
-    "arange": _route(_arange, check=Check.NONE, leaves=_is_whole_range),
-    "linspace": _route(_linspace, check=Check.NONE),
+    **ranges.ROUTES,
 }
 ROUTES["native_dropout_backward"] = ROUTES["native_dropout_backward"]._replace(
     around=_with_plain_mask

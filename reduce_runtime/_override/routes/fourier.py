@@ -67,7 +67,9 @@ def _transform(x: Tensor, n: int, sign: int, scale: float, count: int, parts: in
             x = F.pad(x, (0, short))
         x = x.unflatten(-1, (-1, rest, done))
         if done > 1:
-            x = _times(x, roots.table(x, roots.twiddles, radix, done, sign, radix * done)[:, :, None])
+            x = _times(
+                x, roots.table(x, roots.twiddles, radix, done, sign, radix * done)[:, :, None]
+            )
         rows, last = (-(-count // done), True) if rest == 1 else (radix, False)
         w = roots.table(x, roots.matrix, rows, x.shape[-3], sign, radix, scale if last else 1.0)
         # Both become (part, batch..., rest, row, done, summed part, summed index).
@@ -105,9 +107,9 @@ def _scale(n: int, normalization: int) -> float:
 
 def _along(x: Tensor, dims: Sequence[int], normalization: int, sign: int) -> Tensor:
     for dim in dims:
-        n = x.shape[dim + 1]
-        x = _transform(x.movedim(dim + 1, -1), n, sign, _scale(n, normalization), n)
-        x = x.movedim(-1, dim + 1)
+        n = x.shape[dim]
+        x = _transform(x.movedim(dim, -1), n, sign, _scale(n, normalization), n)
+        x = x.movedim(-1, dim)
     return x
 
 
@@ -116,24 +118,30 @@ def _always_real(half: Tensor, n: int) -> Tensor:
     return half[..., :: n if n % 2 else n // 2]
 
 
+def _from_end(x: Tensor, dims: Sequence[int]) -> list[int]:
+    return [dim % x.ndim - x.ndim for dim in dims]
+
+
 def _complex(x: Tensor, dims: Sequence[int], normalization: int, forward: bool) -> Tensor:
+    dims = _from_end(x, dims)
     return torch.complex(*_along(_planes(x), dims, normalization, -1 if forward else 1))
 
 
 def _from_real(x: Tensor, dims: Sequence[int], normalization: int, onesided: bool) -> Tensor:
-    n, last = x.shape[dims[-1]], dims[-1] + 1
+    *others, last = _from_end(x, dims)
+    n = x.shape[last]
     y = _transform(_planes(x).movedim(last, -1), n, -1, _scale(n, normalization), n // 2 + 1)
     _always_real(y[1], n).zero_()
     if not onesided:
         y = torch.cat([y, y[..., 1 : (n + 1) // 2].flip(-1)], -1)
         y[1, ..., n // 2 + 1 :].neg_()
-    return torch.complex(*_along(y.movedim(-1, last), dims[:-1], normalization, -1))
+    return torch.complex(*_along(y.movedim(-1, last), others, normalization, -1))
 
 
 def _to_real(x: Tensor, dims: Sequence[int], normalization: int, n: int) -> Tensor:
     """Twice the real part of the transform of the half that is given."""
-    scale, last = _scale(n, normalization), dims[-1] + 1
-    half = _along(_planes(x.narrow(dims[-1], 0, n // 2 + 1)), dims[:-1], normalization, 1)
+    scale, (*others, last) = _scale(n, normalization), _from_end(x, dims)
+    half = _along(_planes(x.narrow(last, 0, n // 2 + 1)), others, normalization, 1)
     half = half.movedim(last, -1).clone(memory_format=torch.contiguous_format)
     _always_real(half[0], n).mul_(0.5)
     _always_real(half[1], n).zero_()

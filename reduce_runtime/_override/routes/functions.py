@@ -14,7 +14,9 @@ import torch
 from reduce_runtime import scalar as s
 from reduce_runtime.scalar import Scalar, maximum, minimum, where
 from reduce_runtime.scalar._exponentials import erfc, gelu, gelu_tanh, silu, softplus
-from reduce_runtime.scalar._math import horner, with_sign_of
+from reduce_runtime.scalar._math import horner, nearest, with_sign_of
+from reduce_runtime.scalar._rounding import rint, trunc
+from reduce_runtime.scalar._scaling import is_finite, ldexp, split
 
 Function = Callable[..., Any]
 
@@ -72,6 +74,22 @@ def _erfinv(y: Scalar) -> Scalar:
         excess = where(size < 0.5, s.erf(x) - size, (1 - size) - erfc(x))
         x = x - excess / (2 / math.sqrt(math.pi) * s.exp(-(x * x)) + x * excess)
     return with_sign_of(y, where(size == 1, math.inf, x))
+
+
+def _ldexp(x: Scalar, power: Scalar) -> Scalar:
+    """2^power need not be in range."""
+    whole = where(is_finite(power), rint(_clamp(power, -4096, 4096)), 0)
+    rest = where(is_finite(power), power - rint(power), power)
+    digits, exponent = split(x)
+    return ldexp(digits * s.exp2(rest), exponent + (nearest(whole)[1] - nearest(x.like(0))[1]))
+
+
+def round_to_multiple(x: Scalar, unit: Scalar) -> Scalar:
+    return rint(x / unit) * unit
+
+
+def round_to_fraction(x: Scalar, denominator: Scalar) -> Scalar:
+    return rint(x * denominator) / denominator
 
 
 def _clamp(x: Scalar, low: Any = None, high: Any = None) -> Scalar:
@@ -170,6 +188,9 @@ FLOATING: dict[str, Function] = {
     "erfc": erfc,
     "erfinv": _erfinv,
     "hypot": s.hypot,
+    "ldexp": _ldexp,
+    "frac": lambda x: x - trunc(x),
+    "angle": lambda x: where(x < 0, math.pi, where(x == x, 0, x)),
     "logit": _logit,
     "xlogy": _xlogy,
     "special_xlog1py": lambda x, y: _xlogy(x, y, s.log1p),
