@@ -42,11 +42,12 @@ def _count(*arguments: Any, out_val: list[Tensor]) -> int:
         return 2 * size * len(products) if inputs[1].ndim > 1 else 0  # torch counts no `mv`
     key = getattr(operation, "key", "")
     # Average pooling convolves with an expanded 1, and torch does not count that.
-    if key.startswith("convolution") and any(inputs[WEIGHT].stride()[-4:]):
+    if key.startswith("convolution") and any(inputs[WEIGHT].stride()[-operation.rank - 2 :]):
+        first = -operation.rank - 2
         outputs = y if operation.wanted == OUTPUT else inputs[OUTPUT]
         # For the weight's gradient, torch counts the input channels of all groups.
         groups = int(call.params[-1]) if operation.wanted == WEIGHT else 1
-        sizes = (*y.shape[:-4], *outputs.shape[-4:], *inputs[WEIGHT].shape[-3:])
+        sizes = (*y.shape[:first], *outputs.shape[first:], *inputs[WEIGHT].shape[first + 1 :])
         return 2 * groups * math.prod(sizes)
     if key == "attention" or key.startswith("attention_gradient"):
         (keys, features), values = inputs[1].shape[-2:], inputs[2].shape[-1]

@@ -15,7 +15,7 @@ from reduce_runtime._ops.core.arguments import check_floating, check_tensor
 from reduce_runtime._ops.core.arrays import takes_arrays
 from reduce_runtime._ops.core.dispatch import apply, ending_in, reshaped, run
 from reduce_runtime._ops.nn.matmul import PRODUCT, broadcast, check_one_dtype, launch, sum_to
-from reduce_runtime._ops.nn.windows import Sweep, slab_size, slabs, windows
+from reduce_runtime._ops.nn.windows import Sweep, last_dims, slab_size, slabs, windows
 from reduce_runtime._runtime.call import OPERATIONS, Call, Operation, Saved
 from reduce_runtime._runtime.launch import Kernel, Tensors
 
@@ -25,117 +25,126 @@ Sizes: TypeAlias = int | Sequence[int]
 INPUT, WEIGHT, OUTPUT = range(3)
 #: The fewest channels whose weights' gradients are worth a launch.
 _LEAST_CHANNELS = 8
+_CHANNELS_LAST = {2: torch.channels_last, 3: torch.channels_last_3d}
 
 
 def _contract(call: Call, operands: Tensors, result: Tensor) -> None:
-    """Sum the products over the last three dims."""
-    dims = tuple(range(result.ndim, result.ndim + 3))
+    """Sum the products over the last dims, which the result lacks."""
+    dims = tuple(range(result.ndim, max([x.ndim for x in operands])))
     launch(Call(PRODUCT, dims, False, call.dtype, (), call.backend), operands, (result,))
+
+
+def _widened(x: Tensor, dims: int, last: int) -> Tensor:
+    """With more dims of size 1, before its `last` ones."""
+    return x[last_dims(*[None] * dims, *[slice(None)] * last)]
 
 
 def _convolve(
     call: Call, x: Tensor, weight: Tensor, bias: Tensors, sweeps: Sequence[Sweep], y: Tensor
 ) -> None:
-    """The weight's dims end in (group, output, input, tap's row, tap's column)."""
-    groups = weight.shape[-5]
-    # The launch's dims end in (image, group, output, row, column, input, tap's row, tap's column).
-    weight = weight[..., None, :, :, None, None, :, :, :]
-    bias = [b.unflatten(-3, (groups, -1))[..., None, None, None] for b in bias]
+    """The weight's dims end in (group, output, input, *taps)."""
+    n = len(sweeps) + 1
+    groups = (weight.shape[-n - 2], -1)
+    # The launch's dims end in (image, group, output, *sides, input, *taps).
+    weight = _widened(weight.unsqueeze(-n - 3), n - 1, n)
+    bias = [_widened(b.unflatten(-n, groups), n, 0) for b in bias]
     for some, part in slabs(x, sweeps, y):
-        some = some.unflatten(-5, (groups, -1)).movedim(-5, -3).unsqueeze(-6)
-        _contract(call, (some, weight, *bias), part.unflatten(-3, (groups, -1)))
+        some = some.unflatten(1 - 2 * n, groups).movedim(1 - 2 * n, -n).unsqueeze(-2 * n)
+        _contract(call, (some, weight, *bias), part.unflatten(-n, groups))
 
 
 def _input_gradient(call: Call, weight: Tensor, g: Tensor, sweeps: list[Sweep], x: Tensor) -> None:
     """A convolution with the flipped weight for each set of elements that the same taps meet."""
-    flipped = weight.flip(-2, -1).transpose(-4, -3)
-    phases = [list(sweep.phases(size)) for sweep, size in zip(sweeps, x.shape[-2:], strict=True)]
+    rank = len(sweeps)
+    flipped = weight.flip(*range(-rank, 0)).transpose(-rank - 2, -rank - 1)
     if any(sweep.stride > 1 for sweep in sweeps):
         x.zero_()
-    for (rows, high, down), (columns, wide, across) in itertools.product(*phases):
-        _convolve(call, g, flipped[..., high, wide], (), (down, across), x[..., rows, columns])
+    for phase in itertools.product(*map(Sweep.phases, sweeps, x.shape[-rank:])):
+        elements, taps, moves = zip(*phase, strict=True)
+        _convolve(call, g, flipped[last_dims(*taps)], (), moves, x[last_dims(*elements)])
 
 
 def _weight_gradient(call: Call, x: Tensor, g: Tensor, sweeps: list[Sweep], weight: Tensor) -> None:
     """Each sum spans the whole batch, so the input is padded a few channels at a time."""
-    groups, _, inputs = weight.shape[-5:-2]
-    channels = max(slab_size(x) * x.shape[-3] // max(x.numel(), 1), _LEAST_CHANNELS)
-    step = max(channels // inputs, 1)
-    # The launch's dims end in (group, output, input, tap's row, tap's column, image, row, column).
-    g = g.unflatten(-3, (groups, -1)).movedim(-5, -3)[..., None, None, None, :, :, :]
-    x = x.unflatten(-3, (groups, inputs))
+    n = len(sweeps) + 1
+    groups, _, inputs = weight.shape[-n - 2 : 1 - n]
+    channels = max(slab_size(x) * x.shape[-n] // max(x.numel(), 1), _LEAST_CHANNELS)
+    step, sides = max(channels // inputs, 1), [slice(None)] * (n - 1)
+    # The launch's dims end in (group, output, input, *taps, image, *sides).
+    g = _widened(g.unflatten(-n, (groups, -1)).movedim(-n - 2, -n), n, n)
+    x = x.unflatten(-n, (groups, inputs))
     for group, first in itertools.product(range(0, groups, step), range(0, inputs, channels)):
-        some = x.narrow(-4, group, min(step, groups - group))[..., first : first + channels, :, :]
-        seen = windows(some, sweeps, g.shape[-2:]).movedim((-7, -4, -3), (-3, -2, -1))
-        part = weight[..., group : group + step, :, first : first + channels, :, :]
-        grads = g.narrow(-8, group, part.shape[-5])
-        _contract(call, (grads, seen.unsqueeze(-7)), part)
+        these, within = slice(group, group + step), (slice(first, first + channels), *sides)
+        seen = windows(x[last_dims(these, *within)], sweeps, g.shape[1 - n :])
+        seen = seen.movedim((-2 * n - 1, *range(2 - 2 * n, 1 - n)), tuple(range(-n, 0)))
+        part = weight[last_dims(these, slice(None), *within)]
+        grads = g.narrow(-2 * n - 2, group, part.shape[-n - 2])
+        _contract(call, (grads, seen.unsqueeze(-2 * n - 1)), part)
 
 
 def _is_channels_last(x: Tensor) -> bool:
-    return x.ndim == 4 and x.shape[1] > 1 and x.stride(1) == 1 and not x.is_contiguous()
+    return x.shape[1] > 1 and x.stride(1) == 1 and not x.is_contiguous()
 
 
 class _Convolution(Operation):
-    """Computes one of the three tensors. All have 4 dims, after any that vmap adds.
+    """Computes one of the three tensors. All have `rank + 2` dims, after any that vmap adds.
 
     For OUTPUT its inputs are the input, the weight and perhaps a bias, and `dtype=` leaves the
     result unrounded. Otherwise they are all three, and the wanted one gives only its shape.
     """
 
-    name = "conv2d"
-    params = (
-        *("row stride", "column stride", "row dilation", "column dilation"),
-        *("top", "left", "bottom", "right", "groups"),
-    )
-
-    def __init__(self, wanted: int, key: str) -> None:
-        self.wanted, self.key = wanted, key
+    def __init__(self, rank: int, wanted: int, key: str) -> None:
+        self.rank, self.wanted, self.key, self.name = rank, wanted, key, f"conv{rank}d"
+        kinds = ("stride", "dilation", "zeros before", "zeros after")
+        self.params = (*[f"{kind} {k}" for kind in kinds for k in range(rank)], "groups")
         OPERATIONS[key] = self
 
     def check(self, call: Call, inputs: Tensors, out: Tensors | None) -> Call:
         return call.but(params=tuple([float(number) for number in call.params]))
 
     def _sweeps(self, call: Call, inputs: Tensors) -> list[Sweep]:
-        numbers = [int(number) for number in call.params]
-        return [Sweep(inputs[WEIGHT].shape[k - 2], *numbers[k:6:2]) for k in (0, 1)]
+        numbers, rank = [int(number) for number in call.params], self.rank
+        taps = inputs[WEIGHT].shape[-rank:]
+        return [Sweep(taps[k], *numbers[k : 3 * rank : rank]) for k in range(rank)]
 
     def allocate(self, call: Call, inputs: Tensors) -> tuple[Tensor, ...]:
-        x, weight = inputs[:2]
-        batch = broadcast(self.name, "batches of", *(tensor.shape[:-4] for tensor in inputs))
+        (x, weight), rank, first = inputs[:2], self.rank, -self.rank - 2
+        batch = broadcast(self.name, "batches of", *(tensor.shape[:first] for tensor in inputs))
         if self.wanted == OUTPUT:
-            sides = zip(x.shape[-2:], self._sweeps(call, inputs), call.params[6:8], strict=True)
+            ends = call.params[3 * rank : -1]
+            sides = zip(x.shape[-rank:], self._sweeps(call, inputs), ends, strict=True)
             counts = [(n + s.before + int(end) - s.reach(1)) // s.stride + 1 for n, s, end in sides]
             # A graph may meet other tensors than it was checked with.
             check_one_dtype(self.name, inputs)
-            channels, biases = int(call.params[-1]) * weight.shape[-3], inputs[2:]
-            unfit = [b.shape[-3] != weight.shape[-4] for b in biases] + [n < 1 for n in counts]
-            if x.shape[-3] != channels or any(unfit):
+            outputs, channels = weight.shape[first], int(call.params[-1]) * weight.shape[first + 1]
+            unfit = [b.shape[first + 1] != outputs for b in inputs[2:]] + [n < 1 for n in counts]
+            if x.shape[first + 1] != channels or any(unfit):
                 shapes = [tuple(tensor.shape) for tensor in inputs]
                 raise RuntimeError(f"{self.name}(): the input, weight and bias {shapes} do not fit")
-            shape, models = [x.shape[-4], weight.shape[-4], *counts], inputs[:2]
+            shape, models = [x.shape[first], outputs, *counts], inputs[:2]
         else:
-            shape, models = list(inputs[self.wanted].shape[-4:]), inputs[1:]
+            shape, models = list(inputs[self.wanted].shape[first:]), inputs[1:]
         last = not batch and any(map(_is_channels_last, models))
-        layout = torch.channels_last if last else torch.contiguous_format
+        layout = _CHANNELS_LAST[rank] if last else torch.contiguous_format
         dtype = call.dtype or weight.dtype
         return (torch.empty(batch + shape, dtype=dtype, device=x.device, memory_format=layout),)
 
     def prepare(self, call: Call, inputs: Tensors, results: Tensors) -> Kernel:
         sweeps, groups = self._sweeps(call, inputs), (int(call.params[-1]), -1)
+        first = -self.rank - 2
 
         def kernel(inputs: Tensors, results: Tensors) -> None:
             (y,) = results
             if not all(tensor.numel() for tensor in (*inputs, y)):
                 y.zero_()
                 return
-            x, weight, *rest = (t.expand(*y.shape[:-4], *t.shape[-4:]) for t in inputs)
+            x, weight, *rest = (t.expand(*y.shape[:first], *t.shape[first:]) for t in inputs)
             if self.wanted == OUTPUT:
-                _convolve(call, x, weight.unflatten(-4, groups), rest, sweeps, y)
+                _convolve(call, x, weight.unflatten(first, groups), rest, sweeps, y)
             elif self.wanted == INPUT:
-                _input_gradient(call, weight.unflatten(-4, groups), rest[0], sweeps, y)
+                _input_gradient(call, weight.unflatten(first, groups), rest[0], sweeps, y)
             else:
-                _weight_gradient(call, x, rest[0], sweeps, y.unflatten(-4, groups))
+                _weight_gradient(call, x, rest[0], sweeps, y.unflatten(first, groups))
 
         return kernel
 
@@ -155,7 +164,7 @@ class _Convolution(Operation):
         gradients: list[Tensor | None] = [None] * len(inputs)
         for k in self._factors():
             if needed[k]:
-                derived = call.but(operation=_OPERATIONS[k], dtype=None)
+                derived = call.but(operation=CONVOLUTIONS[self.rank][k], dtype=None)
                 (whole,) = run(derived, three[:2] if k == OUTPUT else three)
                 gradients[k] = sum_to(whole, inputs[k], call.backend)
         if self.wanted == OUTPUT and inputs[2:] and needed[2]:
@@ -175,12 +184,14 @@ class _Convolution(Operation):
         return [sum(terms[1:], terms[0]) if terms else None]
 
 
-_OPERATIONS = [
-    _Convolution(INPUT, "convolution_input_gradient"),
-    _Convolution(WEIGHT, "convolution_weight_gradient"),
-    _Convolution(OUTPUT, "convolution"),
-]
-CONVOLUTION = _OPERATIONS[OUTPUT]
+#: By rank, and then by the wanted tensor. A line is an image of one row.
+CONVOLUTIONS = {
+    rank: [
+        _Convolution(rank, wanted, key + ending)
+        for wanted, ending in enumerate(["_input_gradient", "_weight_gradient", ""])
+    ]
+    for rank, key in ((2, "convolution"), (3, "convolution3d"))
+}
 
 
 def check_sizes(name: str, argument: str, value: Any, rank: int, least: int) -> list[int]:
@@ -230,10 +241,18 @@ def _check_tensors(name: str, rank: int, tensors: Sequence[Tensor], groups: Any)
         raise RuntimeError(f"{name}(): bias must have shape {(outputs,)}, got {bias[0].shape}")
 
 
-def _conv(
-    rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any, backend: str | None
+def convolve(
+    rank: int,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    backend: str | None = None,
 ) -> Tensor:
-    name, (stride, padding, dilation, groups) = f"conv{rank}d", options
+    name = f"conv{rank}d"
     (groups,) = check_sizes(name, "groups", groups, 1, 1)
     _check_tensors(name, rank, [x, weight] if bias is None else [x, weight, bias], groups)
     strides = check_sizes(name, "stride", stride, rank, 1)
@@ -251,12 +270,30 @@ def _conv(
     batched, one, zero = x.ndim == weight.ndim, [1] * (2 - rank), [0] * (2 - rank)
     inputs = [x if batched else x.unsqueeze(0), weight]
     inputs = [t.unsqueeze(2) for t in inputs] if rank == 1 else inputs
-    inputs += [] if bias is None else [bias[None, :, None, None]]
+    inputs += [] if bias is None else [_widened(bias[None], max(rank, 2), 0)]
     params = (*one, *strides, *one, *dilations, *zero, *before, *zero, *after, groups)
-    (y,) = apply(CONVOLUTION, tuple(inputs), (), True, None, params, None, backend)
-    if batched and rank == 2:
+    operation = CONVOLUTIONS[max(rank, 2)][OUTPUT]
+    (y,) = apply(operation, tuple(inputs), (), True, None, params, None, backend)
+    if batched and rank > 1:
         return y
     return reshaped(y, [*y.shape[0 if batched else 1 : 2], *y.shape[-rank:]])
+
+
+def transpose(
+    x: Tensor, weight: Tensor, size: Sequence[int], groups: int, *options: Sequence[int]
+) -> Tensor:
+    """A transposed convolution of this size, as the gradient of a convolution's input.
+
+    The options are the dilation, padding, stride and output padding of each side.
+    """
+    (dilations, before, strides, extra), rank = options, len(size)
+    after, one, zero = map(operator.sub, before, extra), [1] * (2 - rank), [0] * (2 - rank)
+    params = (*one, *strides, *one, *dilations, *zero, *before, *zero, *after, groups)
+    images = x if x.ndim == weight.ndim else x[None]
+    like = x.new_empty(()).expand(len(images), groups * weight.shape[1], *size)
+    inputs = tuple([_widened(t, len(one), rank) for t in (like, weight, images)])
+    (y,) = apply(CONVOLUTIONS[max(rank, 2)][INPUT], inputs, params=params)
+    return y if y.ndim == x.ndim else reshaped(y, like.shape[-x.ndim :])
 
 
 @takes_arrays
@@ -272,7 +309,7 @@ def conv1d(
     backend: str | None = None,
 ) -> Tensor:
     """`F.conv1d`. Each result is the tree over a window's (channel, position), plus the bias."""
-    return _conv(1, input, weight, bias, stride, padding, dilation, groups, backend=backend)
+    return convolve(1, input, weight, bias, stride, padding, dilation, groups, backend)
 
 
 @takes_arrays
@@ -288,4 +325,4 @@ def conv2d(
     backend: str | None = None,
 ) -> Tensor:
     """`F.conv2d`. Each result is the tree over a window's (channel, row, column), plus the bias."""
-    return _conv(2, input, weight, bias, stride, padding, dilation, groups, backend=backend)
+    return convolve(2, input, weight, bias, stride, padding, dilation, groups, backend)

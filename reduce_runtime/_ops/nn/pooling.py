@@ -13,7 +13,8 @@ from reduce_runtime._compiler.formula import total
 from reduce_runtime._ops.core.arguments import check_floating, check_tensor
 from reduce_runtime._ops.core.dispatch import apply, run
 from reduce_runtime._ops.core.formula_op import Formula
-from reduce_runtime._ops.nn.convolution import CONVOLUTION, Sizes, check_sizes
+from reduce_runtime._ops.nn.convolution import CONVOLUTIONS, OUTPUT, Sizes, check_sizes
+from reduce_runtime._ops.nn.windows import flat_windows
 from reduce_runtime._ops.reductions.sums import mean
 from reduce_runtime._reduction import accumulator
 from reduce_runtime._runtime.call import OPERATIONS, Call, Operation, Saved
@@ -30,19 +31,23 @@ _TOTAL = Formula(
 )
 
 
-def _check_images(name: str, x: Tensor) -> None:
+def _check_images(name: str, x: Tensor, rank: int) -> None:
     check_tensor(name, "input", x)
     check_floating(name, x.dtype)
-    if x.ndim not in (3, 4) or 0 in x.shape[-3:]:
-        raise RuntimeError(f"{name}(): needs 3-d or 4-d images, not empty, got {tuple(x.shape)}")
+    if x.ndim - rank not in (1, 2) or 0 in x.shape[-rank - 1 :]:
+        raise RuntimeError(
+            f"{name}(): needs {rank + 1}-d or {rank + 2}-d images, not empty, got {tuple(x.shape)}"
+        )
 
 
 def _divided(x: Tensor, sums: Tensor, sides: Sequence[Tensor], backend: str | None) -> Tensor:
-    inputs = (sums, sides[0].unsqueeze(-1), sides[1], x.new_empty(()))
+    rows = sides[0][:, None] * sides[1] if sides[2:] else sides[0]
+    inputs = (sums, rows.unsqueeze(-1), sides[-1], x.new_empty(()))
     return apply(_DIVIDE, inputs, (), True, None, (), None, backend)[0]
 
 
-def avg_pool2d(
+def avg_pool(
+    rank: int,
     input: Tensor,
     kernel_size: Sizes,
     stride: Sizes | None = None,
@@ -53,19 +58,19 @@ def avg_pool2d(
     *,
     backend: str | None = None,
 ) -> Tensor:
-    """`F.avg_pool2d`: a convolution of each channel with ones, and then a division."""
-    name = "avg_pool2d"
-    _check_images(name, input)
-    taps = check_sizes(name, "kernel_size", kernel_size, 2, 1)
-    strides = taps if stride in (None, (), []) else check_sizes(name, "stride", stride, 2, 1)
-    before = check_sizes(name, "padding", padding, 2, 0)
+    """`F.avg_pool2d` or `3d`: a convolution of each channel with ones, and then a division."""
+    name = f"avg_pool{rank}d"
+    _check_images(name, input, rank)
+    taps = check_sizes(name, "kernel_size", kernel_size, rank, 1)
+    strides = taps if stride in (None, (), []) else check_sizes(name, "stride", stride, rank, 1)
+    before = check_sizes(name, "padding", padding, rank, 0)
     if divisor_override == 0:
         raise RuntimeError(f"{name}(): divisor_override must not be 0")
     after, sides = [], []
-    for size, window, step, pad in zip(input.shape[-2:], taps, strides, before, strict=True):
+    for size, window, step, pad in zip(input.shape[-rank:], taps, strides, before, strict=True):
         last = (size + 2 * pad - window + (step - 1 if ceil_mode else 0)) // step * step
         last -= step if last >= size + pad else 0  # no window starts in the padding at the end
-        if 2 * pad > window or last < 0:
+        if 2 * pad > window or last < 0 or (rank == 3 and size < window):
             raise RuntimeError(
                 f"{name}(): a window of {window} must be at least twice the padding of {pad}, and "
                 f"fit a side of {size}"
@@ -77,10 +82,11 @@ def avg_pool2d(
     if divisor_override is not None:
         sides = [torch.full((1,), n, device=input.device) for n in (divisor_override, 1)]
     # Each channel is a group of its own.
-    channels, batched = input.shape[-3], input.ndim == 4
+    channels, batched = input.shape[-rank - 1], input.ndim == rank + 2
     inputs = (input if batched else input[None], input.new_ones(()).expand(channels, 1, *taps))
-    params = (*strides, 1, 1, *before, *after, channels)
-    (sums,) = apply(CONVOLUTION, inputs, (), True, accumulator(input.dtype), params, None, backend)
+    params = (*strides, *[1] * rank, *before, *after, channels)
+    operation, wide = CONVOLUTIONS[rank][OUTPUT], accumulator(input.dtype)
+    (sums,) = apply(operation, inputs, (), True, wide, params, None, backend)
     return _divided(input, sums if batched else sums[0], sides, backend)
 
 
@@ -96,34 +102,39 @@ def _by_length(size: int, count: int, device: torch.device) -> list[tuple[Tensor
     starts, lengths = _bounds(size, count)
     chosen = [((lengths == n).nonzero(), n) for n in set(lengths.tolist())]
     return [
-        (k[:, 0].to(device), (starts[k] + torch.arange(n, device="cpu")).to(device))
-        for k, n in chosen
+        (k.to(device), (starts[k] + torch.arange(n, device="cpu")).to(device)) for k, n in chosen
     ]
 
 
 class _AdaptiveSum(Operation):
-    """The sums of adaptive windows. The second input gives the result's dtype and last two sizes.
+    """The sums of adaptive windows. The second input gives the result's dtype and last sizes.
 
     The windows that hold an element are themselves such a window, so this is its own transpose.
     """
 
-    name = "adaptive_avg_pool2d"
-    key = "adaptive_sum"
+    def __init__(self, rank: int, key: str) -> None:
+        self.rank, self.key, self.name = rank, key, f"adaptive_avg_pool{rank}d"
+        OPERATIONS[key] = self
 
     def allocate(self, call: Call, inputs: Tensors) -> tuple[Tensor, ...]:
         x, like = inputs
-        return (like.new_empty((*x.shape[:-2], *like.shape[-2:])),)
+        return (like.new_empty((*x.shape[: -self.rank], *like.shape[-self.rank :])),)
 
     def prepare(self, call: Call, inputs: Tensors, results: Tensors) -> Kernel:
-        (x, _), (y,) = inputs, results
-        kinds = [_by_length(x.shape[dim], y.shape[dim], x.device) for dim in (-2, -1)]
-        summing = Call(_TOTAL, (x.ndim - 1, x.ndim + 1), False, None, (), call.backend)
+        (x, _), (y,), rank = inputs, results, self.rank
+        kinds = [_by_length(x.shape[dim], y.shape[dim], x.device) for dim in range(-rank, 0)]
+        summing = Call(_TOTAL, (x.ndim - rank + 1,), False, None, (), call.backend)
 
         def kernel(inputs: Tensors, results: Tensors) -> None:
-            (x, _), (y,) = inputs, results
-            for (rows, down), (columns, across) in itertools.product(*kinds):
-                (sums,) = execute(summing, [x[..., down, :][..., across], y.new_empty(())])
-                y[..., rows[:, None], columns] = sums
+            x, y = inputs[0], results[0]
+            planes, totals = x.flatten(-rank), y.flatten(-rank)
+            for kind in itertools.product(*kinds):
+                places, elements = zip(*kind, strict=True)
+                index = flat_windows(elements, x.shape[-rank:])
+                seen = planes.gather(-1, index.flatten().expand(*planes.shape[:-1], -1))
+                (sums,) = execute(summing, [seen.unflatten(-1, index.shape), y.new_empty(())])
+                index = flat_windows(places, y.shape[-rank:])
+                totals.scatter_(-1, index.flatten().expand(sums.shape), sums)
 
         return kernel
 
@@ -140,21 +151,24 @@ class _AdaptiveSum(Operation):
         return run(saved.call, (tangents[0], saved.outlines[1].blank()))
 
 
-_ADAPTIVE_SUM = OPERATIONS[_AdaptiveSum.key] = _AdaptiveSum()
+_ADAPTIVE_SUMS = {2: _AdaptiveSum(2, "adaptive_sum"), 3: _AdaptiveSum(3, "adaptive_sum3d")}
 
 
-def adaptive_avg_pool2d(input: Tensor, output_size: Any, *, backend: str | None = None) -> Tensor:
-    """`F.adaptive_avg_pool2d`."""
-    name = "adaptive_avg_pool2d"
-    _check_images(name, input)
-    sizes = input.shape[-2:]
-    if isinstance(output_size, (tuple, list)) and len(output_size) == 2:
+def adaptive_avg_pool(
+    rank: int, input: Tensor, output_size: Any, *, backend: str | None = None
+) -> Tensor:
+    """`F.adaptive_avg_pool2d` or `3d`."""
+    name = f"adaptive_avg_pool{rank}d"
+    _check_images(name, input, rank)
+    sizes = input.shape[-rank:]
+    if isinstance(output_size, (tuple, list)) and len(output_size) == rank:
         output_size = [sizes[k] if n is None else n for k, n in enumerate(output_size)]
-    counts = check_sizes(name, "output_size", output_size, 2, 1)
-    if sizes[0] % counts[0] == 0 == sizes[1] % counts[1]:
-        tiled = input.unflatten(-2, (counts[0], -1)).unflatten(-1, (counts[1], -1))
-        return mean(tiled, (-3, -1), backend=backend)
+    counts = check_sizes(name, "output_size", output_size, rank, 1)
+    if all(sizes[k] % counts[k] == 0 for k in range(rank)):
+        for dim, count in enumerate(counts, -rank):
+            input = input.unflatten(dim, (count, -1))
+        return mean(input, tuple(range(1 - 2 * rank, 0, 2)), backend=backend)
     like = input.new_empty((), dtype=accumulator(input.dtype)).expand(counts)
-    (sums,) = apply(_ADAPTIVE_SUM, (input, like), (), True, None, (), None, backend)
-    sides = [_bounds(sizes[k], counts[k], input.device)[1] for k in (0, 1)]
+    (sums,) = apply(_ADAPTIVE_SUMS[rank], (input, like), (), True, None, (), None, backend)
+    sides = [_bounds(sizes[k], counts[k], input.device)[1] for k in range(rank)]
     return _divided(input, sums, sides, backend)

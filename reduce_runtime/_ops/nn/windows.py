@@ -1,13 +1,13 @@
 """The windows of a convolution, as strided views of its zero-padded input.
 
-Images are tensors whose dims end in (image, channel, row, column).
+Images are tensors whose dims end in (image, channel, *sides), with one sweep for each side.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -16,7 +16,7 @@ _CPU_SLAB, _DEVICE_SLAB = 1 << 20, 1 << 24
 
 
 class Sweep(NamedTuple):
-    """How windows move along the rows or the columns."""
+    """How windows move along one side."""
 
     taps: int
     stride: int
@@ -45,39 +45,58 @@ class Sweep(NamedTuple):
                 )
 
 
+def last_dims(*index: Any) -> Any:
+    """An index for the last dims of a tensor."""
+    return ..., *index
+
+
 def slab_size(x: Tensor) -> int:
     return _CPU_SLAB if x.is_cpu else _DEVICE_SLAB
 
 
 def windows(x: Tensor, sweeps: Sequence[Sweep], counts: Sequence[int]) -> Tensor:
-    """Dims end in (image, channel, row, column, tap's row, tap's column). It copies only to pad."""
-    sizes = [sweep.reach(count) for sweep, count in zip(sweeps, counts, strict=True)]
+    """Dims end in (image, channel, *counts, *taps). It copies only to pad."""
+    rank, sizes = len(sweeps), [s.reach(count) for s, count in zip(sweeps, counts, strict=True)]
     inside = [
         slice(max(-sweep.before, 0), max(size - sweep.before, 0))
         for sweep, size in zip(sweeps, sizes, strict=True)
     ]
-    x = x[..., inside[0], inside[1]]
-    if list(x.shape[-2:]) != sizes:
-        padded = x.new_zeros((*x.shape[:-2], *sizes))
-        top, left = (max(sweep.before, 0) for sweep in sweeps)
-        padded[..., top : top + x.shape[-2], left : left + x.shape[-1]] = x
+    x = x[last_dims(*inside)]
+    if list(x.shape[-rank:]) != sizes:
+        padded = x.new_zeros((*x.shape[:-rank], *sizes))
+        starts = zip([max(sweep.before, 0) for sweep in sweeps], x.shape[-rank:], strict=True)
+        padded[last_dims(*[slice(start, start + size) for start, size in starts])] = x
         x = padded
-    pairs = list(zip(sweeps, x.stride()[-2:], strict=True))
+    pairs = list(zip(sweeps, x.stride()[-rank:], strict=True))
+    steps = *(a.stride * s for a, s in pairs), *(a.dilation * s for a, s in pairs)
     return x.as_strided(
-        (*x.shape[:-2], *counts, *(sweep.taps for sweep in sweeps)),
-        (*x.stride()[:-2], *(a.stride * s for a, s in pairs), *(a.dilation * s for a, s in pairs)),
+        (*x.shape[:-rank], *counts, *(sweep.taps for sweep in sweeps)),
+        (*x.stride()[:-rank], *steps),
     )
+
+
+def flat_windows(elements: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
+    """From the elements of each window along each side, those of each window in a flat image.
+
+    The dims of each, and of the result, end in (window, tap).
+    """
+    places = elements[0]
+    for within, size in zip(elements[1:], sizes[1:], strict=True):
+        places = places[..., :, None, :, None] * size + within[..., None, :, None, :]
+        places = places.flatten(-4, -3).flatten(-2)
+    return places
 
 
 def slabs(x: Tensor, sweeps: Sequence[Sweep], y: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """The windows of some images or of some rows of one, and the part of `y` that they give."""
-    (down, across), (images, _, height, width) = sweeps, y.shape[-4:]
-    row = math.prod(x.shape[:-4]) * x.shape[-3] * across.reach(width) * down.stride
-    rows = max(slab_size(x) // row, 1)
+    (down, *across), rank = sweeps, len(sweeps)
+    images, _, height, *widths = y.shape[-rank - 2 :]
+    row = math.prod([*x.shape[: -rank - 2], x.shape[-rank - 1], *map(Sweep.reach, across, widths)])
+    rows = max(slab_size(x) // (row * down.stride), 1)
     step = max(rows // height, 1)
     for image in range(0, images, step):
+        some, results = (t.narrow(-rank - 2, image, min(step, images - image)) for t in (x, y))
         for top in range(0, height, rows):
-            part = y[..., image : image + step, :, top : top + rows, :]
+            part = results.narrow(-rank, top, min(rows, height - top))
             moved = down._replace(before=down.before - top * down.stride)
-            some = x[..., image : image + step, :, :, :]
-            yield windows(some, (moved, across), part.shape[-2:]), part
+            yield windows(some, (moved, *across), part.shape[-rank:]), part

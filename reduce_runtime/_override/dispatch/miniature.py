@@ -275,8 +275,8 @@ def _fit_put(call: dict[str, Any]) -> None:
 
 
 _FITS: dict[str, Callable[[dict[str, Any]], None]] = {
-    **{f"conv{n}d": partial(_fit_convolution, False) for n in "12"},
-    **{f"conv_transpose{n}d": partial(_fit_convolution, True) for n in "12"},
+    **{f"conv{n}d": partial(_fit_convolution, False) for n in "123"},
+    **{f"conv_transpose{n}d": partial(_fit_convolution, True) for n in "123"},
     **dict.fromkeys(["convolution", "_convolution"], partial(_fit_convolution, False)),
     **dict.fromkeys(["native_group_norm", "native_group_norm_backward"], _fit_group_norm),
     **{f"max_pool{n}d_with_indices_backward": _fit_gradient for n in "23"},

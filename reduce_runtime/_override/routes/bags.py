@@ -211,7 +211,10 @@ def _segment_reduce(
             check_range(name, offsets[..., -1], size, size + 1, f"lengths must add up to {size}")
     _check_offsets(name, offsets, size)
     firsts = torch.arange(math.prod(outer), device=data.device) * offsets.shape[-1]
-    keys = (_run_of_each(offsets, size) + firsts.view(*outer, 1)).flatten()
+    runs, ones = _run_of_each(offsets, size), [1] * (data.ndim - axis - 1)
+    if kind != "sum":  # or what lies outside all segments could get NaN as its gradient
+        rows = rows.masked_fill((runs == 0).view(*runs.shape, *ones), 1)
+    keys = (runs + firsts.view(*outer, 1)).flatten()
     y = rr.reduce_by(kind, rows.flatten(0, axis), keys, offsets.numel())
     y = y.unflatten(0, offsets.shape).narrow(axis, 1, offsets.shape[-1] - 1)
     if initial is not None:
@@ -222,7 +225,7 @@ def _segment_reduce(
             y = y + start if kind == "sum" else y * start
     if reduce == "mean":
         counts = offsets.diff().clamp(min=int(initial is not None)).to(y.dtype)
-        y = y / counts.view(*counts.shape, *[1] * (y.ndim - axis - 1))
+        y = y / counts.view(*counts.shape, *ones)
     return y.to(data.dtype, memory_format=torch.contiguous_format, copy=True)
 
 

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 import reduce_runtime as rr
+from reduce_runtime._ops.nn.windows import flat_windows
 from reduce_runtime._ops.sequences import scatter
+from reduce_runtime._ops.sequences.groups import check_range
 from reduce_runtime._override.audit import exact
-from reduce_runtime._override.routes.route import Route, check_shape
+from reduce_runtime._override.routes.route import Route, check_shape, from_parts
 from reduce_runtime._reduction import accumulator
 from reduce_runtime._runtime.capture import table_on
 
@@ -79,6 +81,36 @@ def _max_pool_backward(name: str, dims: int, grad: Tensor, x: Tensor, *rest: Any
     return scatter.scatter_add(planes, -1, indices, grad.flatten(-dims), out=planes).view(x.shape)
 
 
+def _max_unpool(dims: int, x: Tensor, indices: Tensor, size: list[int], *window: Any) -> Tensor:
+    check_range(f"max_unpool{dims}d", indices, 0, math.prod(size))
+    planes = x.new_zeros(*x.shape[:-dims], math.prod(size))
+    return planes.scatter_(-1, indices.flatten(-dims), x.flatten(-dims)).unflatten(-1, size)
+
+
+def _fractional_max_pool(x: Tensor, kernel: list[int], size: list[int], samples: Tensor) -> Any:
+    """Each step is exact as torch runs it. In two dims, the first sample places the columns."""
+    dims, arange = len(size), partial(torch.arange, device=x.device)
+    shifts = samples[: len(x) if x.ndim > dims + 1 else 1].to(accumulator(x.dtype))
+    shifts = (shifts.flip(-1) if dims == 2 else shifts).reshape(*x.shape[:-dims], dims, 1)
+    elements = []
+    for old, new, taps, shift in zip(x.shape[-dims:], size, kernel, shifts.unbind(-2), strict=True):
+        if new + taps - 1 > old:
+            raise RuntimeError(f"fractional_max_pool(): {new} windows of {taps} do not fit {old}")
+        step = (old - taps) / max(new - 1, 1)
+        starts = ((arange(new).to(shift.dtype) + shift) * step).long() - (shift * step).long()
+        starts[..., -1:] = old - taps
+        elements.append(starts.clamp(0, old - taps)[..., None] + arange(taps))
+    planes, places = x.flatten(-dims), flat_windows(elements, x.shape[-dims:])
+    best = planes.gather(-1, places.flatten(-2)).view(places.shape).argmax(-1, keepdim=True)
+    indices = places.gather(-1, best)[..., 0]
+    return planes.gather(-1, indices).unflatten(-1, size), indices.unflatten(-1, size)
+
+
+def _fractional_backward(grad: Tensor, x: Tensor, kernel: Any, size: Any, indices: Any) -> Tensor:
+    check_shape("fractional_max_pool(): the gradient", grad, (*x.shape[: -len(size)], *size))
+    return _max_pool_backward("fractional_max_pool", len(size), grad, x, indices)
+
+
 def sent_back(grad: Tensor, shape: Sequence[int], dims: int, copy: Callable[..., Tensor]) -> Tensor:
     """The gradient of an operator that only copies within the last dims.
 
@@ -140,6 +172,9 @@ SCATTER = {
         for name in ("max_pool{}d_with_indices", "adaptive_max_pool{}d")
         for dims in (2, 3)
     },
+    **{f"max_unpool{dims}d": from_parts(partial(_max_unpool, dims)) for dims in (2, 3)},
+    **{f"fractional_max_pool{dims}d": Route(_fractional_max_pool) for dims in (2, 3)},
+    **{f"fractional_max_pool{dims}d_backward": Route(_fractional_backward) for dims in (2, 3)},
     **{
         f"{name}{dims}d_backward": Route(partial(_pad_backward, f"{name}{dims}d"))
         for name in ("reflection_pad", "replication_pad")

@@ -7,6 +7,7 @@ caught as the program wrote them. The lower operators are served too, for what c
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -18,8 +19,9 @@ from torch.nn.attention import SDPBackend
 import reduce_runtime as rr
 from reduce_runtime import _private, functional
 from reduce_runtime._ops.core.dispatch import reshaped
+from reduce_runtime._ops.nn.convolution import convolve, transpose
 from reduce_runtime._ops.nn.matmul import addmm, broadcast
-from reduce_runtime._ops.nn.pooling import adaptive_avg_pool2d, avg_pool2d
+from reduce_runtime._ops.nn.pooling import adaptive_avg_pool, avg_pool
 from reduce_runtime._ops.nn.softmax import softmax_gradient
 from reduce_runtime._override.audit import exact
 from reduce_runtime._override.audit.ledger import (
@@ -171,13 +173,12 @@ def _convolution(
     x: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Any, dilation: Any, *rest: Any
 ) -> Any:
     transposed, extra, groups = rest[:3]
-    if x.ndim not in (3, 4):
+    if x.ndim not in (3, 4, 5):
         return NotImplemented
     if transposed:
         options = (stride, padding, extra, groups, dilation)
         return with_serving(False, _transposed_convolution, x, weight, bias, *options)
-    convolve = functional.conv1d if x.ndim == 3 else functional.conv2d
-    return convolve(x, weight, bias, stride, padding, dilation, groups)
+    return convolve(x.ndim - 2, x, weight, bias, stride, padding, dilation, groups)
 
 
 def _transposed_convolution(
@@ -190,19 +191,25 @@ def _transposed_convolution(
     groups: int = 1,
     dilation: Sequence[int] = (1,),
 ) -> Tensor:
-    """A matmul gives each element's window, and `fold` adds the windows that overlap."""
+    """A matmul gives each element's window, and `fold` adds the windows that overlap.
+
+    What `fold` cannot do is the gradient of a convolution's input.
+    """
     dims, wide, kernel = weight.ndim - 2, accumulator(x.dtype), weight.shape[2:]
     options = [[*one] * (dims // len(one)) for one in (dilation, padding, stride, extra)]
-    for gap, _, step, more in zip(*options, strict=True):
-        if more >= step:  # torch allows that within a dilation
-            error = NotImplementedError if more < gap else RuntimeError
-            raise error(f"output_padding must be less than the stride of {step}, got {more}")
+    gaps, _, steps, mores = options
+    if any(map(operator.ge, mores, map(max, gaps, steps))):
+        raise RuntimeError(f"output_padding must be less than the stride or dilation, got {extra}")
+    check_shape("conv_transpose(): the weight", weight, [x.shape[-dims - 1], *weight.shape[1:]])
     if bias is not None:
         check_shape("conv_transpose(): the bias", bias, [weight.shape[1] * groups])
     sizes = zip(x.shape[-dims:], kernel, *options, strict=True)
     size = [(n - 1) * s - 2 * p + d * (k - 1) + e + 1 for n, k, d, p, s, e in sizes]
     if 0 in size:
         raise NotImplementedError("its result is empty")
+    if dims == 3 or any(map(operator.ge, mores, steps)):
+        y = transpose(x.to(wide), weight.to(wide), size, groups, *options)
+        return (y if bias is None else y + bias.to(wide).view(-1, *[1] * dims)).to(x.dtype)
     by_group = weight.flatten(1).unflatten(0, (groups, -1)).mT.to(wide)
     windows = by_group @ x.flatten(-dims).unflatten(-2, (groups, -1)).to(wide)
     # To `fold`, a line is an image of one row.
@@ -214,12 +221,10 @@ def _transposed_convolution(
     return reshaped(y, [*y.shape[:-2], *size]).to(x.dtype)
 
 
-def _padded_by_name(
-    convolve: Callable[..., Tensor], x: Tensor, weight: Tensor, *args: Any
-) -> Tensor:
+def _padded_by_name(rank: int, x: Tensor, weight: Tensor, *args: Any) -> Tensor:
     """For an even window, torch pads a copy of the input to keep its size."""
     copies = "same" in args[2:3] and any(n % 2 == 0 for n in weight.shape[2:]) and _records(weight)
-    return convolve(x.clone() if copies else x, weight, *args)
+    return convolve(rank, x.clone() if copies else x, weight, *args)
 
 
 def _addr(bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
@@ -244,17 +249,19 @@ MATMUL = {
     "_int_mm": Route(lambda a, b: rr.matmul(a.int(), b.int())),  # oneDNN's may saturate
     "addr": _of_floats(_addr),
     "addbmm": _of_floats(_addbmm),
-    "conv1d": _of_floats(functional.conv1d),
-    "conv2d": _of_floats(functional.conv2d),
-    "conv1d.padding": _of_floats(partial(_padded_by_name, functional.conv1d)),
-    "conv2d.padding": _of_floats(partial(_padded_by_name, functional.conv2d)),
+    **{f"conv{n}d": _of_floats(partial(convolve, n)) for n in (1, 2, 3)},
+    **{f"conv{n}d.padding": _of_floats(partial(_padded_by_name, n)) for n in (1, 2, 3)},
     **{
         f"conv_transpose{n}d": from_parts(_transposed_convolution, above_autograd=True)
-        for n in "12"
+        for n in "123"
     },
     **dict.fromkeys(["convolution", "_convolution"], _of_floats(_convolution)),
-    "avg_pool2d": _of_floats(avg_pool2d),
-    **dict.fromkeys(["adaptive_avg_pool2d", "_adaptive_avg_pool2d"], on_top(adaptive_avg_pool2d)),
+    **{f"avg_pool{n}d": _of_floats(partial(avg_pool, n)) for n in (2, 3)},
+    **{
+        f"{prefix}adaptive_avg_pool{n}d": on_top(partial(adaptive_avg_pool, n))
+        for prefix in ("", "_")
+        for n in (2, 3)
+    },
     **composites.ROUTES,
     **recurrent.ROUTES,
 }

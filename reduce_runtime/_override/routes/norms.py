@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -54,6 +55,11 @@ def _native_batch_norm(x: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
     return _native(_detached(results), x.shape[1:2], weight, running[0] if bias is None else bias)
 
 
+def _with_reserve(training: bool, x: Tensor, *rest: Any) -> Any:
+    """The last result is cuDNN's workspace."""
+    return *_native_batch_norm(x, *rest[:4], training, *rest[4:]), x.new_empty(0, dtype=torch.uint8)
+
+
 ROUTES = {
     # The last argument of torch's operators chooses cuDNN.
     "layer_norm": on_top(lambda *args: functional.layer_norm(*args[:5])),
@@ -63,6 +69,11 @@ ROUTES = {
     "native_layer_norm": on_top(_native_layer_norm),
     "native_group_norm": on_top(_native_group_norm),
     **dict.fromkeys(["native_batch_norm", "_native_batch_norm_legit"], on_top(_native_batch_norm)),
+    "_batch_norm_with_update.default": on_top(partial(_with_reserve, True)),
+    "_batch_norm_no_update.default": on_top(partial(_with_reserve, False)),
+    "batch_norm_backward": from_parts(
+        lambda *args: torch.ops.aten.native_batch_norm_backward(*args[:-1])
+    ),
     **{
         name: from_parts(_private.decompositions[getattr(torch.ops.aten, name).default])
         for name in (f"native_{kind}_norm_backward" for kind in ("layer", "group", "batch"))

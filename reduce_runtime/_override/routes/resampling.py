@@ -4,29 +4,33 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+import reduce_runtime as rr
 from reduce_runtime import _private
 from reduce_runtime._cache import memoized
+from reduce_runtime._compiler.formula import total
 from reduce_runtime._ops.core.dispatch import apply
 from reduce_runtime._ops.core.formula_op import Formula
+from reduce_runtime._ops.nn.windows import slab_size
+from reduce_runtime._override.routes.grids import cubic_weight
 from reduce_runtime._override.routes.indexing import sent_back
 from reduce_runtime._override.routes.route import Route, from_parts
 from reduce_runtime._runtime.capture import table_on
-from reduce_runtime.scalar import Scalar, where
+from reduce_runtime.scalar import Scalar, sin, where
 from reduce_runtime.scalar._derivative import with_derivative
 
 aten = torch.ops.aten
 
 
-def _axes(x: Tensor, size: Sequence[int], scales: Sequence[Any]) -> list[tuple[int, int, float]]:
+def _axes(shape: Any, size: Sequence[int], scales: Sequence[Any]) -> list[tuple[int, int, float]]:
     """For each resized dim: its old size, its new size, and the old elements per new one."""
-    dims = itertools.zip_longest(x.shape[2:], size, scales)
+    dims = itertools.zip_longest(shape[2:], size, scales)
     return [(old, new, 1 / scale if scale and scale > 0 else old / new) for old, new, scale in dims]
 
 
@@ -48,7 +52,7 @@ def _nearest_indices(old: int, new: int, step: float, centred: bool, small: bool
 
 def _nearest(name: str, x: Tensor, size: Sequence[int], *scales: Any) -> Tensor:
     """torch's own indices depend on the layout, the dtype and the device."""
-    axes = _axes(x, size, scales)
+    axes = _axes(x.shape, size, scales)
     if all(math.frexp(step)[0] == 0.5 and step * new == old <= 2**22 for old, new, step in axes):
         return getattr(aten, name)(x, size, *scales)  # by powers of two, no kernel rounds an index
     kernel = "exact" in name, len(size) == 2 and sum(size) <= 128
@@ -78,7 +82,7 @@ def _linear(x: Tensor, size: Sequence[int], align_corners: bool, *scales: Any) -
     """Blend the corners around each place, last dim first. A dim that keeps its size is copied."""
     wide = x if x.dtype == torch.float64 else x.float()
     neighbours, weights = [], []
-    for dim, (old, new, step) in enumerate(_axes(x, size, scales), 1):
+    for dim, (old, new, step) in enumerate(_axes(x.shape, size, scales), 1):
         places = torch.arange(new, device=x.device).view(-1, *[1] * (len(size) - dim))
         if old == new:
             neighbours.append([places])
@@ -104,6 +108,79 @@ def _cubic(x: Tensor, size: Sequence[int], align_corners: bool, *scales: Any) ->
     return _private.decompositions[aten.upsample_bicubic2d.default](x, size, align_corners, *scales)
 
 
+def _lanczos(x: Scalar) -> Scalar:
+    angle = x * math.pi
+    return where(x == 0, 1, where(x < 3, 3 * sin(angle) * sin(angle / 3) / (angle * angle), 0))
+
+
+#: Each antialiasing filter's radius, and its weight at a distance.
+_FILTERS: dict[str, tuple[int, Callable[[Scalar], Scalar]]] = {
+    "bilinear": (1, lambda x: where(x < 1, 1 - x, 0)),
+    "bicubic": (2, lambda x: where(x < 2, cubic_weight(x, -0.5), 0)),
+    "lanczos": (3, _lanczos),
+}
+_FILTER = Formula(
+    "interpolate",
+    lambda x, weight: total(where(weight == weight, x * weight, 0)),
+    contiguous=True,
+    listed=False,
+)
+
+
+def _windows(starts: Tensor, stops: Tensor) -> tuple[Tensor, Tensor]:
+    """Each window's elements, padded with 0 to one length, and which of them are its own."""
+    places = starts[:, None] + torch.arange(max(int((stops - starts).max()), 1), device="cpu")
+    inside = places < stops[:, None]
+    return places * inside, inside
+
+
+@memoized
+def _taps(mode: str, old: int, new: int, step: float, back: bool) -> tuple[Tensor, Tensor]:
+    """The elements that each result mixes, and their weights in float64. NaN marks padding."""
+    (radius, weigh), width = _FILTERS[mode], max(step, 1.0)
+    centres = (torch.arange(new, device="cpu").double() + 0.5) * step
+    starts, stops = ((centres + r * width + 0.5).long().clamp(0, old) for r in (-radius, radius))
+    places, inside = _windows(starts, stops)
+    distances = (places.double() - centres[:, None] + 0.5).abs() * (1 / width)
+    weights = rr.map(weigh, distances, backend="cpu").masked_fill(~inside, 0)
+    totals = rr.sum(weights, 1, True, backend="cpu")
+    weights = weights / totals.masked_fill(totals == 0, 1)
+    if back:  # the windows that hold an element are neighbours too
+        elements = torch.arange(old, device="cpu")
+        bounds = [torch.searchsorted(ends, elements, right=True) for ends in (stops, starts)]
+        places, inside = _windows(*bounds)
+        weights = weights[places, (elements[:, None] - starts[places]) * inside]
+    return places.flatten(), weights.masked_fill(~inside, math.nan).unsqueeze(-1)
+
+
+def _filtered(mode: str, x: Tensor, axes: Any, align_corners: bool, back: bool) -> Tensor:
+    """Down the columns, and then along the rows. A dim that keeps its size is copied."""
+    wide, tables = torch.promote_types(x.dtype, torch.float32), list[Any]()
+    for old, new, step in axes:
+        step = ((old - 1) / (new - 1) if new > 1 else 0.0) if align_corners else step
+        places, weights = _taps(mode, old, new, step, back)
+        tables.append(old != new and [table_on(x.device, t) for t in (places, weights.to(wide))])
+    y = x.new_empty(*x.shape[:2], *[old if back else new for old, new, _ in axes])
+    count = slab_size(x) // (4 * math.prod(map(max, x.shape[2:], y.shape[2:]))) or 1
+    for planes, part in zip(*(t.flatten(0, 1).split(count) for t in (x, y)), strict=True):
+        for table in tables:
+            if table:
+                rows = planes.contiguous().index_select(1, table[0])
+                rows = rows.unflatten(1, table[1].shape[:2])
+                (planes,) = apply(_FILTER, (rows, table[1]), 2, False)
+            planes = planes.mT
+        part.copy_(planes if x.is_floating_point() else planes.round().clamp(0, 255))
+    return y
+
+
+def _antialiased(mode: str, x: Tensor, size: Any, align_corners: bool, *scales: Any) -> Tensor:
+    return _filtered(mode, x, _axes(x.shape, size, scales), align_corners, False)
+
+
+def _antialiased_backward(mode: str, grad: Tensor, size: Any, shape: Any, *rest: Any) -> Tensor:
+    return _filtered(mode, grad, _axes(shape, size, rest[1:]), rest[0], True)
+
+
 _SMOOTH = dict.fromkeys(["linear1d", "bilinear2d", "trilinear3d"], _linear) | {"bicubic2d": _cubic}
 _NEAREST = [
     f"{op}{dims}d" for op in ("upsample_nearest", "_upsample_nearest_exact") for dims in "123"
@@ -114,6 +191,10 @@ ELEMENTWISE = {
     f"upsample_{mode}.{overload}": from_parts(function, above_autograd=True)
     for mode, function in _SMOOTH.items()
     for overload in ("default", "out")
+} | {
+    f"_upsample_{mode}2d_aa{ending}": Route(partial(function, mode))
+    for mode in _FILTERS
+    for ending, function in (("", _antialiased), ("_backward", _antialiased_backward))
 }
 
 # One group has both directions, so that a gradient always goes back the way that its element came.

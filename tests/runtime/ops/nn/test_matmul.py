@@ -1,6 +1,7 @@
 """Products, convolutions and pooling: their defining sums, torch's values, and their gradients."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -13,7 +14,9 @@ from gradients import normal, with_gradients
 from helpers import assert_same_bits, values
 from reduce_runtime._ops.nn import windows
 from reduce_runtime._ops.nn.matmul import addmm
-from reduce_runtime._ops.nn.pooling import adaptive_avg_pool2d, avg_pool2d
+from reduce_runtime._ops.nn.pooling import adaptive_avg_pool, avg_pool
+
+avg_pool2d, adaptive_avg_pool2d = partial(avg_pool, 2), partial(adaptive_avg_pool, 2)
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 
