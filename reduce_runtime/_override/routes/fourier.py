@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,8 +27,15 @@ _RADIX = 32
 #: A length with a prime factor from here on is transformed by a convolution.
 _LARGE_PRIME = 200
 
+
+def _untangled(a: Any, b: Any, c: Any, d: Any, cos: Any, sin: Any) -> tuple[Any, Any]:
+    """For z = a + bi, its mirror image m = c - di and a root w, it is (z + m) + w (z - m)."""
+    return (a + c) + ((a - c) * cos - (b + d) * sin), (b - d) + ((a - c) * sin + (b + d) * cos)
+
+
 _STAGE = Formula("fft", sum_of_products, "aten::fft stage", contiguous=True)
 _TIMES = Formula("fft", lambda a, b, c, d: (a * c - b * d, a * d + b * c), "aten::fft product")
+_UNTANGLE = Formula("fft", _untangled, "aten::fft of pairs")
 
 
 @memoized
@@ -46,11 +54,19 @@ def _factors(n: int) -> tuple[int, ...]:
     return () if n > 1 else tuple(sorted([f for f in factors if f > 1] or [1], reverse=True))
 
 
-def _times(x: Tensor, y: Tensor) -> Tensor:
-    """The complex product, in the shape of x."""
+def _mapped(formula: Formula, x: Tensor, *others: Tensor) -> Tensor:
+    """A function of complex values, whose result has the shape of x."""
     result = x.new_empty(x.shape)
-    apply(_TIMES, (*x.unbind(), *y.unbind()), out=result.unbind())
+    apply(formula, tuple([part for z in (x, *others) for part in z.unbind()]), out=result.unbind())
     return result
+
+
+_times = partial(_mapped, _TIMES)
+
+
+def _untangle(half: Tensor, n: int, sign: int) -> Tensor:
+    """Between half a real signal's spectrum and that of its pairs, taken as complex numbers."""
+    return _mapped(_UNTANGLE, half, half.flip(-1), roots.table(half, roots.turned, n, sign))
 
 
 def _transform(x: Tensor, n: int, sign: int, scale: float, count: int, parts: int = 2) -> Tensor:
@@ -130,7 +146,12 @@ def _complex(x: Tensor, dims: Sequence[int], normalization: int, forward: bool) 
 def _from_real(x: Tensor, dims: Sequence[int], normalization: int, onesided: bool) -> Tensor:
     *others, last = _from_end(x, dims)
     n = x.shape[last]
-    y = _transform(_planes(x).movedim(last, -1), n, -1, _scale(n, normalization), n // 2 + 1)
+    y, scale = _planes(x).movedim(last, -1), _scale(n, normalization)
+    if n % 2:
+        y = _transform(y, n, -1, scale, n // 2 + 1)
+    else:
+        y = _transform(y[0].unflatten(-1, (-1, 2)).movedim(-1, 0), n // 2, -1, scale / 2, n // 2)
+        y = _untangle(torch.cat([y, y[..., :1]], -1), n, -1)
     _always_real(y[1], n).zero_()
     if not onesided:
         y = torch.cat([y, y[..., 1 : (n + 1) // 2].flip(-1)], -1)
@@ -139,13 +160,17 @@ def _from_real(x: Tensor, dims: Sequence[int], normalization: int, onesided: boo
 
 
 def _to_real(x: Tensor, dims: Sequence[int], normalization: int, n: int) -> Tensor:
-    """Twice the real part of the transform of the half that is given."""
     scale, (*others, last) = _scale(n, normalization), _from_end(x, dims)
     half = _along(_planes(x.narrow(last, 0, n // 2 + 1)), others, normalization, 1)
     half = half.movedim(last, -1).clone(memory_format=torch.contiguous_format)
-    _always_real(half[0], n).mul_(0.5)
     _always_real(half[1], n).zero_()
-    return _transform(half, n, 1, 2 * scale, n, 1).movedim(-1, last)[0].clone()
+    if n % 2:  # twice the real part of the transform of this half
+        half[0, ..., 0].mul_(0.5)
+        y = _transform(half, n, 1, 2 * scale, n, 1)[0]
+    else:
+        pairs = _transform(_untangle(half, n, 1)[..., :-1], n // 2, 1, scale, n // 2)
+        y = torch.view_as_real(torch.complex(*pairs)).flatten(-2)
+    return y.movedim(-1, last)
 
 
 def _fit(call: dict[str, Any]) -> None:

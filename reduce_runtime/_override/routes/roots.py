@@ -52,6 +52,11 @@ def matrix(rows: int, columns: int, sign: int, n: int, scale: float) -> np.ndarr
     return np.stack([np.stack([cos, -sin], 1), np.stack([sin, cos], 1)])
 
 
+def turned(n: int, sign: int) -> np.ndarray:
+    """i sign e^(2 pi i sign k / n), for k up to n / 2."""
+    return _roots(sign * (4 * np.arange(n // 2 + 1, dtype=np.int64) + n), 4 * n)
+
+
 def chirp(n: int, sign: int) -> np.ndarray:
     """e^(pi i sign j^2 / n)."""
     return _roots(sign * (np.arange(n, dtype=np.int64) ** 2 % (2 * n)), 2 * n)
