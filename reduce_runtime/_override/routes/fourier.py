@@ -83,9 +83,8 @@ def _transform(x: Tensor, n: int, sign: int, scale: float, count: int, parts: in
             x = F.pad(x, (0, short))
         x = x.unflatten(-1, (-1, rest, done))
         if done > 1:
-            x = _times(
-                x, roots.table(x, roots.twiddles, radix, done, sign, radix * done)[:, :, None]
-            )
+            twiddles = roots.table(x, roots.twiddles, radix, done, sign, radix * done)
+            x = _times(x, twiddles[:, :, None])
         rows, last = (-(-count // done), True) if rest == 1 else (radix, False)
         w = roots.table(x, roots.matrix, rows, x.shape[-3], sign, radix, scale if last else 1.0)
         # Both become (part, batch..., rest, row, done, summed part, summed index).
@@ -144,6 +143,7 @@ def _complex(x: Tensor, dims: Sequence[int], normalization: int, forward: bool) 
 
 
 def _from_real(x: Tensor, dims: Sequence[int], normalization: int, onesided: bool) -> Tensor:
+    """An even length is transformed as half as many pairs."""
     *others, last = _from_end(x, dims)
     n = x.shape[last]
     y, scale = _planes(x).movedim(last, -1), _scale(n, normalization)
