@@ -7,6 +7,7 @@ that names the version, and nothing else does. `_private.has(name)` asks without
 from __future__ import annotations
 
 import pkgutil
+import sys
 from typing import Any
 
 import torch
@@ -94,6 +95,8 @@ PATHS = {
     "tree_map_only": "torch.utils._pytree:tree_map_only",
     "is_view": "torch:Tensor._is_view",
     "generator_pointer": "torch:Generator._cdata",
+    "sparse_indices": "torch:Tensor._indices",
+    "sparse_values": "torch:Tensor._values",
     "capturable_devices": "torch.optim.optimizer:_get_capturable_supported_devices",
     "swa_foreach_devices": "torch.optim.swa_utils:_get_foreach_kernels_supported_devices",
     "group_gradients": "torch.nn.utils.clip_grad:_group_tensors_by_device_and_dtype",
@@ -148,6 +151,12 @@ def optimizer_forms(module: Any) -> list[tuple[str, Any]]:
     """In a module of `torch.optim`: the name of each `foreach` form, and the loop beside it."""
     forms = [name for name in vars(module) if name.startswith("_multi_tensor_")]
     return [(name, getattr(module, name.replace("multi", "single"))) for name in forms]
+
+
+def fused_optimizer(name: str) -> tuple[Any, str, Any]:
+    """An optimizer's module of `torch.optim`, the name of its fused form, and its loop."""
+    module = sys.modules[f"torch.optim.{name}"]
+    return module, f"_fused_{name}", getattr(module, f"_single_tensor_{name}")
 
 
 def when_initialized(device_module: Any, function: Any) -> None:

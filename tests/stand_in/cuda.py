@@ -19,9 +19,11 @@ H100 = {
 
 
 def install():
-    operators.install("CUDA")
+    operators.install("CUDA", without=["_to_sparse.*"])
+    operators.add_sparse_tensors()
     device_module.fill(torch.cuda, "cuda", H100)
     torch.version.cuda = "13.0"
+    torch._C._cuda_getDevice = lambda: 0
     torch._C._cuda_getCurrentRawStream = lambda index: 0
     torch._C._cuda_get_sync_debug_mode = lambda: shim.state.sync_debug_mode
     torch._C._cuda_set_sync_debug_mode = lambda mode: setattr(shim.state, "sync_debug_mode", mode)

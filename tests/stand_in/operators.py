@@ -31,10 +31,24 @@ table: dict[str, shim.Operator] = {}
 library = torch.library.Library("aten", "IMPL")
 
 
+def _entries():
+    text = (shim.TORCH.parent / "torchgen/packaged/ATen/native/native_functions.yaml").read_text()
+    return {entry.partition("(")[0]: entry for entry in text.split("\n- func: ")[1:]}
+
+
+def add_sparse_tensors():
+    """Only what CUDA shares with the CPU. A sparse kernel of CUDA's own is missing, and raises."""
+    for name, entry in _entries().items():
+        for layout in ("Sparse", "SparseCsr", *[""] * name.startswith("_to_sparse")):
+            # Where a number is the factor, `mul.out` is shared too.
+            shared = re.search(rf"(?m)^    .*\b{layout}CPU, .*\b{layout}CUDA\b.*:", entry)
+            if shared or (layout, name) == ("Sparse", "mul.out"):
+                shim.library.add_shared(*_identifiers(name), layout.encode())
+
+
 def of_cuda():
     """The operators that have CUDA kernels, and whether each lets a 0-dim CPU tensor pass."""
-    text = (shim.TORCH.parent / "torchgen/packaged/ATen/native/native_functions.yaml").read_text()
-    entries = {entry.partition("(")[0]: entry for entry in text.split("\n- func: ")[1:]}
+    entries = _entries()
     own = {name for name, x in entries.items() if re.search(r"(?m)^    (\w+, )*CUDA\b.*:", x)}
     own |= {name for name, x in entries.items() if "ufunc_inner_loop:" in x}
     for name, entry in entries.items():

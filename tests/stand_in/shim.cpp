@@ -650,6 +650,20 @@ void add_operator(const char* name, const char* overload, Operator* traits) {
   register_kernel({name, overload}, KernelFunction::makeFromBoxedFunction<kernel>());
 }
 
+// For a function that torch shares between the CPU and CUDA, and that only calls other operators.
+void add_shared(const char* name, const char* overload, const char* layout) {
+  struct AsOnCpu : OperatorKernel {
+    DispatchKey key;
+    explicit AsOnCpu(DispatchKey key) : key(key) {}
+    void operator()(const OperatorHandle& op, DispatchKeySet, Stack* stack) {
+      op.callBoxedForDispatchKey(key, *stack);
+    }
+  };
+  auto functor = std::make_unique<AsOnCpu>(parseDispatchKey(std::string(layout) + "CPU"));
+  register_kernel({name, overload}, KernelFunction::makeFromBoxedFunctor(std::move(functor)),
+                  parseDispatchKey(std::string(layout) + "CUDA"));
+}
+
 void add_autocast(const char* name, const char* overload, Policy policy) {
   policies[{name, overload}] = policy;
   register_kernel({name, overload}, KernelFunction::makeFromBoxedFunction<autocast>(),

@@ -49,9 +49,7 @@ _INEXACT_ON_INTEGERS = re.compile(
     r"(_aa|::(l(in|og)space|_int_mm|mode|kthvalue|_index_put_impl|put|index_copy|scatter)_?)\b|"
     r"median\.dim"
 )
-_FUSED = "fused=True rounds as each device likes; leave it out, or pass foreach=True"
 _UNKNOWN = "it is not known to give the same bits on every device"
-_REASONS = {"optimizer": _FUSED, "convolution": f"{_UNKNOWN}, and is served in 1 and 2 dims only"}
 
 
 def _family(operator: Operator) -> str:
@@ -130,10 +128,9 @@ def auditor(
             return torch_kernel(keyset, *args, **kwargs)
         kind, floating = kind_of(operator), may_round(operator, args, kwargs)
         kind = "other" if kind == RANDOM and ledger.serves_random() else kind
-        why = _REASONS.get(kind, _UNKNOWN)
         if floating and kind != RANDOM and ledger.refuses(operator.label, outside=True):
             rehearsal.check_unserved(operator, args, kwargs)
-            ledger.refuse(operator.label, why)
+            ledger.refuse(operator.label, _UNKNOWN)
         thread.audited = True
         try:
             result = torch_kernel(keyset, *args, **kwargs)
@@ -142,7 +139,7 @@ def auditor(
         if kind == RANDOM:
             _count_draw(operator, args, kwargs, tensors_in(result)[0])
         elif floating or may_round(operator, result):
-            ledger.count_outside(kind, operator.label, why)
+            ledger.count_outside(kind, operator.label, _UNKNOWN)
         return result
 
     return kernel

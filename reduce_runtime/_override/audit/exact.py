@@ -37,6 +37,12 @@ _COPIES = """
     diagonal_backward _pack_padded_sequence _cudnn_rnn_flatten_weight
     fsdp::all_gather_copy_in fsdp::split_with_sizes fsdp::chunk_cat fsdp::copy
 """
+_SPARSE = """
+    _sparse_coo_tensor_with_dims _sparse_coo_tensor_with_dims_and_tensors sparse_coo_tensor
+    sparse_compressed_tensor _sparse_compressed_tensor_with_dims _coalesced _to_sparse
+    _to_sparse_csr _to_sparse_csc _to_dense copy_sparse_to_sparse resize_as_sparse sparse_resize
+    sparse_resize_and_clear _sparse_broadcast_to _sparse_sum_backward
+"""
 _CONSTANTS = """
     empty empty_like empty_strided empty_permuted zeros zeros_like zero ones ones_like full
     full_like fill eye scalar_tensor new_empty new_empty_strided new_zeros new_ones new_full
@@ -61,7 +67,7 @@ _TRANSFERS = """
     c10d::alltoall_base c10d::send c10d::recv c10d::recv_any_source c10d::barrier
     c10d::monitored_barrier _dtensor::shard_dim_alltoall
 """
-ALWAYS = names(_VIEWS, _COPIES, _CONSTANTS, _COMPARISONS, _ONE_OPERATION, _NO_VALUES, _TRANSFERS)
+ALWAYS = names(_VIEWS, _COPIES, _SPARSE, _CONSTANTS, _COMPARISONS, _ONE_OPERATION, _NO_VALUES, _TRANSFERS)
 # x86 and CUDA round float64 to float32 on its way to float16, which makes this value a tie that
 # goes down to 1. Arm rounds once. Copies are too common to be watched where there is no need.
 if (torch.full((67,), 1 + 2**-11 + 2**-30, dtype=torch.float64, device="cpu").half() > 1).any():
@@ -79,6 +85,7 @@ WRAPPERS = names(
     binary_cross_entropy_with_logits deg2rad rad2deg mv _safe_softmax _euclidean_dist _trilinear
     cummax cummin logcumsumexp softmax log_softmax linear hann_window hamming_window
     bartlett_window blackman_window affine_grid_generator _unsafe_masked_index_put_accumulate
+    _sparse_addmm _sparse_sum
     """
 )
 WRAPPING_NAMESPACES = ("prims", "_c10d_functional", "_c10d_functional_autograd")
@@ -232,5 +239,6 @@ SOMETIMES: dict[str, Callable[..., bool]] = {
     ),
     **{f"max_pool{n}d_with_indices": partial(_finds_its_window, n) for n in (2, 3)},
     "round": lambda x, decimals=0, **outs: decimals == 0,
+    "sparse_mask": lambda x, mask, **outs: not x.is_sparse or x.is_coalesced(),
     "sort": _keeps_order,
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from torch import is_grad_enabled
+from torch import DispatchKey, is_grad_enabled
 from torch.overrides import has_torch_function
 
 from reduce_runtime import _private
@@ -19,7 +19,12 @@ from reduce_runtime._override.dispatch.dtensors import is_dtensor, serve_dtensor
 from reduce_runtime._override.dispatch.miniature import describe
 from reduce_runtime._override.dispatch.rehearsal import ERRORS
 from reduce_runtime._override.operators import IMPLICIT, Kernel, Operator, device_of, tensors_in
+from reduce_runtime._override.routes import sparse
 from reduce_runtime._override.routes.route import Check, Route, Serve
+
+_SPARSE = sum(
+    _private.DispatchKeySet(key).raw_repr() for key in (DispatchKey.Sparse, DispatchKey.SparseCsr)
+)
 
 
 def server(
@@ -33,6 +38,12 @@ def server(
     left_to = otherwise if above_autograd or not counted else torch_kernel
     name = _identity(operator.qualified, route.serve, above_autograd)
     ints_are_numbers = not any("int" in kind.lower() for kind in operator.types.values())
+    for_sparse = None
+    if operator.family in (*sparse.VARIANTS, *sparse.COMPOSITES) and route.check is not Check.OWN:
+        for_sparse = otherwise  # torch's derivatives know which of its elements are stored
+        if not above_autograd and operator.family in sparse.VARIANTS:
+            variant = Route(sparse.VARIANTS[operator.family], check=Check.OWN)
+            for_sparse = server(operator, variant, False, torch_kernel, otherwise)
     set_grad_enabled = _private.set_grad_enabled
     dispatch_modes, saved_tensors_hooks = _private.dispatch_modes, _private.saved_tensors_hooks
 
@@ -47,6 +58,8 @@ def server(
                 return kernel(keyset, *args, **kwargs)
         if leaves is not None and leaves(*args, **kwargs):
             return left_to(keyset, *args, **kwargs)
+        if for_sparse is not None and keyset.raw_repr() & _SPARSE:
+            return for_sparse(keyset, *args, **kwargs)
         try:
             if by_dtype:
                 x = args[0]

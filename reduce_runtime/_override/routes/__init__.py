@@ -1,4 +1,4 @@
-"""What each group of the override serves, by operator or by one overload of it."""
+"""What each group of the override serves, by an operator's family, its name or one overload of it."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ from reduce_runtime._override.routes import (
     ranks,
     reductions,
     resampling,
+    sparse,
     special,
     training,
 )
@@ -47,7 +48,7 @@ _TABLES = {
     | assignments.ROUTES
     | resampling.SCATTER
     | grids.ROUTES
-    | bags.ROUTES,
+    | bags.ROUTES | sparse.ROUTES,
     "matmul": layers.MATMUL | linalg.ROUTES | distances.ROUTES | fourier.ROUTES,
     "attention": layers.ATTENTION,
 }
@@ -88,4 +89,4 @@ def routes_of(groups: Collection[str]) -> Routes:
 
 def find(routes: Routes, operator: Operator) -> list[tuple[str, Route]]:
     overload = f"{operator.family}.{operator.overload or 'default'}"
-    return routes.get(overload) or routes.get(operator.family, [])
+    return routes.get(overload) or routes.get(operator.name) or routes.get(operator.family, [])

@@ -53,10 +53,13 @@ def _index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor, out: Any = N
 
 
 def _put(x: Tensor, index: Tensor, source: Tensor, adds: bool = False, out: Any = None) -> Any:
-    if adds:
-        return NotImplemented
     if source.numel() != index.numel():
         raise IndexError(f"put(): there are {source.numel()} values for {index.numel()} indices")
+    if adds:
+        flat = x.flatten()
+        in_place = flat if out is x and x.is_contiguous() else None
+        total = scatter.index_put(flat, [index.flatten()], source.flatten(), out=in_place)
+        return x if in_place is not None else edited(x, out, aten.copy_, total.view(x.shape))
     last = source.flatten()[_last_equal(index.flatten() % max(x.numel(), 1))]
     return edited(x, out, aten.put_, index, last)
 

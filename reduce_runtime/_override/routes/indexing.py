@@ -22,7 +22,7 @@ from reduce_runtime._runtime.capture import table_on
 aten = torch.ops.aten
 
 
-def _sort(x: Tensor, dim: int = -1, descending: bool = False, stable: Any = None) -> Any:
+def sort(x: Tensor, dim: int = -1, descending: bool = False, stable: Any = None) -> Any:
     """Every NaN is larger than every number, and equal values keep their order."""
     in_order = partial(aten.sort.stable, stable=True, dim=dim, descending=descending)
     if exact.SOMETIMES["sort"](x, stable=True):
@@ -35,13 +35,13 @@ def _sort(x: Tensor, dim: int = -1, descending: bool = False, stable: Any = None
 def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, ordered: bool = True) -> Any:
     """Equal values keep their order, where each of torch's kernels has an order of its own."""
     if x.ndim == 0:
-        return _sort(x)
+        return sort(x)
     if x.is_cpu and k < x.shape[dim]:  # asking is free here, and most calls have no ties
         values, indices = torch.topk(x, k + 1, dim, largest)
         first, second = values.narrow(dim, 0, k), values.narrow(dim, 1, k)
         if ((first < second) | (first > second)).all():
             return first.clone(), indices.narrow(dim, 0, k).clone()
-    return tuple(y.narrow(dim, 0, k).clone() for y in _sort(x, dim, largest))
+    return tuple(y.narrow(dim, 0, k).clone() for y in sort(x, dim, largest))
 
 
 def _adds_no_floats(x: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> bool:
@@ -149,7 +149,7 @@ SCANS = {
         name: _of_floats(getattr(rr, name), above_autograd=True)
         for name in ("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp")
     },
-    "sort": Route(_sort, leaves=exact.SOMETIMES["sort"]),
+    "sort": Route(sort, leaves=exact.SOMETIMES["sort"]),
     "topk": Route(topk),
 }
 

@@ -1,5 +1,191 @@
-"""Routes."""
+"""What follows from putting values in order: medians, modes, unique values and histograms.
 
-from reduce_runtime._override.routes.route import Route
+The order is that of `sort`: every NaN is larger than every number, and equal values keep their order.
+"""
 
-ROUTES: dict[str, Route] = {}
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import reduce_runtime as rr
+from reduce_runtime._override.audit import exact
+from reduce_runtime._override.audit.ledger import with_serving
+from reduce_runtime._override.routes.indexing import sort
+from reduce_runtime._override.routes.reductions import with_plain_zeros
+from reduce_runtime._override.routes.route import Check, Route, Serve, check_shape
+from reduce_runtime._reduction import accumulator
+from reduce_runtime._runtime.capture import table_on
+
+
+def _picking(pick: Callable[..., Tensor]) -> Serve:
+    """From a function that gives a position in each row, one that gives values and indices."""
+
+    def serve(x: Tensor, dim: int = -1, keepdim: bool = False, **options: Any) -> Any:
+        rows = x.movedim(dim, -1) if x.ndim else x.view(1)
+        at = pick(rows, **options)
+        results = rows.gather(-1, at), at
+        return tuple(y.movedim(-1, dim) if keepdim and x.ndim else y[..., 0] for y in results)
+
+    return lambda *args, **options: tuple(y.clone() for y in serve(*args, **options))
+
+
+def _at_rank(rows: Tensor, rank: Tensor, find: Callable[[], Tensor]) -> Tensor:
+    """A CPU finds the value there without sorting, and then counts along to the right one of them."""
+    if not rows.is_cpu:
+        return sort(rows)[1].gather(-1, rank)
+    value = find()
+    equal, less = rows == value, rows < value
+    if value.isnan().any():
+        equal, less = equal | (rows.isnan() & value.isnan()), less | (value.isnan() & ~rows.isnan())
+    seen = equal.contiguous().cumsum(-1)
+    return torch.searchsorted(seen, (rank - less.sum(-1, True)).contiguous(), right=True)
+
+
+def _kth(rows: Tensor, k: int) -> Tensor:
+    if not 1 <= k <= rows.shape[-1]:
+        raise RuntimeError(f"kthvalue(): k must be from 1 to {rows.shape[-1]}, got {k}")
+    rank = rows.new_full((*rows.shape[:-1], 1), k - 1, dtype=torch.int64)
+    return _at_rank(rows, rank, lambda: rows.kthvalue(k, -1, True)[0])
+
+
+def _middle(name: str, rows: Tensor) -> Tensor:
+    """The lower of two. Where the result is NaN, it is the row's first."""
+    numbers = (rows == rows).sum(-1, True)
+    is_nan = numbers < rows.shape[-1] if name == "median" else numbers == 0
+    rank = numbers.where(is_nan, (numbers - 1) // 2)
+    return _at_rank(rows, rank, lambda: getattr(rows, name)(-1, True)[0])
+
+
+def _median(name: str, x: Tensor, *along: Any) -> Any:
+    serve = _picking(partial(_middle, name))
+    return serve(x, *along) if along else serve(x.flatten())[0]
+
+
+def _is_plain_median(x: Tensor, *along: Any, **outs: Any) -> bool:
+    return not along and (exact.integers(x) or not x.numel())
+
+
+def _mode(rows: Tensor) -> Tensor:
+    """The last of the smallest among the commonest values."""
+    values, order = sort(rows)
+    places = torch.arange(rows.shape[-1], device=rows.device)
+    starts = places.where(values != values.roll(1, -1), 0).cummax(-1)[0]
+    return order.gather(-1, (places - starts).argmax(-1, True))
+
+
+def _in_order(x: Tensor) -> Tensor:
+    """Integers in the order of these floats, with one zero and one NaN."""
+    wide = x.to(accumulator(x.dtype))
+    sizes = wide.abs().view(torch.int64 if wide.itemsize == 8 else torch.int32)
+    return sizes.where(x > 0, -sizes).masked_fill(x.isnan(), torch.iinfo(sizes.dtype).max)
+
+
+def _runs(x: Tensor, dim: int | None, sorts: bool, inverts: bool, counts: bool) -> Any:
+    """The first of each run of equal elements or slices. A NaN equals nothing, as in torch."""
+    items = x.flatten() if dim is None else x.movedim(dim, 0)
+    if sorts:
+        keys = _in_order(items)
+        keys = keys if keys.ndim == 1 else keys.unique(dim=0, return_inverse=True)[1]
+        order = keys.sort(stable=True)[1]
+        items = items.index_select(0, order)
+    differs = (items[1:] != items[:-1]).reshape(len(items) - 1, items[0].numel()).any(1)
+    is_first = torch.cat([differs.new_ones(1), differs])
+    starts = is_first.nonzero()[:, 0]
+    inverse, lengths = starts.new_empty(0), starts.new_empty(0)
+    if inverts:
+        inverse = is_first.cumsum(0) - 1
+        inverse = torch.empty_like(inverse).scatter_(0, order, inverse) if sorts else inverse
+        inverse = inverse.view(x.shape) if dim is None else inverse
+    if counts:
+        lengths = starts.diff(append=starts.new_full((1,), len(items)))
+    return items.index_select(0, starts).movedim(0, dim or 0), inverse, lengths
+
+
+def _unique(x: Tensor, dim: Any, _: bool = True, inverts: bool = False, counts: bool = False) -> Any:
+    return _runs(x, dim, True, inverts, counts)
+
+
+def _consecutive(x: Tensor, inverts: bool = False, counts: bool = False, dim: Any = None) -> Any:
+    return _runs(x, dim, False, inverts, counts)
+
+
+def _edges(x: Tensor, bins: list[int], range: Any = None, **unused: Any) -> list[Tensor]:
+    """For each column, `linspace` over its range."""
+    columns, edges = x.reshape(-1, x.shape[-1]).T, []
+    for k, (column, count) in enumerate(zip(columns, bins, strict=True)):
+        ends = range[2 * k : 2 * k + 2] if range else rr.aminmax(column) if x.numel() else (0, 1)
+        low, high = map(float, ends)
+        if not -math.inf < low <= high < math.inf:
+            raise RuntimeError(f"histogram(): the range from {low} to {high} is empty or not finite")
+        low, high = (low - 0.5, high + 0.5) if low == high else (low, high)
+        steps = with_serving(False, torch.linspace, low, high, count + 1, dtype=x.dtype, device="cpu")
+        edges.append(table_on(x.device, steps))
+    return edges
+
+
+def _counts(x: Tensor, edges: list[Tensor], weight: Any = None, density: bool = False) -> Tensor:
+    """Only the last bin holds its right edge. A key past all bins takes what lies outside."""
+    shape, columns = [len(ends) - 1 for ends in edges], x.reshape(-1, x.shape[-1]).T.contiguous()
+    keys, inside = columns.new_zeros((), dtype=torch.int64), columns.new_ones((), dtype=torch.bool)
+    for column, ends, count in zip(columns, edges, shape, strict=True):
+        keys = keys * count + torch.searchsorted(ends[1:-1].contiguous(), column, right=True)
+        inside = inside & (column >= ends[0]) & (column <= ends[-1])
+    size, wide = math.prod(shape), accumulator(x.dtype)
+    keys = keys.where(inside, size)
+    if weight is None:
+        totals = keys.bincount(minlength=size + 1).to(wide)
+    else:
+        check_shape("histogram(): weight", weight, x.shape[:-1])
+        totals = rr.reduce_by("sum", weight.flatten(), keys, size + 1, dtype=wide)
+    totals = totals[:size].view(shape)
+    if density:
+        totals = totals / rr.sum(totals).expand(shape)
+        for dim, ends in enumerate(edges):
+            totals = totals / ends.to(wide).diff().view(-1, *[1] * (len(shape) - 1 - dim))
+    return totals.to(x.dtype, copy=True)
+
+
+def _even_counts(x: Tensor, bins: list[int], range: Any = None, **options: Any) -> Tensor:
+    return _counts(x, _edges(x, bins, range), **options)
+
+
+def _histogram(x: Tensor, bins: Any = 100, range: Any = None, **options: Any) -> Any:
+    edges = bins.clone() if isinstance(bins, Tensor) else _edges(x[..., None], [bins], range)[0]
+    return _counts(x[..., None], [edges], **options), edges
+
+
+def _keep_columns(call: dict[str, Any]) -> None:
+    call["self"].shape[-1] = call["self"].real.shape[-1]
+
+
+#: The sizes of its results depend on the values, so they keep our strides.
+_distinct = partial(
+    Route, leaves=lambda x, *_, **__: exact.integers(x) or x.numel() < 2, check=Check.DTYPE
+)
+
+ROUTES = {
+    **{
+        name + overload: Route(partial(_median, name), leaves=_is_plain_median, around=around)
+        for name in ("median", "nanmedian")
+        for overload, around in (("", None), (".default", with_plain_zeros))
+    },
+    "kthvalue": Route(lambda x, k, *along: _picking(_kth)(x, *along, k=k)),
+    "mode": Route(_picking(_mode)),
+    "_unique": _distinct(lambda x, *options: _unique(x, None, *options)[:2]),
+    "_unique2": _distinct(lambda x, *options: _unique(x, None, *options)),
+    "unique_dim": _distinct(_unique),
+    "unique_consecutive": _distinct(_consecutive),
+    "unique_dim_consecutive": _distinct(
+        lambda x, dim, inverts=False, counts=False: _consecutive(x, inverts, counts, dim)
+    ),
+    "histogram": Route(_histogram),
+    "_histogramdd_bin_edges": Route(_edges, fit=_keep_columns),
+    "_histogramdd_from_bin_cts": Route(_even_counts, fit=_keep_columns),
+    "_histogramdd_from_bin_tensors": Route(_counts, fit=_keep_columns),
+}

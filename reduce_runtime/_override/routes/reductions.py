@@ -178,13 +178,14 @@ def _ours_at_extremes(name: str, down: Serve, x: Tensor, *args: Any, **kwargs: A
     return results if results[1:] else results[0]
 
 
-def _with_plain_zeros(down: Serve, given: Any) -> Any:
+def with_plain_zeros(down: Serve, given: Any) -> Any:
     """On CUDA alone, torch's gradient is a product with a mask, and so -0.0 or NaN outside it."""
     tensors = as_list(given)
     if thread.serving or not any(x.is_cuda and x.requires_grad for x in tensors):
         return down(given)
     with torch.no_grad():
-        masks = [(x == y) | x.isnan() for x, y in zip(tensors, as_list(down(given)), strict=True)]
+        pairs = zip(tensors, as_list(down(given)), strict=True)
+        masks = [(x == y) | (x.isnan() & y.isnan()) for x, y in pairs]
     # Autograd runs later calls first, and must add a shared input's gradients in order.
     masked = [x.where(masks.pop(), x.detach()) for x in reversed(tensors)][::-1]
     return down(masked[0] if isinstance(given, Tensor) else masked)
@@ -254,7 +255,7 @@ ROUTES = {
     "vdot": Route(_vdot, above_vmap=True),
     "trace": _route(_trace),
     "_foreach_norm.Scalar": Route(_foreach_norm),
-    "_foreach_max.default": Route(_foreach_max, around=_with_plain_zeros),
-    "max.default": _route(rr.max, around=_with_plain_zeros),
-    "min.default": _route(rr.min, around=_with_plain_zeros),
+    "_foreach_max.default": Route(_foreach_max, around=with_plain_zeros),
+    "max.default": _route(rr.max, around=with_plain_zeros),
+    "min.default": _route(rr.min, around=with_plain_zeros),
 }

@@ -1,0 +1,169 @@
+"""Arithmetic on sparse tensors, in terms of their indices and values.
+
+Values at one index add up by our tree, in the order in which they are stored.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import reduce_runtime as rr
+from reduce_runtime import _private
+from reduce_runtime._ops.sequences import scatter
+from reduce_runtime._ops.sequences.groups import check_bounds
+from reduce_runtime._override.audit.ledger import with_serving
+from reduce_runtime._override.routes.bags import weighted_sums
+from reduce_runtime._override.routes.route import Check, Route, Serve
+from reduce_runtime._reduction import accumulator
+from reduce_runtime._runtime.out import check, fill
+from reduce_runtime._runtime.registry import BackendError
+
+served = partial(with_serving, False)
+
+
+def _is_sparse(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.layout is not torch.strided
+
+
+def _parts(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices, with a row for each sparse dim, and the values."""
+    x = x if x.is_sparse else served(x.to_sparse_coo)
+    return _private.sparse_indices(x), _private.sparse_values(x)
+
+
+def _made(indices: Tensor, values: Tensor, shape: Any, is_coalesced: bool) -> Tensor:
+    options: Any = {"device": values.device, "check_invariants": False}
+    return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=is_coalesced, **options)
+
+
+def _keys(indices: Tensor, shape: Any) -> Tensor:
+    """Positions in row-major order."""
+    keys = indices.new_zeros(indices.shape[1])
+    for index, size in zip(indices, shape, strict=False):
+        check_bounds("sparse tensor", index.aminmax() if index.numel() else (), 0, size)
+        keys = keys * size + index
+    return keys
+
+
+def _merged(indices: Tensor, values: Tensor, shape: Any) -> Tensor:
+    distinct, groups = _keys(indices, shape).unique(return_inverse=True)
+    kept = indices.new_empty(len(indices), len(distinct))
+    kept.scatter_(1, groups.expand_as(indices), indices)  # equal keys write equal values
+    sums = rr.reduce_by("sum", values, groups, len(distinct), dtype=values.dtype)
+    return _made(kept, sums, shape, True)
+
+
+def _coalesce(x: Tensor) -> Tensor:
+    return x if x.is_coalesced() else _merged(*_parts(x), x.shape)
+
+
+def _into(out: Tensor | None, result: Tensor) -> Tensor:
+    if out is None:
+        return result
+    if not torch.can_cast(result.dtype, out.dtype) or out.layout is not result.layout:
+        raise RuntimeError(f"out cannot hold a {result.layout} result of {result.dtype}")
+    if not _is_sparse(out):
+        check("sparse tensor", [out], [out.dtype], result.device)
+        return fill("sparse tensor", [out], [result])[0]
+    return (out if out.is_sparse else out.resize_as_sparse_(result)).copy_(result)
+
+
+def _in_layout_of(model: Tensor, x: Tensor) -> Tensor:
+    return x if model.is_sparse else served(x.to_sparse, layout=model.layout)
+
+
+def _add(sign: int, a: Tensor, b: Tensor, alpha: Any = 1, out: Any = None) -> Tensor:
+    if not _is_sparse(b) or a.shape != b.shape:
+        raise RuntimeError("add(): the second operand must be sparse, and of the first one's shape")
+    indices, values = _parts(b)
+    dtype, alpha = torch.promote_types(a.dtype, b.dtype), sign * alpha
+    if _is_sparse(a):
+        first, old = _parts(a)
+        values = torch.cat([old.to(dtype), served(torch.mul, values.to(dtype), alpha)])
+        return _into(out, _in_layout_of(a, _merged(torch.cat([first, indices], 1), values, a.shape)))
+    keys, values = _keys(indices, a.shape), values.to(dtype)
+    in_place = out is a and a.dtype is dtype and (len(indices) == 1 or a.is_contiguous())
+    total = a if in_place else a.to(dtype).clone(memory_format=torch.contiguous_format)
+    rows = total.view(math.prod(a.shape[: len(indices)]), *values.shape[1:])
+    scatter.index_add(rows, 0, keys, values, alpha=alpha, out=rows)
+    return total if in_place else _into(out, total)
+
+
+def _scale(function: Serve, a: Any, b: Any, rounding_mode: Any = None, out: Any = None) -> Tensor:
+    """Times or over a number, or times a tensor of the same shape."""
+    a, b = (b, a) if function is torch.mul and not _is_sparse(a) else (a, b)
+    if rounding_mode or not _is_sparse(a) or (getattr(b, "ndim", 0) and function is torch.div):
+        raise BackendError("of a sparse tensor, only true division by a number is served")
+    indices, values = _parts(a)
+    if _is_sparse(b) or getattr(b, "ndim", 0):
+        if _is_sparse(b):  # only the elements that both have
+            pair = [_coalesce(served(x.to_sparse_coo)) for x in (a, b)]
+            product = torch.mul(*[x.to(torch.result_type(a, b)) for x in pair])
+            return _into(out, _in_layout_of(a, product))
+        if torch.broadcast_shapes(a.shape, b.shape) != a.shape:
+            raise BackendError("it would broadcast a sparse tensor")
+        b = b.expand(a.shape)[tuple(indices)]
+    is_coalesced = not a.is_sparse or a.is_coalesced()
+    result = _made(indices.clone(), served(function, values, b), a.shape, is_coalesced)
+    return _into(out, _in_layout_of(a, result))
+
+
+def _rows_times(a: Tensor, b: Tensor) -> Tensor:
+    if a.layout is torch.sparse_csr:
+        return weighted_sums(b, a.col_indices(), a.crow_indices(), a.values())
+    (rows, columns), values = _parts(_coalesce(a if a.is_sparse else served(a.to_sparse_coo)))
+    check_bounds("sparse tensor", rows.aminmax() if rows.numel() else (), 0, len(a))
+    offsets = torch.searchsorted(rows.contiguous(), torch.arange(len(a) + 1, device=a.device))
+    return weighted_sums(b, columns, offsets, values)
+
+
+def _product(a: Tensor, b: Tensor, wide: bool = False) -> Tensor:
+    """Each result is the sum over the stored elements, in the order of their indices."""
+    sparse = [x for x in (a, b) if _is_sparse(x)]
+    layouts = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
+    if len(sparse) != 1 or sparse[0].layout not in layouts or a.is_complex():
+        raise BackendError("of sparse products, only a real one with a dense matrix is served")
+    if a.ndim != 2 or b.ndim != 2 or a.shape[1] != len(b) or sparse[0].dense_dim():
+        raise RuntimeError(f"mm(): cannot multiply shapes {tuple(a.shape)} and {tuple(b.shape)}")
+    if a.dtype != b.dtype or a.device != b.device:
+        raise RuntimeError(f"mm(): got {a.dtype} on {a.device}, and {b.dtype} on {b.device}")
+    if wide:
+        a, b = a.to(accumulator(a.dtype)), b.to(accumulator(a.dtype))
+    return _rows_times(a, b) if _is_sparse(a) else _rows_times(b.t(), a.t()).t().contiguous()
+
+
+def _addmm(bias: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1, out: Any = None) -> Any:
+    if _is_sparse(bias):
+        raise BackendError("its result is sparse")
+    y = _product(a, b, wide=True)
+    y = y if alpha == 1 else y * alpha
+    return _into(out, (y + bias.expand_as(y).to(y.dtype) * beta if beta else y).to(a.dtype))
+
+
+def _of_vector(product: Callable[..., Tensor], *args: Any, out: Any = None, **scales: Any) -> Tensor:
+    *bias, a, b = args
+    columns = [x[..., None] for x in bias]
+    return _into(out, product(*columns, a, b[:, None], **scales)[:, 0].clone())
+
+
+#: These stand in for the routes of the same names, in calls that have a sparse tensor.
+VARIANTS: dict[str, Serve] = {
+    "add": partial(_add, 1),
+    "sub": partial(_add, -1),
+    "mul": partial(_scale, torch.mul),
+    "div": partial(_scale, torch.div),
+    "mm": lambda a, b, out=None: _into(out, _product(a, b)),
+    "addmm": _addmm,
+    "mv": partial(_of_vector, _product),
+    "addmv": partial(_of_vector, _addmm),
+}
+#: torch builds these from those above.
+COMPOSITES = ("matmul", "linear")
+
+ROUTES = {"_coalesce": Route(_coalesce, check=Check.OWN)}
