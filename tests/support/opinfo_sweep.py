@@ -72,7 +72,18 @@ EXCLUSIONS = [
     (r".*empty.*|resize_.*", (*CHECKS, "device"), always, "some memory was never written"),
     (r"as_strided.*", ("layout", "alone", "device"), always, "its arguments address the storage"),
     (r"(nan)?quantile", ("gradients",), has_ties, "it goes to whichever equal value sorts there"),
-    (r"(arg|m)?sort|topk", CLOSENESS, has_ties, "equal values keep their order, unlike in torch"),
+    (
+        r"(arg|m)?sort|topk|kthvalue|mode",
+        CLOSENESS,
+        has_ties,
+        "equal values keep their order, unlike in torch",
+    ),
+    (
+        r"mode|unique",
+        CLOSENESS,
+        lambda case: case.tensors[0].isnan().any(),
+        "torch's kernel sorts by `<`, for which NaN has no place",
+    ),
     (
         r"_?native_.*_norm.*",
         ("values",),

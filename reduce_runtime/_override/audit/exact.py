@@ -67,7 +67,9 @@ _TRANSFERS = """
     c10d::alltoall_base c10d::send c10d::recv c10d::recv_any_source c10d::barrier
     c10d::monitored_barrier _dtensor::shard_dim_alltoall
 """
-ALWAYS = names(_VIEWS, _COPIES, _SPARSE, _CONSTANTS, _COMPARISONS, _ONE_OPERATION, _NO_VALUES, _TRANSFERS)
+ALWAYS = names(
+    _VIEWS, _COPIES, _SPARSE, _CONSTANTS, _COMPARISONS, _ONE_OPERATION, _NO_VALUES, _TRANSFERS
+)
 # x86 and CUDA round float64 to float32 on its way to float16, which makes this value a tie that
 # goes down to 1. Arm rounds once. Copies are too common to be watched where there is no need.
 if (torch.full((67,), 1 + 2**-11 + 2**-30, dtype=torch.float64, device="cpu").half() > 1).any():

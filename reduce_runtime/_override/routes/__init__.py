@@ -48,7 +48,8 @@ _TABLES = {
     | assignments.ROUTES
     | resampling.SCATTER
     | grids.ROUTES
-    | bags.ROUTES | sparse.ROUTES,
+    | bags.ROUTES
+    | sparse.ROUTES,
     "matmul": layers.MATMUL | linalg.ROUTES | distances.ROUTES | fourier.ROUTES,
     "attention": layers.ATTENTION,
 }

@@ -107,7 +107,9 @@ def _runs(x: Tensor, dim: int | None, sorts: bool, inverts: bool, counts: bool) 
     return items.index_select(0, starts).movedim(0, dim or 0), inverse, lengths
 
 
-def _unique(x: Tensor, dim: Any, _: bool = True, inverts: bool = False, counts: bool = False) -> Any:
+def _unique(
+    x: Tensor, dim: Any, _: bool = True, inverts: bool = False, counts: bool = False
+) -> Any:
     return _runs(x, dim, True, inverts, counts)
 
 
@@ -122,9 +124,13 @@ def _edges(x: Tensor, bins: list[int], range: Any = None, **unused: Any) -> list
         ends = range[2 * k : 2 * k + 2] if range else rr.aminmax(column) if x.numel() else (0, 1)
         low, high = map(float, ends)
         if not -math.inf < low <= high < math.inf:
-            raise RuntimeError(f"histogram(): the range from {low} to {high} is empty or not finite")
+            raise RuntimeError(
+                f"histogram(): the range from {low} to {high} is empty or not finite"
+            )
         low, high = (low - 0.5, high + 0.5) if low == high else (low, high)
-        steps = with_serving(False, torch.linspace, low, high, count + 1, dtype=x.dtype, device="cpu")
+        steps = with_serving(
+            False, torch.linspace, low, high, count + 1, dtype=x.dtype, device="cpu"
+        )
         edges.append(table_on(x.device, steps))
     return edges
 

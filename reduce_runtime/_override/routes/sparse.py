@@ -86,7 +86,9 @@ def _add(sign: int, a: Tensor, b: Tensor, alpha: Any = 1, out: Any = None) -> Te
     if _is_sparse(a):
         first, old = _parts(a)
         values = torch.cat([old.to(dtype), served(torch.mul, values.to(dtype), alpha)])
-        return _into(out, _in_layout_of(a, _merged(torch.cat([first, indices], 1), values, a.shape)))
+        return _into(
+            out, _in_layout_of(a, _merged(torch.cat([first, indices], 1), values, a.shape))
+        )
     keys, values = _keys(indices, a.shape), values.to(dtype)
     in_place = out is a and a.dtype is dtype and (len(indices) == 1 or a.is_contiguous())
     total = a if in_place else a.to(dtype).clone(memory_format=torch.contiguous_format)
@@ -134,11 +136,13 @@ def _product(a: Tensor, b: Tensor, wide: bool = False) -> Tensor:
     if a.dtype != b.dtype or a.device != b.device:
         raise RuntimeError(f"mm(): got {a.dtype} on {a.device}, and {b.dtype} on {b.device}")
     if wide:
-        a, b = a.to(accumulator(a.dtype)), b.to(accumulator(a.dtype))
+        a, b = ((_coalesce(x) if x.is_sparse else x).to(accumulator(x.dtype)) for x in (a, b))
     return _rows_times(a, b) if _is_sparse(a) else _rows_times(b.t(), a.t()).t().contiguous()
 
 
-def _addmm(bias: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1, out: Any = None) -> Any:
+def _addmm(
+    bias: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1, out: Any = None
+) -> Any:
     if _is_sparse(bias):
         raise BackendError("its result is sparse")
     y = _product(a, b, wide=True)
@@ -146,10 +150,26 @@ def _addmm(bias: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1, ou
     return _into(out, (y + bias.expand_as(y).to(y.dtype) * beta if beta else y).to(a.dtype))
 
 
-def _of_vector(product: Callable[..., Tensor], *args: Any, out: Any = None, **scales: Any) -> Tensor:
+def _of_vector(
+    product: Callable[..., Tensor], *args: Any, out: Any = None, **scales: Any
+) -> Tensor:
     *bias, a, b = args
     columns = [x[..., None] for x in bias]
     return _into(out, product(*columns, a, b[:, None], **scales)[:, 0].clone())
+
+
+def _sampled(mask: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    """`addmm` at the stored elements alone, which is the gradient of a CSR factor."""
+    if mask.layout is not torch.sparse_csr or _is_sparse(a) or _is_sparse(b) or a.ndim != 2:
+        raise BackendError("it is served for one CSR matrix and two dense ones")
+    if b.shape != (a.shape[1], mask.shape[1]) or len(a) != len(mask) or a.dtype != mask.dtype:
+        raise RuntimeError("sampled_addmm(): the shapes or dtypes of its matrices do not match")
+    (rows, columns), values = _parts(mask)
+    dots = rr.matmul(a.index_select(0, rows)[:, None], b.t().index_select(0, columns)[..., None])
+    dots = served(torch.mul, dots.flatten(), alpha)
+    result = mask.clone()
+    result.values().copy_(served(torch.add, dots, values, alpha=beta) if beta else dots)
+    return result
 
 
 #: These stand in for the routes of the same names, in calls that have a sparse tensor.
@@ -166,4 +186,7 @@ VARIANTS: dict[str, Serve] = {
 #: torch builds these from those above.
 COMPOSITES = ("matmul", "linear")
 
-ROUTES = {"_coalesce": Route(_coalesce, check=Check.OWN)}
+ROUTES = {
+    "_coalesce": Route(_coalesce, check=Check.OWN),
+    "sparse_sampled_addmm.default": Route(_sampled, check=Check.OWN),
+}

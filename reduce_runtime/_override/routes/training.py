@@ -69,7 +69,9 @@ def _counted(steps: list[Tensor]) -> list[float]:
     return torch.stack([step.add_(1).to(steps[0].device) for step in steps]).tolist()
 
 
-def adam(weights: Any, grads: Any, means: Any, squares: Any, tops: Any, steps: Any, **o: Any) -> None:
+def adam(
+    weights: Any, grads: Any, means: Any, squares: Any, tops: Any, steps: Any, **o: Any
+) -> None:
     lr, beta1, beta2, decay = o["lr"], o["beta1"], o["beta2"], o["weight_decay"]
     fixed = {"share1": 1 - beta1, "beta2": beta2, "share2": 1 - beta2, "eps": o["eps"]}
     if decay:
