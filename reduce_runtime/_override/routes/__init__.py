@@ -1,4 +1,4 @@
-"""What each group of the override serves, by an operator's family, its name or one overload of it."""
+"""What each group of the override serves: an operator in all forms, one form, or one overload."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from reduce_runtime._override.routes import (
     elementwise,
     fourier,
     grids,
+    histograms,
     indexing,
     layers,
     linalg,
@@ -48,6 +49,7 @@ _TABLES = {
     | assignments.ROUTES
     | resampling.SCATTER
     | grids.ROUTES
+    | histograms.ROUTES
     | bags.ROUTES
     | sparse.ROUTES,
     "matmul": layers.MATMUL | linalg.ROUTES | distances.ROUTES | fourier.ROUTES,

@@ -1,11 +1,10 @@
-"""What follows from putting values in order: medians, modes, unique values and histograms.
+"""What follows from putting values in order: medians, modes and unique values.
 
-The order is that of `sort`: every NaN is larger than every number, and equal values keep their order.
+As in `sort`, every NaN is larger than every number, and equal values keep their order.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,14 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import reduce_runtime as rr
 from reduce_runtime._override.audit import exact
-from reduce_runtime._override.audit.ledger import with_serving
 from reduce_runtime._override.routes.indexing import sort
 from reduce_runtime._override.routes.reductions import with_plain_zeros
-from reduce_runtime._override.routes.route import Check, Route, Serve, check_shape
+from reduce_runtime._override.routes.route import Check, Route, Serve
 from reduce_runtime._reduction import accumulator
-from reduce_runtime._runtime.capture import table_on
 
 
 def _picking(pick: Callable[..., Tensor]) -> Serve:
@@ -36,7 +32,7 @@ def _picking(pick: Callable[..., Tensor]) -> Serve:
 
 
 def _at_rank(rows: Tensor, rank: Tensor, find: Callable[[], Tensor]) -> Tensor:
-    """A CPU finds the value there without sorting, and then counts along to the right one of them."""
+    """A CPU finds the value without sorting, and then counts along the elements that equal it."""
     if not rows.is_cpu:
         return sort(rows)[1].gather(-1, rank)
     value = find()
@@ -117,59 +113,6 @@ def _consecutive(x: Tensor, inverts: bool = False, counts: bool = False, dim: An
     return _runs(x, dim, False, inverts, counts)
 
 
-def _edges(x: Tensor, bins: list[int], range: Any = None, **unused: Any) -> list[Tensor]:
-    """For each column, `linspace` over its range."""
-    columns, edges = x.reshape(-1, x.shape[-1]).T, []
-    for k, (column, count) in enumerate(zip(columns, bins, strict=True)):
-        ends = range[2 * k : 2 * k + 2] if range else rr.aminmax(column) if x.numel() else (0, 1)
-        low, high = map(float, ends)
-        if not -math.inf < low <= high < math.inf:
-            raise RuntimeError(
-                f"histogram(): the range from {low} to {high} is empty or not finite"
-            )
-        low, high = (low - 0.5, high + 0.5) if low == high else (low, high)
-        steps = with_serving(
-            False, torch.linspace, low, high, count + 1, dtype=x.dtype, device="cpu"
-        )
-        edges.append(table_on(x.device, steps))
-    return edges
-
-
-def _counts(x: Tensor, edges: list[Tensor], weight: Any = None, density: bool = False) -> Tensor:
-    """Only the last bin holds its right edge. A key past all bins takes what lies outside."""
-    shape, columns = [len(ends) - 1 for ends in edges], x.reshape(-1, x.shape[-1]).T.contiguous()
-    keys, inside = columns.new_zeros((), dtype=torch.int64), columns.new_ones((), dtype=torch.bool)
-    for column, ends, count in zip(columns, edges, shape, strict=True):
-        keys = keys * count + torch.searchsorted(ends[1:-1].contiguous(), column, right=True)
-        inside = inside & (column >= ends[0]) & (column <= ends[-1])
-    size, wide = math.prod(shape), accumulator(x.dtype)
-    keys = keys.where(inside, size)
-    if weight is None:
-        totals = keys.bincount(minlength=size + 1).to(wide)
-    else:
-        check_shape("histogram(): weight", weight, x.shape[:-1])
-        totals = rr.reduce_by("sum", weight.flatten(), keys, size + 1, dtype=wide)
-    totals = totals[:size].view(shape)
-    if density:
-        totals = totals / rr.sum(totals).expand(shape)
-        for dim, ends in enumerate(edges):
-            totals = totals / ends.to(wide).diff().view(-1, *[1] * (len(shape) - 1 - dim))
-    return totals.to(x.dtype, copy=True)
-
-
-def _even_counts(x: Tensor, bins: list[int], range: Any = None, **options: Any) -> Tensor:
-    return _counts(x, _edges(x, bins, range), **options)
-
-
-def _histogram(x: Tensor, bins: Any = 100, range: Any = None, **options: Any) -> Any:
-    edges = bins.clone() if isinstance(bins, Tensor) else _edges(x[..., None], [bins], range)[0]
-    return _counts(x[..., None], [edges], **options), edges
-
-
-def _keep_columns(call: dict[str, Any]) -> None:
-    call["self"].shape[-1] = call["self"].real.shape[-1]
-
-
 #: The sizes of its results depend on the values, so they keep our strides.
 _distinct = partial(
     Route, leaves=lambda x, *_, **__: exact.integers(x) or x.numel() < 2, check=Check.DTYPE
@@ -190,8 +133,4 @@ ROUTES = {
     "unique_dim_consecutive": _distinct(
         lambda x, dim, inverts=False, counts=False: _consecutive(x, inverts, counts, dim)
     ),
-    "histogram": Route(_histogram),
-    "_histogramdd_bin_edges": Route(_edges, fit=_keep_columns),
-    "_histogramdd_from_bin_cts": Route(_even_counts, fit=_keep_columns),
-    "_histogramdd_from_bin_tensors": Route(_counts, fit=_keep_columns),
 }
