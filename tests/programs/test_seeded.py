@@ -1,11 +1,14 @@
 """A seed is enough: `reduce-runtime run` gives one digest on every processor and device."""
 
+import functools
+import importlib.util
 import os
 import subprocess
 import sys
 
 import pytest
 
+import ordinary_programs
 import reduce_runtime as rr
 import seeded_programs as programs
 import stand_ins
@@ -23,8 +26,8 @@ VARIABLES = (
 SSE, AVX2 = ("default", "SSE4_2", "SSE41", "3"), ("avx2", "AVX2", "AVX2", "1")
 
 
-def run(device, *arguments, machine=()):
-    program = ["-m", "reduce_runtime", "run", programs.__file__, device, *arguments]
+def run(device, *arguments, machine=(), script=programs):
+    program = ["-m", "reduce_runtime", "run", script.__file__, device, *arguments]
     command = [sys.executable, *program] if device == "cpu" else stand_ins.command(device, *program)
     variables = os.environ | dict(zip(VARIABLES, machine, strict=False))
     done = subprocess.run(command, env=variables, capture_output=True, text=True)
@@ -43,6 +46,17 @@ def test_a_run_may_stop_on_one_machine_and_go_on_on_another(expected, tmp_path):
     assert run("cpu", "--resume", tmp_path / "saved", machine=SSE) == expected
     run("cpu", "--stop", tmp_path / "saved", machine=SSE)
     assert run("cuda", "--resume", tmp_path / "saved") == expected
+
+
+@stand_ins.needs_stand_in
+def test_ordinary_programs_pass_and_give_one_digest():
+    for name in ("accelerate", "diffusers", "peft"):
+        if not importlib.util.find_spec(name):
+            pytest.skip(f"it needs {name}")
+    digests = functools.partial(run, script=ordinary_programs)
+    expected = digests("cpu", machine=SSE)
+    assert len(expected.splitlines()) == len(ordinary_programs.PROGRAMS)
+    assert digests("cuda") == expected
 
 
 def test_a_run_with_no_seed_is_told_what_to_write(tmp_path):

@@ -32,7 +32,7 @@ def trainer(device):
     model = get_peft_model(language_model("cpu"), adapter)
     texts = [{"input_ids": x, "labels": x} for x in torch.randint(1, 50, (16, 9))]
     with tempfile.TemporaryDirectory() as folder:
-        options = {"bf16": True, "gradient_checkpointing": True, "use_cpu": device == "cpu"}
+        options = {"bf16": True, "activation_checkpointing": True, "use_cpu": device == "cpu"}
         arguments = TrainingArguments(folder, num_train_epochs=1, disable_tqdm=True, **options)
         fitting = Trainer(model, arguments, train_dataset=texts)
         fitting.remove_callback(PrinterCallback)

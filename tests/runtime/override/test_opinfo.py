@@ -154,3 +154,13 @@ def test_the_listed_operators_are_exact():
     assert not {case.name for case in cases if not is_exact(case)}
     assert len({case.name for case in cases}) > 80
     assert not all(map(is_exact, some_samples(sweep.operators()["addcmul"], 9)))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="the table is for torch 2.13")
+def test_the_manual_lists_what_stays_outside():
+    import census
+
+    table = census.table()
+    assert census.TABLE.search(census.PAGE.read_text())[0] == table, "run tests/support/census.py"
+    assert int(table.split()[3]) >= 590
