@@ -23,7 +23,7 @@ _ARGUMENTS: dict[str, Callable[..., Any]] = {
     "two real": lambda x, y: [x, y],
     "two complex": lambda x, y: [torch.complex(x, y), torch.complex(y, x)],
 }
-_TRANSFORMS = [
+_TRANSFORMS: list[tuple[str, str, list[tuple[int, ...]]]] = [
     ("rfft", "real", [(3000, 400), (2048, 512), (1024, 1024), (1, 2**20), (256, 1009)]),
     ("irfft", "complex", [(2048, 257)]),
     ("fft", "complex", [(1024, 1024), (1, 100003)]),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
@@ -14,10 +13,11 @@ from reduce_runtime import scalar as s
 from reduce_runtime._ops.core.dispatch import apply
 from reduce_runtime._ops.core.formula_op import Formula
 from reduce_runtime._override.operators import device_of
-from reduce_runtime._override.routes.functions import FLOATING
+from reduce_runtime._override.routes.functions import FLOATING, Function
 from reduce_runtime._override.routes.route import Serve
 from reduce_runtime._runtime.out import fill
 from reduce_runtime.scalar import Complex, Scalar, maximum, where
+from reduce_runtime.scalar._derivative import with_derivative
 from reduce_runtime.scalar._math import FORMATS, LN_2, with_sign_of
 
 
@@ -53,8 +53,22 @@ def _quotient(x: Complex, y: Complex) -> Complex:
     return turned / where(y.imag == 0, y.real + 0, y.real + y.imag * slope)
 
 
-def _inverse(z: Complex) -> Complex:
-    return _quotient(z.like(1), z)
+def _with_slope(function: Function, slope: Function, z: Complex) -> Complex:
+    """A holomorphic function, whose derivative is `slope(z, result)` and not that of its steps."""
+
+    def part(value: Scalar, unit: complex) -> Scalar:
+        def pullback(g: Scalar, _: Scalar) -> tuple[Scalar, Scalar]:
+            turned = slope(z, result).conj() * g * unit
+            return turned.real, turned.imag
+
+        return with_derivative(value, (z.real, z.imag), pullback)
+
+    y = function(z)
+    result = Complex(part(y.real, 1), part(y.imag, 1j))
+    return result
+
+
+_inverse = partial(_with_slope, lambda z: _quotient(z.like(1), z), lambda z, y: -(y * y))
 
 
 def _sgn(z: Complex) -> Complex:
@@ -93,7 +107,7 @@ def _pow(z: Complex, exponent: Complex) -> Complex:
     return where(exponent == 0, 1, where(vanishes, 0, _exp(exponent * _log(z))))
 
 
-def _mapped(name: str, function: Callable[..., Any]) -> Serve:
+def _mapped(name: str, function: Function) -> Serve:
     formula = Formula(name, function, f"aten::{name} of complex numbers", whole=True)
 
     def serve(*args: Any, rounding_mode: None = None, out: Any = None) -> Tensor:
@@ -112,15 +126,15 @@ def _mapped(name: str, function: Callable[..., Any]) -> Serve:
     return serve
 
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+_FUNCTIONS: dict[str, Function] = {
     "abs": abs,
     "sgn": _sgn,
     "angle": _angle,
     "div": _quotient,
     "reciprocal": _inverse,
-    "exp": _exp,
-    "log": _log,
-    "sqrt": _sqrt,
+    "exp": partial(_with_slope, _exp, lambda z, y: y),
+    "log": partial(_with_slope, _log, lambda z, y: _inverse(z)),
+    "sqrt": partial(_with_slope, _sqrt, lambda z, y: _inverse(y) * 0.5),
     **dict.fromkeys(["pow", "corrected pow"], _pow),
     "pow 0": lambda z: z.like(1),
     "pow 1": lambda z: z,

@@ -107,22 +107,16 @@ def _now(name: str, function: Function, *args: Any) -> Tensor:
     return prepare(name, function, False, *args)(*args)
 
 
-def _is_recorded(x: Tensor) -> bool:
-    return x.requires_grad and torch.is_grad_enabled()
-
-
 def _prepare_elementary(name: str, x: Tensor) -> Serve:
     serve = prepare(name, functions.ELEMENTARY[name], False, x)
-    if x.is_complex():  # torch's derivative records the call, which then comes here again
-        return lambda x, out=None: NotImplemented if _is_recorded(x) else serve(x, out=out)
     # torch's gradients of these read only the result, so a program may go on to change x in place.
     if name not in ("exp", "exp2", "expm1", "sqrt", "rsqrt", "tanh", "sigmoid") or (
-        x.itemsize > 2 and name != "expm1"
+        x.itemsize > 2 and name != "expm1" and not x.is_complex()
     ):
         return serve
 
     def on_a_copy(x: Tensor, out: Any = None) -> Tensor:
-        return serve(x.clone() if _is_recorded(x) else x, out=out)
+        return serve(x.clone() if x.requires_grad and torch.is_grad_enabled() else x, out=out)
 
     return on_a_copy
 

@@ -70,7 +70,9 @@ def _spaced(operator: Any, start: Any, end: Any, steps: int, *base: float, **opt
 
 
 def _kaiser(length: int, periodic: bool = True, beta: float = 12.0, **options: Any) -> Tensor:
-    result = aten.kaiser_window(length, periodic, beta, **options)
+    result = aten.ones([length], **options)
+    if not result.is_floating_point():
+        raise RuntimeError(f"kaiser_window() expects a floating dtype, got {result.dtype}")
 
     def window(places: Tensor) -> Tensor:
         """The scaled function does not overflow."""

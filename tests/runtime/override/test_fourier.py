@@ -128,6 +128,15 @@ def test_complex_functions_with_gradients(name):
         assert_close(ours, exact, 8)
 
 
+@pytest.mark.parametrize("function", [torch.exp, torch.log, torch.sqrt])
+def test_second_and_forward_derivatives_also_on_the_real_axis(function):
+    def hessian(x):
+        return torch.func.hessian(lambda x: (function(torch.complex(*x)) * (1 + 2j)).real.sum())(x)
+
+    x = torch.tensor([[0.5, -2.0, 3.0], [0.0, 1.0, -0.25]])
+    assert_close(hessian(x), stock(hessian, x.double()))
+
+
 @pytest.mark.parametrize("name", ["abs", "angle", "sgn", "reciprocal", "exp", "log", "sqrt", "div"])
 def test_complex_functions_keep_the_whole_range(name):
     parts = [0.0, -0.0, 1.0, -2.0, 89.0, 1e-42, -1e-30, 1e30, 3e38, -3e38]
