@@ -14,7 +14,8 @@ from reduce_runtime._ops.core.dispatch import apply
 from reduce_runtime._ops.core.formula_op import Formula
 from reduce_runtime._ops.core.ranges import is_plain
 from reduce_runtime._ops.reductions import linalg
-from reduce_runtime._override.routes.route import Route, check_shape
+from reduce_runtime._override.audit.ledger import thread
+from reduce_runtime._override.routes.route import Check, Route, Serve, check_shape
 from reduce_runtime._reduction import accumulator
 from reduce_runtime.scalar import Scalar, where
 from reduce_runtime.scalar._complex import ratio
@@ -49,7 +50,6 @@ _RENORM = Formula(
     "renorm",
     lambda x, norm, most: x * where(norm > most, most / (norm + 1e-7), 1),
     params=("most",),
-    result_dtype=lambda x, norm: x,
 )
 
 
@@ -82,21 +82,24 @@ def _pdist_backward(grad: Tensor, x: Tensor, p: float, norms: Tensor) -> Tensor:
     return _cdist_backward(squares[0], x, x, p, squares[1])
 
 
-def _fit_pairs(call: dict[str, Any]) -> None:
-    for x in (call["grad"], call["pdist"]):
-        x.shape[0] = math.comb(call["self"].shape[0], 2)
-
-
 def _renorm(x: Tensor, p: float, dim: int, most: float) -> Tensor:
-    others = [d for d in range(x.ndim) if d != dim % x.ndim]
-    norms = linalg.vector_norm(x, p, others, True, dtype=accumulator(x.dtype))
-    return apply(_RENORM, (x, norms), params=(most,))[0]
+    wide, others = x.to(accumulator(x.dtype)), [d for d in range(x.ndim) if d != dim % x.ndim]
+    norms = linalg.vector_norm(wide, p, others, True)
+    return apply(_RENORM, (wide, norms), params=(most,))[0].to(x.dtype)
+
+
+def _renorm_in_place(down: Serve, x: Tensor, *args: Any) -> Tensor:
+    """Out of place, only meta tensors and subclasses get past the route to here."""
+    if x.is_meta or type(x) not in (Tensor, torch.nn.Parameter) or thread.serving:
+        return down(x, *args)
+    return x.copy_(x.clone().renorm(*args))
 
 
 ROUTES = {
     "_cdist_forward": Route(_cdist),
-    "_cdist_backward": Route(_cdist_backward),
+    "_cdist_backward": Route(_cdist_backward, check=Check.OWN),
     "_pdist_forward": Route(_pdist),
-    "_pdist_backward": Route(_pdist_backward, fit=_fit_pairs),
-    "renorm": Route(_renorm),
+    "_pdist_backward": Route(_pdist_backward, check=Check.OWN),
+    # torch's derivative computes in float64 on a CPU, and in float32 on a GPU.
+    "renorm": Route(_renorm, above_autograd=True, around=_renorm_in_place),
 }

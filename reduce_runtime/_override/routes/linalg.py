@@ -13,6 +13,7 @@ from reduce_runtime._compiler.specialize import as_list
 from reduce_runtime._ops.core.dispatch import apply
 from reduce_runtime._ops.core.formula_op import Formula
 from reduce_runtime._ops.matrices import householder, triangular
+from reduce_runtime._ops.matrices.exponential import exponential
 from reduce_runtime._ops.matrices.triangular import solve
 from reduce_runtime._ops.nn.matmul import matmul
 from reduce_runtime._ops.sequences.groups import check_bounds
@@ -234,6 +235,7 @@ _FUNCTIONS: dict[str, Serve] = {
     "linalg_qr": _qr,
     "linalg_householder_product": _householder_product,
     "ormqr": _ormqr,
+    "linalg_matrix_exp": exponential,
 }
 
 ROUTES = {

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from reduce_runtime import _ops as rr
+from reduce_runtime import _private
 from reduce_runtime._compiler.formula import count, position, total
 from reduce_runtime._ops.core.dispatch import apply
 from reduce_runtime._ops.core.formula_op import Formula
@@ -18,7 +18,7 @@ from reduce_runtime._override.routes.route import MEAN, NONE, Check, Route
 from reduce_runtime.scalar import Scalar, where
 
 
-def _margins(p: int, x: Scalar, target: Scalar, weight: Any = 1, *, margin: Scalar) -> Scalar:
+def _margins(p: int, x: Scalar, target: Scalar, weight: Scalar, margin: Scalar) -> Scalar:
     is_target = position(target.type) == target
     excess = margin - total(where(is_target, x, 0)) + x
     excess = where((excess > 0) & ~is_target, excess, 0)
@@ -52,24 +52,21 @@ def _multi_margin(
     reduction: int = MEAN,
 ) -> Tensor:
     rows, labels = torch.atleast_2d(x), target.reshape(-1, 1)
-    if len(labels):
-        check_bounds("multi_margin_loss", rr.aminmax(labels), 0, rows.shape[1])
-    weights = () if weight is None else (weight.detach().reshape(-1)[labels],)
-    (losses,) = apply(_MARGINS[int(p)], (rows, labels, *weights), -1, False, None, (margin,))
+    weight = x.new_ones(rows.shape[1]) if weight is None else weight
+    weights = weight.reshape(-1, 1).gather(0, labels)  # which refuses a class that is out of range
+    (losses,) = apply(_MARGINS[int(p)], (rows, labels, weights), -1, False, None, (margin,))
     return _reduced(losses if target.ndim else losses.squeeze(0).clone(), reduction)
 
 
 def _multilabel_margin(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
     rows, labels = torch.atleast_2d(x, target)
-    classes = rows.shape[1]
-    if len(labels):
+    classes, listed = rows.shape[1], (labels < 0).cumsum(1) == 0
+    if x.is_cpu and len(labels) and not _private.transforms_active():  # asking is free here
         check_bounds("multilabel_margin_loss", rr.aminmax(labels), -1, classes)
-    listed = (labels < 0).cumsum(1) == 0
-    if x.is_cpu:  # asking is free here, and the zeros that end a sum change no bit
-        listed = listed[:, : int(listed.any(0).count_nonzero())]
-    labels = labels[:, : listed.shape[1]]
+        longest = int(listed.any(0).count_nonzero())  # the zeros that end a sum change no bit
+        labels, listed = labels[:, :longest], listed[:, :longest]
     is_target = listed.new_zeros(len(rows), classes + 1)
-    is_target = is_target.scatter_(1, labels.where(listed, classes), True)[:, :classes]
+    is_target = is_target.scatter(1, labels.where(listed, classes), True)[:, :classes]
     chosen = rows.gather(1, labels.where(listed, 0))
     inputs = rows[:, None], is_target[:, None], chosen[..., None], listed[..., None]
     losses = apply(_LABEL_MARGINS, inputs, -1)[0].view(x.shape[:-1])
