@@ -1,1 +1,1 @@
-"""Factorisations of real matrices, and what is solved with them. None records a gradient."""
+"""Factorisations and functions of real matrices, for the override. They have no derivatives."""

@@ -1,4 +1,4 @@
-"""The matrix exponential: Taylor's polynomial of a halved matrix, squared as often."""
+"""The matrix exponential: halve the matrix n times, take Taylor's polynomial, square n times."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ def exponential(a: Tensor) -> Tensor:
         return maps.map(exp, a)
     x = a.to(accumulator(a.dtype))
     # Up to degree 18, the series is accurate for a norm below 2 in float32, and below 1 in float64.
-    norm = amax(vector_norm(x, 1, -2, True), -1, True) * (x.itemsize / 4)
-    halvings = maps.map(lambda norm: maximum(exponent_of(norm), 0), norm)
+    norm = amax(vector_norm(x, 1, -2, True), -1, True)
+    halvings = maps.map(lambda norm: maximum(exponent_of(norm) + x.itemsize // 8, 0), norm)
     x = maps.map(lambda x, n: x * power_of_two(-n, x.type), x, halvings)
     y = identity = torch.eye(a.shape[-1], dtype=x.dtype, device=a.device)
     for degree in range(18, 0, -1):

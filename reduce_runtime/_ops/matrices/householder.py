@@ -11,7 +11,7 @@ from torch import Tensor
 from reduce_runtime._compiler.formula import over, total
 from reduce_runtime._ops.core.dispatch import apply
 from reduce_runtime._ops.core.formula_op import Formula
-from reduce_runtime._ops.matrices.triangular import blocks, solve, workspace
+from reduce_runtime._ops.matrices.triangular import blocks, solve, subtract_product, workspace
 from reduce_runtime._ops.nn.matmul import matmul
 from reduce_runtime._ops.reductions.linalg import NORM_MAX
 from reduce_runtime.scalar import Scalar, maximum, sqrt, where
@@ -39,13 +39,15 @@ def _reflected(head: Scalar, tail: Scalar, v: Scalar, tau: Scalar) -> tuple[Scal
 
 _REFLECTION = Formula("linalg.reflection", _reflection)
 _REFLECTED = Formula("linalg.reflected", _reflected)
+_TIMES = Formula("linalg.times", lambda tau, x: tau * x)
 
 
 def _reflect_block(columns: Tensor, tau: Tensor, x: Tensor, backwards: bool) -> None:
     """In place. How much of each v is taken from x follows from a triangular system."""
-    v, tau = columns.tril(-1), tau.unsqueeze(-1)
+    v = columns.tril(-1)
     v.diagonal(0, -2, -1).fill_(1)
-    x -= matmul(v, solve(tau * matmul(v.mT, v), tau * matmul(v.mT, x), backwards, unit=True))
+    system = [apply(_TIMES, (tau.unsqueeze(-1), matmul(v.mT, y)))[0] for y in (v, x)]
+    subtract_product(x, v, solve(system[0], system[1], backwards, unit=True))
 
 
 def factor(a: Tensor) -> tuple[Tensor, Tensor]:
@@ -56,9 +58,9 @@ def factor(a: Tensor) -> tuple[Tensor, Tensor]:
         for j in range(start, end):
             top, below = a[..., j : j + 1, j:end], a[..., j + 1 :, j:end]
             column, others = (top[..., :1], below[..., :1]), (top[..., 1:], below[..., 1:])
-            head, v, factor = apply(_REFLECTION, column, -2)
-            reflected = apply(_REFLECTED, (*others, v, factor), -2)
-            tau[..., j] = factor[..., 0, 0]
+            head, v, weight = apply(_REFLECTION, column, -2)
+            reflected = apply(_REFLECTED, (*others, v, weight), -2)
+            tau[..., j] = weight[..., 0, 0]
             for place, values in zip((*column, *others), (head, v, *reflected), strict=True):
                 place.copy_(values)
         if end < a.shape[-1]:

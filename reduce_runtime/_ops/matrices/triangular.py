@@ -15,7 +15,7 @@ from torch import Tensor
 from reduce_runtime._compiler.formula import total
 from reduce_runtime._ops.core.dispatch import apply
 from reduce_runtime._ops.core.formula_op import Formula
-from reduce_runtime._ops.nn.matmul import matmul
+from reduce_runtime._ops.nn.matmul import addmm
 from reduce_runtime.scalar import sqrt, where
 
 BLOCK = 32
@@ -39,8 +39,12 @@ def workspace(x: Tensor, batch: Sequence[int] | None = None) -> Tensor:
     return x.new_empty(*batch, *sides).copy_(x)
 
 
-def update(formula: Formula, y: Tensor, *others: Tensor, dims: int | tuple[()] = ()) -> None:
+def _update(formula: Formula, y: Tensor, *others: Tensor, dims: int | tuple[()] = ()) -> None:
     y.copy_(apply(formula, (y, *others), dims)[0])
+
+
+def subtract_product(y: Tensor, a: Tensor, b: Tensor) -> None:
+    y.copy_(addmm(y, a, b, alpha=-1))
 
 
 def solve(a: Tensor, b: Tensor, upper: bool = False, unit: bool = False) -> Tensor:
@@ -51,13 +55,13 @@ def solve(a: Tensor, b: Tensor, upper: bool = False, unit: bool = False) -> Tens
     for start, end in blocks(a.shape[-1]):
         rows, corner = x[..., start:end, :], a[..., start:end, start:end].mT
         if start:
-            rows -= matmul(a[..., start:end, :start], x[..., :start, :])
+            subtract_product(rows, a[..., start:end, :start], x[..., :start, :])
         for j in range(unit, end - start):
             operands = rows.narrow(-2, j, 1), corner[..., :j, j : j + 1], rows.narrow(-2, 0, j)
             if unit:
-                update(_REST, *operands, dims=-2)
+                _update(_REST, *operands, dims=-2)
             else:
-                update(_UNKNOWN, *operands, corner[..., j : j + 1, j : j + 1], dims=-2)
+                _update(_UNKNOWN, *operands, corner[..., j : j + 1, j : j + 1], dims=-2)
     return x
 
 
@@ -67,7 +71,7 @@ def cholesky(a: Tensor) -> Tensor:
     for start, end in blocks(a.shape[-1]):
         rows = u[..., start:end, start:]
         if start:
-            rows -= matmul(u[..., :start, start:end].mT, u[..., :start, start:])
+            subtract_product(rows, u[..., :start, start:end].mT, u[..., :start, start:])
         # Whole rows are computed, so that fewer layouts arise. Nothing reads what they spoil.
         for j in range(end - start):
             row, above = rows.narrow(-2, j, 1), rows.narrow(-2, 0, j)
@@ -92,10 +96,10 @@ def lu(a: Tensor, pivoting: bool = True) -> tuple[Tensor, Tensor]:
                 rows.scatter_(-2, index, top.clone())
                 top.copy_(chosen)
             below = column[..., 1:, :]
-            update(_MULTIPLIER, below, top.narrow(-1, j, 1))
-            update(_ELIMINATED, rows[..., 1:, j + 1 : end], below, top[..., j + 1 : end])
+            _update(_MULTIPLIER, below, top.narrow(-1, j, 1))
+            _update(_ELIMINATED, rows[..., 1:, j + 1 : end], below, top[..., j + 1 : end])
         if end < a.shape[-1]:
             right = a[..., start:end, end:]
             right.copy_(solve(a[..., start:end, start:end], right, unit=True))
-            a[..., end:, end:].sub_(matmul(a[..., end:, start:end], right))
+            subtract_product(a[..., end:, end:], a[..., end:, start:end], right)
     return a, pivots + torch.arange(1, steps + 1, dtype=torch.int32, device=a.device)

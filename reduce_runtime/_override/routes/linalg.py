@@ -1,4 +1,4 @@
-"""Linear algebra, in the group `matmul`. The derivatives are torch's, made of served operators."""
+"""Linear algebra, in the group `matmul`. Derivatives are torch's, made of served operators."""
 
 from __future__ import annotations
 
@@ -148,8 +148,12 @@ def _slogdet(a: Tensor) -> tuple[Tensor, ...]:
 
 
 def _never_transposed(down: Serve, a: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Of a contiguous matrix, torch's derivatives expect the factors of its transpose."""
-    return down(_by_columns(a) if a.ndim > 1 and a.is_contiguous() else a, *args, **kwargs)
+    """Of a contiguous matrix, torch's derivatives expect the factors of its transpose.
+
+    Every layout is copied, so that autograd adds a gradient's terms in one order.
+    """
+    a = a.mT.clone(memory_format=torch.contiguous_format).mT if a.ndim > 1 else a
+    return down(a, *args, **kwargs)
 
 
 def _geqrf(a: Tensor) -> tuple[Tensor, Tensor]:
