@@ -163,7 +163,9 @@ def adaptive_avg_pool(
     sizes = input.shape[-rank:]
     if isinstance(output_size, (tuple, list)) and len(output_size) == rank:
         output_size = [sizes[k] if n is None else n for k, n in enumerate(output_size)]
-    counts = check_sizes(name, "output_size", output_size, rank, 1)
+    counts = check_sizes(name, "output_size", output_size, rank, 0)
+    if 0 in counts:
+        return input[..., :0].reshape(*input.shape[:-rank], *counts).clone()
     if all(sizes[k] % counts[k] == 0 for k in range(rank)):
         for dim, count in enumerate(counts, -rank):
             input = input.unflatten(dim, (count, -1))

@@ -103,6 +103,8 @@ def _bag(
     """Padding is left out, so it does not move a bag's bits. The last bag takes all the rest."""
     name, dtype = "embedding_bag", torch.promote_types(indices.dtype, offsets.dtype)
     indices, size = indices.flatten().to(dtype), indices.numel()
+    if include_last and not len(offsets):
+        raise RuntimeError(f"{name}(): include_last_offset needs at least one offset")
     ends = offsets.new_full((1,), size)
     edges = torch.cat([offsets[: len(offsets) - include_last], ends]).to(dtype)
     check_range(name, indices, 0, len(table))
@@ -229,8 +231,13 @@ def _segment_reduce(
     return y.to(data.dtype, memory_format=torch.contiguous_format, copy=True)
 
 
+def _fit(call: dict[str, Any]) -> None:
+    """With no bags, torch's kernel may write out of bounds."""
+    call["offsets"].shape[0] = 3
+
+
 ROUTES = {
-    **dict.fromkeys(["_embedding_bag", "_embedding_bag_forward_only"], Route(_bag)),
+    **dict.fromkeys(["_embedding_bag", "_embedding_bag_forward_only"], Route(_bag, fit=_fit)),
     "_embedding_bag_backward": Route(_bag_backward, check=Check.OWN),
     "_embedding_bag_per_sample_weights_backward": Route(_weights_backward, check=Check.OWN),
     "embedding_renorm": Route(_renorm),

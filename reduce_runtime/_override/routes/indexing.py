@@ -94,7 +94,7 @@ def _fractional_max_pool(x: Tensor, kernel: list[int], size: list[int], samples:
     shifts = (shifts.flip(-1) if dims == 2 else shifts).reshape(*x.shape[:-dims], dims, 1)
     elements = []
     for old, new, taps, shift in zip(x.shape[-dims:], size, kernel, shifts.unbind(-2), strict=True):
-        if new + taps - 1 > old:
+        if new + taps - (dims == 2) > old:
             raise RuntimeError(f"fractional_max_pool(): {new} windows of {taps} do not fit {old}")
         step = (old - taps) / max(new - 1, 1)
         starts = ((arange(new).to(shift.dtype) + shift) * step).long() - (shift * step).long()
