@@ -49,6 +49,16 @@ def _case(name: str, function: Callable[..., Any], *shapes: tuple[int, ...], **m
     return Case(name, torch.float32, layout, function, peers, shapes, context=rr.override, **more)
 
 
+def _trained(name: str, function: Callable[..., Tensor], *shapes: Any, **more: Any) -> Case:
+    """With the first input's gradient. A random upstream one would differ under the override."""
+
+    def both(x: Tensor, *others: Any) -> tuple[Tensor, ...]:
+        y = function(x := x.detach().requires_grad_(), *others)
+        return y, *torch.autograd.grad(y, x, torch.ones_like(y))
+
+    return _case(f"{name}, with backward", both, *shapes, **more)
+
+
 _FACTORED = having(operation=_FACTORISATIONS)
 
 
@@ -66,12 +76,13 @@ def _cases(bench: Bench) -> Iterator[Case]:
         yield _case("solve_triangular", lower, shape, arrange=lambda x: [*_definite(x), x])
     yield _case("matrix_exp", linalg.matrix_exp, (320, 320), arrange=lambda x: [x / 16])
     yield _case("cross", linalg.cross, (100000, 3), (100000, 3))
-    both = partial(_case, backward=True)
-    yield both("cdist, p=1", partial(torch.cdist, p=1), _POINTS, _POINTS)
-    yield both("pdist", F.pdist, _POINTS)
-    yield both("renorm", partial(torch.renorm, p=2, dim=0, maxnorm=1), _POINTS)
+    yield _trained("cdist, p=1", partial(torch.cdist, p=1), _POINTS, _POINTS)
+    yield _trained("pdist", F.pdist, _POINTS)
+    yield _trained("renorm", partial(torch.renorm, p=2, dim=0, maxnorm=1), _POINTS)
     classes = {"arrange": lambda x: [x, _labels(x, len(x), 1)[:, 0]]}
-    yield both("multi_margin_loss", F.multi_margin_loss, _POINTS, **classes)
-    yield both("multilabel_margin_loss", F.multilabel_margin_loss, _POINTS, arrange=_label_lists)
+    yield _trained("multi_margin_loss", F.multi_margin_loss, _POINTS, **classes)
+    yield _trained(
+        "multilabel_margin_loss", F.multilabel_margin_loss, _POINTS, arrange=_label_lists
+    )
     for shape in (200, 16, 32), (1000, 1, 100):
-        yield both("ctc_loss", F.ctc_loss, shape, arrange=_speech)
+        yield _trained("ctc_loss", F.ctc_loss, shape, arrange=_speech)

@@ -19,7 +19,7 @@ from reduce_runtime._ops.nn.matmul import matmul
 from reduce_runtime._ops.sequences.groups import check_bounds
 from reduce_runtime._override.audit import exact
 from reduce_runtime._override.operators import tensors_in
-from reduce_runtime._override.routes.route import Route, Serve
+from reduce_runtime._override.routes.route import Check, Route, Serve, check_shape
 from reduce_runtime._runtime import out as rules_of_out
 from reduce_runtime.scalar import log
 
@@ -95,6 +95,13 @@ def _lu_factor(
 
 def _lu(a: Tensor, pivot: bool = True) -> tuple[Tensor, ...]:
     return aten.lu_unpack(*triangular.lu(a, pivot), True, pivot)
+
+
+def _lu_unpack(lu: Tensor, pivots: Tensor, data: bool = True, permutation: bool = True) -> Any:
+    """torch's kernel only copies, but does so out of bounds for pivots of another shape."""
+    if permutation and lu.ndim > 1:
+        check_shape("lu_unpack(): LU_pivots", pivots, (*lu.shape[:-2], min(lu.shape[-2:])))
+    return aten.lu_unpack(lu, pivots, data, permutation)
 
 
 def _lu_solve(
@@ -244,6 +251,6 @@ _FUNCTIONS: dict[str, Serve] = {
 
 ROUTES = {
     **{name: _route(name, function) for name, function in _FUNCTIONS.items()},
-    "lu_unpack": Route(aten.lu_unpack, leaves=lambda *args, **outs: True),  # it only copies
+    "lu_unpack": Route(_lu_unpack, check=Check.OWN),
     "linalg_cross": Route(_cross, leaves=exact.integers, fit=_fit_cross),
 }
