@@ -61,8 +61,7 @@ def test_a_sample_of_each_served_operator_agrees_with_torch():
         faults = [fault for case in cases for fault in running.check(case)]
     assert not faults, "\n".join(map(str, faults))
     assert len(running.handle.served) > 100
-    # An output_padding as large as the stride, which takes a dilation to be allowed.
-    assert {name for name, _ in running.declined} <= {"conv_transpose1d", "conv_transpose2d"}
+    assert not running.declined
 
 
 @pytest.mark.slow
