@@ -63,20 +63,20 @@ def test_it_lists_what_no_group_serves_and_random_numbers():
     def program():
         x = torch.ones(1, 1, 3, 3, 3, requires_grad=True)
         F.conv2d(x[0], x[0, :, :, :2, :2]).exp().sum().backward()
-        F.conv3d(x, x).sum().backward()
-        x.lgamma(), torch.arange(3).cumsum(0), torch.rand(1, device="meta")
+        torch.ops.aten.thnn_conv2d(x[0], x[0], [3, 3]).sum().backward()
+        torch.special.airy_ai(x), torch.arange(3).cumsum(0), torch.rand(1, device="meta")
         torch.randn(2), torch.randperm(2)
 
     with torch.random.fork_rng(devices=[]):
         _, probe = probed(program)
     line = program.__code__.co_firstlineno
     assert probe.unserved == {
-        ("convolution", f"test_probe.py:{line + 3}"),
-        ("convolution_backward", f"ConvolutionBackward0, test_probe.py:{line + 3}"),
-        ("lgamma", f"test_probe.py:{line + 4}"),
+        ("_slow_conv2d_forward", f"test_probe.py:{line + 3}"),
+        ("_slow_conv2d_backward", f"SlowConv2DBackward0, test_probe.py:{line + 3}"),
+        ("special_airy_ai", f"test_probe.py:{line + 4}"),
     }
     assert {name for name, _ in probe.random} == {"randn", "randperm"}
-    assert f"lgamma, called by test_probe.py:{line + 4}" in probe.report()
+    assert f"special_airy_ai, called by test_probe.py:{line + 4}" in probe.report()
     assert "randn, called by" in probe.report()
 
 
@@ -84,14 +84,14 @@ def test_it_lists_what_a_strict_run_would_refuse_and_no_more():
     def program():
         x = values((2, 3, 8)).requires_grad_()
         torch.cdist(x, x).sum().backward()
-        torch.cdist(x, x, p=1)
+        torch.linalg.svdvals(x.detach())
         F.interpolate(torch.ones(1, 1, 9, 9, dtype=torch.uint8), 4, mode="bilinear", antialias=True)
         with torch.no_grad():
             layer(x)
 
     layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
     unserved = {name for name, _ in probed(program)[1].unserved}
-    assert unserved == {"_cdist_forward", "_upsample_bilinear2d_aa"}
+    assert unserved == {"_linalg_svd"}
 
 
 def test_it_does_not_mix_with_the_override(capsys):
