@@ -80,6 +80,21 @@ def cholesky(a: Tensor) -> Tensor:
     return u.triu()
 
 
+def _swap(x: Tensor, row: Tensor, other: Tensor) -> None:
+    chosen = x.gather(-2, other)
+    x.scatter_(-2, other, row.clone())
+    row.copy_(chosen)
+
+
+def row_order(pivots: Tensor) -> Tensor:
+    """As a column, where each row of a square matrix's `lu` came from."""
+    order = torch.arange(pivots.shape[-1], device=pivots.device).unsqueeze(-1)
+    order, others = workspace(order, pivots.shape[:-1]), pivots.long().unsqueeze(-1) - 1
+    for row, other in zip(order.split(1, -2), others.split(1, -2), strict=True):
+        _swap(order, row, other)
+    return order
+
+
 def lu(a: Tensor, pivoting: bool = True) -> tuple[Tensor, Tensor]:
     """Both factors in one matrix, and the row that each step swapped in, counted from 1."""
     a, steps = workspace(a), min(a.shape[-2:])
@@ -91,10 +106,7 @@ def lu(a: Tensor, pivoting: bool = True) -> tuple[Tensor, Tensor]:
             if pivoting:
                 largest = column.abs().argmax(-2, True)
                 pivots[..., j] = largest[..., 0, 0]
-                index = largest.expand(top.shape)
-                chosen = rows.gather(-2, index)
-                rows.scatter_(-2, index, top.clone())
-                top.copy_(chosen)
+                _swap(rows, top, largest.expand(top.shape))
             below = column[..., 1:, :]
             _update(_MULTIPLIER, below, top.narrow(-1, j, 1))
             _update(_ELIMINATED, rows[..., 1:, j + 1 : end], below, top[..., j + 1 : end])

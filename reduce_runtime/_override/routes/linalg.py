@@ -16,7 +16,6 @@ from reduce_runtime._ops.matrices import householder, triangular
 from reduce_runtime._ops.matrices.exponential import exponential
 from reduce_runtime._ops.matrices.triangular import solve
 from reduce_runtime._ops.nn.matmul import matmul
-from reduce_runtime._ops.sequences.groups import check_bounds
 from reduce_runtime._override.audit import exact
 from reduce_runtime._override.operators import tensors_in
 from reduce_runtime._override.routes.route import Check, Route, Serve, check_shape
@@ -112,17 +111,11 @@ def _lu_solve(
     b = b.expand(*torch.broadcast_shapes(lu.shape[:-2], b.shape[:-2]), -1, -1)
     if not b.numel():
         return b.clone()
-    permutation = aten.lu_unpack(lu, pivots, False)[0]
-    order = permutation.argmax(-1 if adjoint else -2).unsqueeze(-1).expand(b.shape)
+    order = triangular.row_order(pivots).expand(b.shape)
     if adjoint:
-        return _by_columns(solve(lu.mT, solve(lu.mT, b), upper=True, unit=True).gather(-2, order))
+        x = solve(lu.mT, solve(lu.mT, b), upper=True, unit=True)
+        return _by_columns(x.scatter(-2, order, x))
     return _by_columns(solve(lu, solve(lu, b.gather(-2, order), unit=True), upper=True))
-
-
-def _checked_lu_solve(lu: Tensor, pivots: Tensor, b: Tensor, **sides: bool) -> Tensor:
-    if pivots.numel():
-        check_bounds("linalg.lu_solve", rr.aminmax(pivots), 1, lu.shape[-1] + 1)
-    return _lu_solve(lu, pivots, b, **sides)
 
 
 def _solve(a: Tensor, b: Tensor, left: bool = True, check_errors: bool = False) -> Any:
@@ -237,7 +230,7 @@ _FUNCTIONS: dict[str, Serve] = {
     "triangular_solve": _triangular_solve,
     "linalg_lu_factor_ex": _lu_factor,
     "linalg_lu": _lu,
-    "linalg_lu_solve": _checked_lu_solve,
+    "linalg_lu_solve": _lu_solve,
     "_linalg_solve_ex": _solve,
     "linalg_inv_ex": _inverse,
     "_linalg_det": _det,

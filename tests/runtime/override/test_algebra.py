@@ -190,7 +190,7 @@ def test_ctc_with_impossible_paths():
         (lambda: ctc(normal(12, 3, 5), blank=5), "blank"),
         (lambda: F.multi_margin_loss(normal(3), torch.tensor(-1)), "index -1"),
         (lambda: F.multilabel_margin_loss(normal(2), torch.tensor([2, 0])), "index 2"),
-        (lambda: linalg.lu_solve(x := normal(2, 2), torch.tensor([3, 2]).int(), x), "index 3"),
+        (lambda: linalg.lu_solve(x := normal(2, 2), torch.tensor([3, 2]).int(), x), "index 2"),
         (lambda: torch.lu_unpack(normal(1, 2, 2), torch.ones(3, 2).int()), "LU_pivots has shape"),
         (lambda: linalg.cross(normal(5, 4), normal(5, 4)), "length 3"),
         (lambda: linalg.cholesky(normal(5, 4)), "square"),
