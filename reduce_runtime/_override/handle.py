@@ -100,7 +100,7 @@ def _parse_allow(allow: str | Iterable[str]) -> frozenset[str]:
     names = allow.split(",") if isinstance(allow, str) else allow
     names = list(names) if isinstance(names, Iterable) else [names]
     if not all(isinstance(name, str) for name in names):
-        raise TypeError(f"allow must be names of operators, such as 'lgamma'; got {allow!r}")
+        raise TypeError(f"allow must be names of operators, such as 'igamma'; got {allow!r}")
     known = {COMPILE, *map(stem, _private.operator_names())} if names else set()
     for name in map(str.strip, names):
         if "::" not in stem(name) and stem(name) not in known:

@@ -100,14 +100,15 @@ def _add(sign: int, a: Tensor, b: Tensor, alpha: Any = 1, out: Any = None) -> Te
 def _scale(function: Serve, a: Any, b: Any, rounding_mode: Any = None, out: Any = None) -> Tensor:
     """Times or over a number, or times a tensor of the same shape."""
     a, b = (b, a) if function is torch.mul and not _is_sparse(a) else (a, b)
-    if rounding_mode or not _is_sparse(a) or (getattr(b, "ndim", 0) and function is torch.div):
+    has_dims = isinstance(b, Tensor) and b.ndim > 0
+    if rounding_mode or not _is_sparse(a) or (has_dims and function is torch.div):
         raise BackendError("of a sparse tensor, only true division by a number is served")
     indices, values = _parts(a)
-    if _is_sparse(b) or getattr(b, "ndim", 0):
-        if _is_sparse(b):  # only the elements that both have
-            pair = [_coalesce(served(x.to_sparse_coo)) for x in (a, b)]
-            product = torch.mul(*[x.to(torch.result_type(a, b)) for x in pair])
-            return _into(out, _in_layout_of(a, product))
+    if _is_sparse(b):  # only the elements that both have
+        pair = [_coalesce(served(x.to_sparse_coo)) for x in (a, b)]
+        product = torch.mul(*[x.to(torch.result_type(a, b)) for x in pair])
+        return _into(out, _in_layout_of(a, product))
+    if has_dims:
         if torch.broadcast_shapes(a.shape, b.shape) != a.shape:
             raise BackendError("it would broadcast a sparse tensor")
         b = b.expand(a.shape)[tuple(indices)]

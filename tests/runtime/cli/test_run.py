@@ -59,17 +59,19 @@ def test_a_script_keeps_its_arguments_imports_children_and_status(tmp_path):
 @pytest.mark.slow
 def test_a_folder_runs_and_what_its_children_do_counts(tmp_path):
     (tmp_path / "app").mkdir()
-    (tmp_path / "app/work.py").write_text(WITNESS + "def work(): torch.ones(1).lgamma()\n")
+    (tmp_path / "app/work.py").write_text(WITNESS + "def work(): torch.igamma(*torch.ones(2))\n")
     (tmp_path / "app/__main__.py").write_text(
         "import multiprocessing, work\n"
         "child = multiprocessing.get_context('spawn').Process(target=work.work)\n"
         "child.start(), child.join()\n"
         "work.show(), exit(child.exitcode)\n"
     )
-    done = python(tmp_path, "-m", "reduce_runtime", "run", "--allow=i0", "--allow=lgamma", "app")
+    done = python(
+        tmp_path, "-m", "reduce_runtime", "run", "--allow=igammac", "--allow=igamma", "app"
+    )
     assert (done.returncode, done.stdout) == (0, "4.0\n"), done.stderr
-    assert "another machine: it allowed lgamma" in done.stderr
-    assert "another machine: in a child process, lgamma ran" in done.stderr
+    assert "another machine: it allowed igamma" in done.stderr
+    assert "another machine: in a child process, igamma ran" in done.stderr
 
 
 @pytest.mark.slow
@@ -78,21 +80,21 @@ def test_a_spawned_process_imports_the_script_under_the_override(tmp_path):
         WITNESS + "show()\n"
         "if __name__ == '__main__':\n"
         "    torch.multiprocessing.spawn(int)\n"
-        "    torch.randperm(3), torch.ones(1).lgamma(), torch.ones(1).lgamma()\n"
+        "    torch.randperm(3), (x := torch.ones(1)).igamma(x), x.igamma(x)\n"
     )
     done = python(tmp_path, "-m", "reduce_runtime", "run", "--no-strict", "train.py")
     assert (done.returncode, done.stdout) == (0, "4.0\n4.0\n"), done.stderr
-    assert done.stderr.count("UserWarning: lgamma") == 1
+    assert done.stderr.count("UserWarning: igamma") == 1
     assert "random numbers before any seed was set" in done.stderr
 
 
 @pytest.mark.slow
 def test_a_module_that_fails_shows_its_traceback_and_then_the_report(tmp_path):
-    (tmp_path / "job.py").write_text(WITNESS + "torch.ones(2).exp().lgamma()\n")
+    (tmp_path / "job.py").write_text(WITNESS + "torch.igamma(*torch.ones(2).exp())\n")
     done = python(tmp_path, "-m", "reduce_runtime", "run", "-m", "job")
     assert done.returncode == 1
     assert "job.py" in done.stderr.splitlines()[1]
-    assert done.stderr.index("strict override cannot serve lgamma") < done.stderr.index("1  exp")
+    assert done.stderr.index("strict override cannot serve igamma") < done.stderr.index("1  exp")
 
 
 @pytest.mark.slow
@@ -127,7 +129,7 @@ def test_under_torchrun(tmp_path, monkeypatch):
     [
         ([], "give a script"),
         (["--ops", "sums", __file__], "ops must be 'all' or some of reductions"),
-        (["--allow", "lgama", __file__], "did you mean 'lgamma'"),
+        (["--allow", "igama", __file__], "did you mean 'igamma'"),
         ([os.path.dirname(__file__)], "with no __main__.py"),
         (["absent.py"], "'absent.py': no such file"),
         (["-m", "absent.job"], "no module named 'absent.job'"),

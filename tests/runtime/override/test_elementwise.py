@@ -256,11 +256,11 @@ def test_whole_steps_round_the_product_before_the_sum():
 
 def test_strict_refuses_what_it_does_not_know_and_leaves_the_tensor_alone():
     x = X.clone()
-    with pytest.raises(rr.BackendError, match="cannot serve lgamma_"):
-        x.lgamma_()
+    with pytest.raises(rr.BackendError, match="cannot serve igamma_"):
+        x.igamma_(X)
     assert_same_bits(x, X)
     with pytest.raises(RuntimeError, match="must be batches of square"):
-        torch.linalg.inv(X)
+        torch.linalg.eigh(X)
 
 
 def steps(optimizer, **options):
@@ -282,12 +282,11 @@ def steps(optimizer, **options):
         (torch.optim.AdamW, {}),
     ],
 )
-def test_an_optimizer_has_one_result_as_a_loop_and_with_foreach(optimizer, options):
+def test_an_optimizer_has_one_result_in_every_form(optimizer, options):
     expected = steps(optimizer, foreach=False, **options)
     with rr.use_backend("cpu"):
         assert_same_bits(steps(optimizer, foreach=True, **options), expected)
-    with pytest.raises(rr.BackendError, match="fused=True"):
-        steps(optimizer, fused=True, **options)
+        assert_same_bits(steps(optimizer, fused=True, **options), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

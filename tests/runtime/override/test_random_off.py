@@ -19,8 +19,8 @@ def test_an_old_run_can_be_repeated():
     with torch.random.fork_rng(devices=[]):
         with rr.override(ops=ALL_BUT_RANDOM, strict=True) as handle:
             found = draws()
-            with pytest.raises(rr.BackendError, match="lgamma"):
-                found[0].lgamma()
+            with pytest.raises(rr.BackendError, match="igamma"):
+                found[0].igamma(found[0])
             with pytest.raises(RuntimeError, match=r"seed_rows.*random"), rr.seed_rows([0]):
                 pass
         assert_same_bits(found, draws())

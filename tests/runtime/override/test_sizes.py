@@ -387,7 +387,7 @@ def test_a_call_in_place_takes_no_second_copy():
 
         def edit(x):
             x.mul_(0.5).add_(x, alpha=2).exp_()
-            for wrong in (x.lgamma_, lambda: x.add_(x[1:], alpha=2)):
+            for wrong in (lambda: x.igamma_(x), lambda: x.add_(x[1:], alpha=2)):
                 with contextlib.suppress(RuntimeError):
                     wrong()
 

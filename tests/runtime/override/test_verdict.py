@@ -1,6 +1,7 @@
 """The override's defaults, its refusals and warnings, and a verdict that is clean only if true."""
 
 import _thread
+import functools
 import inspect
 import itertools
 import multiprocessing
@@ -25,6 +26,7 @@ from reduce_runtime import _private
 
 pytestmark = [needs_override, pytest.mark.usefixtures("on_the_reference")]
 X = values((4, 6))
+UNSERVED = functools.partial(X.igamma, X)
 SPARSE = torch.eye(3).to_sparse()
 
 
@@ -78,7 +80,7 @@ def test_an_ordinary_training_script_is_clean():
 
 
 @nested
-@pytest.mark.parametrize(("name", "call"), [("lgamma", X.lgamma), ("sum", SPARSE.sum)])
+@pytest.mark.parametrize(("name", "call"), [("igamma", UNSERVED), ("sum", SPARSE.sum)])
 def test_a_refusal_names_the_line_and_both_ways_out_and_stays_in_the_report(name, call):
     with rr.override() as handle, pytest.raises(rr.BackendError) as refusal:
         line = next_line()
@@ -92,12 +94,12 @@ def test_a_refusal_names_the_line_and_both_ways_out_and_stays_in_the_report(name
 
 @nested
 def test_a_refusal_in_a_backward_pass_names_the_node_and_the_line():
-    with rr.override(allow="lgamma"), pytest.raises(rr.BackendError) as refusal:
-        loss = X.clone().requires_grad_().lgamma().sum()
+    with rr.override(allow="linalg_lstsq"), pytest.raises(rr.BackendError) as refusal:
+        loss = torch.linalg.lstsq(torch.eye(2), torch.ones(2, 1, requires_grad=True))[0].sum()
         line = next_line()
         loss.backward()
-    assert "serve digamma" in str(refusal.value)
-    assert f"{line}, in LgammaBackward0" in str(refusal.value)
+    assert "serve linalg_pinv" in str(refusal.value)
+    assert f"{line}, in LinalgLstsqBackward0" in str(refusal.value)
 
 
 def test_a_devices_backward_thread_finds_the_line_that_waits_for_it(monkeypatch):
@@ -124,8 +126,8 @@ def test_without_strict_each_operator_warns_once():
     with warnings.catch_warnings(record=True) as caught, rr.override(strict=False) as handle:
         warnings.simplefilter("always")
         for _ in range(2):
-            X.i0(), X.clone().i0_(), SPARSE.sum(), torch.randn(1)
-    assert [str(one.message).split()[0] for one in caught] == ["i0", "sum"]
+            X.igamma(X), X.clone().igamma_(X), SPARSE.sum(), torch.randn(1)
+    assert [str(one.message).split()[0] for one in caught] == ["igamma", "sum"]
     assert {one.filename for one in caught} == {__file__}
     assert not handle.reproducible and not handle.refused
 
@@ -135,11 +137,11 @@ def test_without_strict_each_operator_warns_once():
 @pytest.mark.parametrize(
     ("allow", "call"),
     [
-        ("lgamma", X.lgamma),
-        (["lgamma"], lambda: X.clone().lgamma_()),
-        (["lgamma_"], X.lgamma),
-        (["aten::lgamma.out"], lambda: torch._foreach_lgamma([X])),
-        ("i0, lgamma", X.lgamma),
+        ("igamma", UNSERVED),
+        (["igamma"], lambda: X.clone().igamma_(X)),
+        (["igamma_"], UNSERVED),
+        (["aten::igamma.out"], lambda: X.igamma(X)),
+        ("special_airy_ai, igamma", UNSERVED),
         (["linalg_eigh"], lambda: torch.linalg.eigh(torch.eye(2))),
         (["_linalg_eigh"], lambda: torch.linalg.eigh(torch.eye(2))),
         (["sum"], SPARSE.sum),
@@ -149,19 +151,19 @@ def test_allow_lets_through_only_what_it_names(allow, call):
     with rr.override(allow=allow) as handle:
         call()
         assert not handle.reproducible and "(allowed)" in handle.report()
-        with pytest.raises(rr.BackendError, match="digamma"):
-            X.digamma()
+        with pytest.raises(rr.BackendError, match="igammac"):
+            X.igammac(X)
 
 
 @nested
 def test_allow_holds_for_nested_overrides_and_spoils_each_verdict():
     with rr.override() as outer:
-        with rr.override(allow=["lgamma"]), rr.override() as inner:
-            X.lgamma()
+        with rr.override(allow=["igamma"]), rr.override() as inner:
+            UNSERVED()
         assert not (outer.reproducible or inner.reproducible)
         with pytest.raises(rr.BackendError):
-            X.lgamma()
-    assert verdicts(X.sum, allow=["lgamma", "sum"])[0]
+            UNSERVED()
+    assert verdicts(X.sum, allow=["igamma", "sum"])[0]
 
 
 @nested
@@ -177,10 +179,10 @@ def test_allow_may_name_an_operator_that_is_defined_later():
 @pytest.mark.parametrize(
     ("allow", "error", "cause"),
     [
-        (["lgama"], ValueError, "did you mean 'lgamma'"),
+        (["igama"], ValueError, "did you mean 'igamma'"),
         (["torch.linalg.eigh"], ValueError, "did you mean 'linalg_eigh'"),
         ([""], ValueError, "is not one"),
-        ([torch.lgamma], TypeError, "names of operators"),
+        ([torch.igamma], TypeError, "names of operators"),
         (True, TypeError, "names of operators"),
     ],
 )
