@@ -47,6 +47,11 @@ WITHOUT_A_CASE = {
         fsdp::all_gather_copy_in fsdp::split_with_sizes fsdp::chunk_cat fsdp::copy
         _cudnn_rnn_flatten_weight
     """,
+    "it joins, copies or resizes the indices and values of a sparse tensor": """
+        _sparse_coo_tensor_with_dims _sparse_coo_tensor_with_dims_and_tensors sparse_coo_tensor
+        sparse_compressed_tensor _sparse_compressed_tensor_with_dims _coalesced sparse_resize
+        sparse_resize_and_clear resize_as_sparse copy_sparse_to_sparse _sparse_broadcast_to
+    """,
     "it reads no floating value": """
         is_same_size is_set_to is_pinned is_coalesced _nnz sparse_dim dense_dim record_stream
         _has_same_storage_numel _assert_async _assert_tensor_metadata _fused_sdp_choice _pin_memory

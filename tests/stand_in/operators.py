@@ -40,9 +40,7 @@ def add_sparse_tensors():
     """Only what CUDA shares with the CPU. A sparse kernel of CUDA's own is missing, and raises."""
     for name, entry in _entries().items():
         for layout in ("Sparse", "SparseCsr", *[""] * name.startswith("_to_sparse")):
-            # Where a number is the factor, `mul.out` is shared too.
-            shared = re.search(rf"(?m)^    .*\b{layout}CPU, .*\b{layout}CUDA\b.*:", entry)
-            if shared or (layout, name) == ("Sparse", "mul.out"):
+            if re.search(rf"(?m)^    .*\b{layout}CPU, .*\b{layout}CUDA\b.*:", entry):
                 shim.library.add_shared(*_identifiers(name), layout.encode())
 
 

@@ -79,6 +79,18 @@ EXCLUSIONS = [
         "equal values keep their order, unlike in torch",
     ),
     (
+        r"fft\..*|stft",
+        CLOSENESS,
+        lambda case: not all_finite(case.tensors),
+        "which results an infinity or a NaN spoils depends on how the length is factored",
+    ),
+    (
+        r".*(di|poly)gamma.*",
+        CLOSENESS,
+        lambda case: (((x := case.tensors[0].double()) == x.round()) & (x < 0)).any(),
+        "torch's trigamma is finite at its negative poles, since it rounds pi x",
+    ),
+    (
         r"mode|unique",
         CLOSENESS,
         lambda case: case.tensors[0].isnan().any(),

@@ -35,14 +35,14 @@ Routes = dict[str, list[tuple[str, Route]]]
 
 _TABLES = {
     "random": random.ROUTES,
-    "reductions": reductions.ROUTES | losses.ROUTES,
+    "reductions": reductions.ROUTES,
     "elementwise": elementwise.ROUTES
     | absent_terms.ROUTES
     | powers.ROUTES
     | special.ROUTES
     | training.ROUTES
     | resampling.ELEMENTWISE,
-    "softmax": layers.SOFTMAX,
+    "softmax": layers.SOFTMAX | losses.ROUTES,
     "norms": norms.ROUTES,
     "scans": indexing.SCANS | ranks.ROUTES,
     "scatter": indexing.SCATTER

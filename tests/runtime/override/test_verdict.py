@@ -331,7 +331,7 @@ def test_integer_work_that_is_not_exact_is_served_or_refused():
     with rr.override() as handle:
         assert_same_bits(torch._int_mm(a, b), a.int() @ b.int())
         assert a.median() == a.flatten().sort().values[2047] and handle.reproducible
-        for call in (noisy, torch.mode, lambda x: x.median(0)):
-            with pytest.raises(rr.BackendError):
-                call(a)
-    assert handle.served["_int_mm"] == 1
+        a.mode(), a.median(0)
+        with pytest.raises(rr.BackendError):
+            noisy(a)
+    assert [handle.served[name] for name in ("_int_mm", "mode", "median")] == [1, 1, 1]

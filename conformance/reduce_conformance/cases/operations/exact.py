@@ -6,6 +6,7 @@ No backend takes part. The expected results are those of torch's kernels on the 
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import SimpleNamespace
@@ -169,12 +170,32 @@ _MOVE: Calls = {
     "slice_backward": lambda v: aten.slice_backward(v.m[:, :2], v.m.shape, 1, 0, 4, 2),
     "diagonal_backward": lambda v: aten.diagonal_backward(v.m.diagonal(), v.m.shape, 0, 0, 1),
 }
+
+
+def _sparse(call: Callable[[Tensor, Any], Tensor], v: Any) -> Tensor:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse")
+        return call(v.m.to_sparse(), v).to_dense()
+
+
+_SPARSE: Calls = {
+    label: partial(_sparse, call)
+    for label, call in {
+        "_to_sparse": lambda x, v: x,
+        "_to_dense": lambda x, v: x.t(),
+        "_to_sparse_csr": lambda x, v: x.to_sparse_csr(),
+        "_to_sparse_csc": lambda x, v: x.to_sparse_csc(),
+        "sparse_mask": lambda x, v: v.m.flip(0).sparse_mask(x),
+        "_sparse_sum_backward": lambda x, v: aten._sparse_sum_backward(v.y.to_sparse(), x, [1]),
+    }.items()
+}
 TABLES = {
     "arithmetic": _ARITHMETIC,
     "convert": _CONVERT,
     "compare": _COMPARE,
     "select": _SELECT,
     "move": _MOVE,
+    "sparse": _SPARSE,
 }
 
 
