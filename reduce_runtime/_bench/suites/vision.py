@@ -29,6 +29,13 @@ def _segments(x: Tensor) -> Tensor:
     return torch.segment_reduce(x, "sum", offsets=torch.arange(0, len(x) + 1, 16, device=x.device))
 
 
+def _with_gradients(function: Callable[..., Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
+    """The result is its own gradient, since the override would draw another one than torch."""
+    inputs = tuple([x.detach().requires_grad_(x.is_floating_point()) for x in inputs])
+    y = function(*inputs)
+    return torch.autograd.grad(y, [x for x in inputs if x.requires_grad], y.detach())
+
+
 _VOLUME, _IMAGES = (2, 32, 24, 24, 24), (4, 16, 128, 128)
 _sample = partial(F.grid_sample, align_corners=False)
 _resize = partial(F.interpolate, size=224, mode="bicubic", antialias=True)
@@ -38,7 +45,7 @@ _CALLS: dict[str, tuple[Any, ...]] = {
     "conv_transpose3d": (3, partial(F.conv_transpose3d, stride=2), _VOLUME, (32, 16, 2, 2, 2)),
     "avg_pool3d": (10, partial(F.avg_pool3d, kernel_size=2), _VOLUME),
     "adaptive_avg_pool3d": (10, partial(F.adaptive_avg_pool3d, output_size=7), _VOLUME),
-    "max_unpool2d": (10, partial(F.max_unpool2d, kernel_size=2), _IMAGES),
+    "max_unpool2d": (10, partial(F.max_unpool2d, kernel_size=(2, 2)), _IMAGES),
     "grid_sample": (10, _sample, _IMAGES, (4, 128, 128, 2)),
     "antialiased interpolate": (10, _resize, (2, 3, 480, 640)),
     "embedding_bag": (3, F.embedding_bag, (100_000, 64)),
@@ -61,15 +68,17 @@ _ARRANGE: dict[str, Callable[..., Any]] = {
 )
 def _cases(bench: Bench) -> Iterator[Case]:
     for name, (_, function, *shapes) in _CALLS.items():
-        for backward in (False, True):
+        # Each round enters the override, which takes much longer with all groups.
+        groups = "elementwise" if function is _resize else "matmul,scatter"
+        for call, label in ((function, ""), (partial(_with_gradients, function), ", and backward")):
             yield Case(
                 name,
                 torch.float32,
-                " x ".join(map(str, shapes[0])),
-                function,
-                {"torch": function},
+                " x ".join(map(str, shapes[0])) + label,
+                call,
+                {"torch": call},
                 shapes,
                 arrange=_ARRANGE.get(name, lambda *inputs: inputs),
-                backward=backward,
-                context=rr.override,
+                context=partial(rr.override, ops=groups, strict=True),
+                timer=partial(Bench.time, calls=1),
             )
