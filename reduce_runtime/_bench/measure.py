@@ -20,6 +20,7 @@ from torch import Tensor
 import reduce_runtime as rr
 from reduce_runtime._bench.case import Case, Result
 from reduce_runtime._catalogue import tensors
+from reduce_runtime._override.audit.ledger import with_serving
 
 ELEMENTS = 16_000_000
 #: Inputs of FROM_MEMORY bytes or more rotate through POOL_BYTES, so that no run finds its input
@@ -73,7 +74,8 @@ def alternate(
 
 
 def _normal(count: int, seed: int = 0) -> Tensor:
-    return torch.randn(count, generator=torch.Generator().manual_seed(seed))
+    """Stock torch's numbers, also within an override."""
+    return with_serving(True, torch.randn, count, generator=torch.Generator().manual_seed(seed))
 
 
 def _is_float(argument: Any) -> bool:

@@ -91,6 +91,19 @@ EXCLUSIONS = [
         "torch's trigamma is finite at its negative poles, since it rounds pi x",
     ),
     (
+        r"(linalg\.)?(cholesky|lu|qr|geqrf|ormqr|householder|solve|triangular|inv|tensor(inv|solve)"
+        r"|(s?log)?det|matrix_(exp|power)|cdist).*|.*pdist",
+        (*CLOSENESS, "alone"),
+        lambda case: not all_finite(case.tensors),
+        "each library spreads NaN in its own way, and torch's largest distance skips it",
+    ),
+    (
+        r"linalg.cholesky_ex",
+        CLOSENESS,
+        lambda case: call(case)[1].any(),
+        "the factor of a matrix that is not positive definite is undefined",
+    ),
+    (
         r"mode|unique",
         CLOSENESS,
         lambda case: case.tensors[0].isnan().any(),
@@ -304,6 +317,11 @@ def shapes_fit(changed, case):
     def fails_on_meta(case):
         return failed(attempt(call, case.map(lambda x: x.to("meta")).without_grad()))
 
+    first = changed.tensors[0].shape
+    if case.name == "lu_unpack":  # nor do these two on meta tensors
+        return changed.tensors[1].shape == (*first[:-2], min(first[-2:]))
+    if case.name == "nn.functional.ctc_loss" and first[-1] < case.tensors[0].shape[-1]:
+        return False
     if all(x.shape == changed.tensors[0].shape for x in changed.tensors):
         return True
     return not fails_on_meta(changed) or fails_on_meta(case)
