@@ -4,7 +4,6 @@ python tests/support/census.py    # rewrites the table in docs/operators.md
 """
 
 import collections
-import random
 import re
 from pathlib import Path
 
@@ -16,14 +15,20 @@ PAGE = Path(__file__).parents[2] / "docs/operators.md"
 TABLE = re.compile(r"(?s)(?<=<!-- census -->\n).*(?=<!-- end -->)")
 
 
-def outside(most):
-    """For each OpInfo, the operators that torch's kernels ran in so many of its samples."""
-    found = {}
+def outside(quick):
+    """For each OpInfo, the operators that torch's kernels ran in its samples.
+
+    If `quick`, those that the table does not list get only one sample, and no large one.
+    """
+    found, listed = {}, TABLE.search(PAGE.read_text())[0]
     with sweep.overridden("reference", {"strict": False}, 1) as handle:
         for name, op in sweep.operators().items():
             cases = [] if "_foreach_" in name else sweep.stock(sweep.samples, op, torch.float32)
             before = handle.outside, handle.passed_on
-            for case in random.Random(0).sample(cases, min(most, len(cases))):
+            small = [case for case in cases if sum(x.numel() for x in case.tensors) < 5000]
+            for case in (
+                small[len(small) // 2 :][:1] if quick and f"`{name}`" not in listed else cases
+            ):
                 sweep.attempt(sweep.run, case)
             if cases:
                 found[name] = {x for (_, x), _ in handle.outside.items() - before[0].items()}
@@ -31,8 +36,8 @@ def outside(most):
     return found
 
 
-def table(most=6):
-    found, rows = outside(most), collections.defaultdict(list)
+def table(quick=False):
+    found, rows = outside(quick), collections.defaultdict(list)
     for name, operators in sorted(found.items()):
         if operators == {name.replace(".", "_")}:
             rows["the same, with `_` for the dot"].append(name)

@@ -103,6 +103,13 @@ EXCLUSIONS = [
         lambda case: call(case)[1].any(),
         "the factor of a matrix that is not positive definite is undefined",
     ),
+    (r"_segment_reduce.*", ("alone",), always, "its lengths must add up to the data's"),
+    (
+        r".*conv_transpose\dd",
+        CLOSENESS,
+        lambda case: not all_finite(case.tensors[1:2]),
+        "zeros beyond the input's edge meet the weight",
+    ),
     (
         r"mode|unique",
         CLOSENESS,
@@ -318,7 +325,9 @@ def shapes_fit(changed, case):
         return failed(attempt(call, case.map(lambda x: x.to("meta")).without_grad()))
 
     first = changed.tensors[0].shape
-    if case.name == "lu_unpack":  # nor do these two on meta tensors
+    if case.name.startswith("_segment_reduce"):  # nor do these three on meta tensors
+        return False
+    if case.name == "lu_unpack":
         return changed.tensors[1].shape == (*first[:-2], min(first[-2:]))
     if case.name == "nn.functional.ctc_loss" and first[-1] < case.tensors[0].shape[-1]:
         return False
@@ -630,6 +639,8 @@ class Sweep:
         return outcome, is_outside
 
     def check(self, case):
+        if "grid_sample" in case.name and not stock(all_finite, case.tensors[1:]):
+            return  # torch's kernel would read out of bounds
         theirs = stock(attempt, run, case)
         if failed(theirs):
             self.counts["cases that torch rejects"] += 1

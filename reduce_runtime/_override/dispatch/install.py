@@ -218,7 +218,7 @@ def _interceptor(groups: frozenset[str], audited: bool) -> Interceptor:
             for key in (BELOW_AUTOGRAD, *["AutogradCPU"] * may_end_above):
                 layers.setdefault(key, []).insert(0, layer)
         for key, line in layers.items():
-            if operator.name in ("batch_norm", "native_batch_norm"):
+            if operator.name in ("batch_norm", "native_batch_norm", "_batch_norm_with_update"):
                 line.insert(0, watch.batch_norm)
             if key.startswith("FuncTorch"):
                 line.insert(0, functools.partial(autocast.above_vmap, operator, casting))

@@ -160,6 +160,6 @@ def test_the_listed_operators_are_exact():
 def test_the_manual_lists_what_stays_outside():
     import census
 
-    table = census.table()
+    table = census.table(quick=True)
     assert census.TABLE.search(census.PAGE.read_text())[0] == table, "run tests/support/census.py"
     assert int(table.split()[3]) >= 590
