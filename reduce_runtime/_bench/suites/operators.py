@@ -119,7 +119,8 @@ def _layers() -> Iterator[Case]:
     for backward in (False, True):
         case, product = (partial(_case, backward=backward, family=x) for x in (_REST, _PRODUCTS))
         bags: Any = {"arrange": lambda x: [_labels(x.T, 2048, 32), x]}
-        yield product("embedding_bag", F.embedding_bag, (100_000, 64), **bags)
+        for rows in (2000, 100_000):
+            yield product("embedding_bag", partial(F.embedding_bag, mode="sum"), (rows, 64), **bags)
         yield product("conv3d", partial(F.conv3d, padding=1), _VOLUME, (32, 32, 3, 3, 3))
         double = partial(F.conv_transpose3d, stride=2)
         yield product("conv_transpose3d", double, _VOLUME, (32, 16, 2, 2, 2))

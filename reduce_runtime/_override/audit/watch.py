@@ -112,7 +112,8 @@ def batch_norm(torch_kernel: Kernel, otherwise: Kernel) -> Kernel:
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
         x, _, _, running_mean, _, training = args[:6]
         # Instance norm calls it with one sample, and as a rule with no running statistics.
-        if training and (x.shape[:1] != (1,) or running_mean is not None):
+        # `_batch_norm_with_update` always trains, and has its momentum in that place.
+        if training is not False and (x.shape[:1] != (1,) or running_mean is not None):
             ledger.depends_on_batch("Batch norm in training mixes a batch's samples.")
         return otherwise(keyset, *args, **kwargs)
 
