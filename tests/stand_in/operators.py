@@ -24,7 +24,10 @@ _INEXACT = re.compile(
 )
 _CONVERSION = "copy_"
 #: These have kernels of another kind.
-_NOT_COMPUTED = "empty(_strided)?|record_stream|_fused_sdp_choice|_use_cudnn.*|.*_flatten_weight"
+_NOT_COMPUTED = (
+    "empty(_strided)?|record_stream|_fused_sdp_choice|_use_cudnn.*|.*_flatten_weight"
+    "|_efficientzerotensor"
+)
 
 #: By name and overload, such as "add.Tensor".
 table: dict[str, shim.Operator] = {}
@@ -98,6 +101,7 @@ def install(key, without=(), own=()):
     chosen = {name: x for name, x in of_cuda() if not left_out.fullmatch(name.partition(".")[0])}
     for name, takes_host_scalars in (dict.fromkeys(own, True) | chosen).items():
         add(name, takes_host_scalars)
+    library.impl("_efficientzerotensor", torch.zeros, key)
     library.impl("record_stream", lambda tensor, stream: None, key)
 
 

@@ -58,12 +58,13 @@ def _step(k: int, *optimizers: torch.optim.Optimizer) -> Tensor:
 
 
 def _training() -> Iterator[Case]:
-    for name, dtype in itertools.product(("AdamW", "SGD", "Adagrad"), MAIN):
+    large = itertools.product(("AdamW", "SGD", "Adagrad"), MAIN, [[(768, 768)] * 16])
+    for name, dtype, shapes in (*large, ("AdamW", torch.float32, [(8, 512)] * 300)):
         kind = partial(getattr(torch.optim, name), **{"momentum": 0.9} if name == "SGD" else {})
         options: Any = {"arrange": partial(_two_optimizers, kind), "family": _FUSED}
-        case = _case(f"fused {name}", partial(_step, 0), *[(768, 768)] * 16, **options)
+        case = _case(f"fused {name}", partial(_step, 0), *shapes, **options)
         peers = {"torch": partial(_step, 1)}
-        yield replace(case, dtype=dtype, layout=f"16 of {case.layout}", peers=peers)
+        yield replace(case, dtype=dtype, layout=f"{len(shapes)} of {case.layout}", peers=peers)
     yield _case("renorm", partial(torch.renorm, p=2, dim=0, maxnorm=1), _POINTS, backward=True)
 
 
@@ -115,7 +116,7 @@ def _layers() -> Iterator[Case]:
         yield _case(f"{name} product", torch.matmul, (20_000, 64), **options)
     sample = partial(F.grid_sample, align_corners=False)
     resize = partial(F.interpolate, size=224, mode="bicubic", antialias=True)
-    unpool, pool = partial(F.max_unpool2d, kernel_size=2), torch.nn.MaxPool2d(2, 2, 0, 1, True)
+    unpool, pool = partial(F.max_unpool2d, kernel_size=[2, 2]), torch.nn.MaxPool2d(2, 2, 0, 1, True)
     for backward in (False, True):
         case, product = (partial(_case, backward=backward, family=x) for x in (_REST, _PRODUCTS))
         bags: Any = {"arrange": lambda x: [_labels(x.T, 2048, 32), x]}

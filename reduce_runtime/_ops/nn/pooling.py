@@ -79,6 +79,11 @@ def avg_pool(
         starts = torch.arange(-pad, last - pad + 1, step, device=input.device)
         margin = pad if count_include_pad else 0
         sides.append((starts + window).clamp(max=size + margin) - starts.clamp(min=-margin))
+    if rank == 3 and strides == taps and not (any(before) or ceil_mode or divisor_override):
+        # The convolution's gradient would take a launch for each element of the window.
+        for dim, side, window in zip((-3, -2, -1), sides, taps, strict=True):
+            input = input.narrow(dim, 0, len(side) * window)
+        return adaptive_avg_pool(rank, input, [*map(len, sides)], backend=backend)
     if divisor_override is not None:
         sides = [torch.full((1,), n, device=input.device) for n in (divisor_override, 1)]
     # Each channel is a group of its own.

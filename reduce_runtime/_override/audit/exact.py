@@ -110,15 +110,21 @@ def arithmetic(a: Any, b: Any, alpha: Any = 1, out: Any = None) -> bool:
             if dtype in _ROUNDED_ALIKE:
                 return True
         elif dtype is getattr(b, "dtype", 0) and dtype in _SAME_DTYPE:
-            return not b.is_sparse
+            return b.layout is torch.strided or _keeps_indices(a, b)
     dtype = torch.result_type(a, b)
     if not dtype.is_floating_point:
         return not dtype.is_complex
     tensors = [x for x in (a, b, out) if isinstance(x, Tensor)]
     if dtype in _ROUNDED_ALIKE and any(x.layout != torch.strided or x.is_nested for x in tensors):
-        return not getattr(b, "is_sparse", False)  # whose repeated indices may be added up
+        return not isinstance(b, Tensor) or _keeps_indices(a, b)
     has_number = not (isinstance(a, Tensor) and isinstance(b, Tensor))
     return all(x.dtype is dtype for x in tensors) and (dtype in _ROUNDED_ALIKE or not has_number)
+
+
+def _keeps_indices(a: Any, b: Tensor) -> bool:
+    """COO's repeated indices may be added up, and MKL orders a sum of CSR matrices."""
+    both_csr = b.layout is torch.sparse_csr and getattr(a, "layout", None) is b.layout
+    return not (b.is_sparse or both_csr)
 
 
 def division(a: Any, b: Any, rounding_mode: str | None = None, out: Any = None) -> bool:

@@ -35,7 +35,7 @@ from reduce_runtime._override.dispatch import (
 )
 from reduce_runtime._override.operators import BELOW_AUTOGRAD, EXPLICIT, IMPLICIT, Kernel, Operator
 from reduce_runtime._override.random import generators
-from reduce_runtime._override.routes import BUILT_FROM_PARTS, find, random, routes_of
+from reduce_runtime._override.routes import BUILT_FROM_PARTS, find, random, routes_of, sparse
 from reduce_runtime._runtime import registry
 from reduce_runtime._torch.operators import untraced
 
@@ -210,6 +210,9 @@ def _interceptor(groups: frozenset[str], audited: bool) -> Interceptor:
             for key in (BELOW_AUTOGRAD, *[key for key in above if key not in replaced]):
                 layer = functools.partial(auditor.auditor, operator, key != BELOW_AUTOGRAD)
                 layers.setdefault(key, []).append(layer)
+        if operator.qualified == "aten::index_select" and "scatter" in groups:
+            for key in filter(operator.has_kernel, [f"Sparse{device}" for device in devices]):
+                layers[key] = [functools.partial(serving.server, operator, sparse.SELECT, False)]
         if operator.family in guarded:
             layers.setdefault(BELOW_AUTOGRAD, []).append(subnormals.guard)
         if audited and cards and autocast.changes_dtypes(operator):

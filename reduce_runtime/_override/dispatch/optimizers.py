@@ -43,6 +43,7 @@ def _fused(step: Serve, loop: Serve, fused: Serve, *lists: Any, **options: Any) 
         return None
     if (
         options.get("capturable")
+        or len(set(weights)) < len(weights)
         or any(isinstance(x, torch.Tensor) for x in options.values())
         or not all(_is_plain(x, w) for xs in lists[:3] for x, w in zip(xs, weights, strict=False))
     ):

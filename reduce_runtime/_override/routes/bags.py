@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import reduce_runtime as rr
+from reduce_runtime import _private
 from reduce_runtime._compiler.formula import total
 from reduce_runtime._ops.core.arguments import check_dim, check_floating
 from reduce_runtime._ops.core.dispatch import apply
@@ -198,6 +199,8 @@ def _segment_reduce(
     initial: float | None = None,
 ) -> Tensor:
     """`initial` joins each segment's tree at the end. The derivatives are those of `reduce_by`."""
+    if _private.is_fake(data):  # it has no lengths to check
+        return NotImplemented
     name, given = "segment_reduce", lengths if offsets is None else offsets
     kind = _SEGMENT_REDUCTIONS.get(reduce.replace("am", "m"))
     if kind is None or given is None or indices is not None:

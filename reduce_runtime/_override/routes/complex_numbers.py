@@ -90,7 +90,10 @@ def _exp(z: Complex) -> Complex:
 
 def _log(z: Complex) -> Complex:
     scale = _scale(z)
-    return Complex(s.log(abs(z * scale)) - s.log2(scale) * LN_2, _angle(z))
+    a, b = s.maximum(abs(z.real), abs(z.imag)), s.minimum(abs(z.real), abs(z.imag))
+    near_one = s.log1p((a - 1) * (a + 1) + b * b) * 0.5
+    size = s.log(abs(z * scale)) - s.log2(scale) * LN_2
+    return Complex(where((a > 0.5) & (a < 2), near_one, size), _angle(z))
 
 
 def _sqrt(z: Complex) -> Complex:

@@ -48,7 +48,7 @@ _DISTANCES, _GRADIENTS = (
 )
 _RENORM = Formula(
     "renorm",
-    lambda x, norm, most: x * where(norm > most, most / (norm + 1e-7), 1),
+    lambda x, norm, most: x * where(norm > most, where(norm > most, most, 0) / (norm + 1e-7), 1),
     params=("most",),
 )
 
@@ -89,10 +89,7 @@ def _renorm(x: Tensor, p: float, dim: int, most: float) -> Tensor:
 
 
 def _renorm_in_place(down: Serve, x: Tensor, *args: Any) -> Tensor:
-    """Out of place, only meta tensors and subclasses get past the route to here."""
-    if x.is_meta or type(x) not in (Tensor, torch.nn.Parameter) or thread.serving:
-        return down(x, *args)
-    return x.copy_(x.clone().renorm(*args))
+    return down(x, *args) if thread.serving else x.copy_(x.clone().renorm(*args))
 
 
 ROUTES = {
@@ -101,5 +98,6 @@ ROUTES = {
     "_pdist_forward": Route(_pdist),
     "_pdist_backward": Route(_pdist_backward, check=Check.OWN),
     # torch's derivative computes in float64 on a CPU, and in float32 on a GPU.
-    "renorm": Route(_renorm, above_autograd=True, around=_renorm_in_place),
+    "renorm": Route(_renorm, above_autograd=True),
+    "renorm_": Route(_renorm, around=_renorm_in_place),
 }

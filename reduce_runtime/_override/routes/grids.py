@@ -109,8 +109,13 @@ def _sample(x: Tensor, grid: Tensor, mode: int, padding: int, aligned: bool) -> 
     for some, at in zip(x.split(count), grid.split(count), strict=True):
         coordinates = at.to(wide).movedim(-1, 0).reshape(dims, len(at), 1, 1, points).contiguous()
         weights, places = apply(formula, (*coordinates, *offsets), params=(*sides[::-1], 1)[:3])
-        planes = torch.constant_pad_nd(some.to(wide).flatten(2), (1, 0))
-        values = planes.gather(2, places.flatten(2).expand(-1, channels, -1))
+        places = places.flatten(2)
+        if x.requires_grad or places.shape[2] > math.prod(sides):
+            planes = torch.constant_pad_nd(some.to(wide).flatten(2), (1, 0))
+            values = planes.gather(2, places.expand(-1, channels, -1))
+        else:  # the same values, with no copy of an image of which little is read
+            values = some.flatten(2).gather(2, (places - 1).relu().expand(-1, channels, -1))
+            values = values.to(wide).masked_fill(places == 0, 0)
         (y,) = apply(PRODUCT, (values.unflatten(2, (len(taps), points)), weights), -2, False)
         parts.append(y.view(len(at), channels, *grid.shape[1:-1]).to(x.dtype))
     return torch.cat(parts)

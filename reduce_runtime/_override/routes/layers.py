@@ -205,6 +205,10 @@ def _transposed_convolution(
         check_shape("conv_transpose(): the bias", bias, [weight.shape[1] * groups])
     sizes = zip(x.shape[-dims:], kernel, *options, strict=True)
     size = [(n - 1) * s - 2 * p + d * (k - 1) + e + 1 for n, k, d, p, s, e in sizes]
+    if min(size) < 0:
+        raise RuntimeError(
+            f"conv_transpose(): the padding is too large, and leaves a size of {size}"
+        )
     if 0 in size:
         raise NotImplementedError("its result is empty")
     if dims == 3 or any(map(operator.ge, mores, steps)):

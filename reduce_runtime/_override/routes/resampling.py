@@ -122,8 +122,8 @@ _FILTERS: dict[str, tuple[int, Callable[[Scalar], Scalar]]] = {
 _FILTER = Formula(
     "interpolate",
     lambda x, weight: total(where(weight == weight, x * weight, 0)),
+    "interpolate.antialiased",
     contiguous=True,
-    listed=False,
 )
 
 
@@ -154,7 +154,11 @@ def _taps(mode: str, old: int, new: int, step: float, back: bool) -> tuple[Tenso
 
 
 def _filtered(mode: str, x: Tensor, axes: Any, align_corners: bool, back: bool) -> Tensor:
-    """Down the columns, and then along the rows. A dim that keeps its size is copied."""
+    """Down the columns, and then along the rows. A dim that keeps its size is copied.
+
+    Bytes go along the rows first and are rounded after each pass, as in torch and Pillow.
+    """
+    whole = not x.is_floating_point()
     wide, tables = torch.promote_types(x.dtype, torch.float32), list[Any]()
     for old, new, step in axes:
         step = ((old - 1) / (new - 1) if new > 1 else 0.0) if align_corners else step
@@ -163,13 +167,15 @@ def _filtered(mode: str, x: Tensor, axes: Any, align_corners: bool, back: bool) 
     y = x.new_empty(*x.shape[:2], *[old if back else new for old, new, _ in axes])
     count = slab_size(x) // (4 * math.prod(map(max, x.shape[2:], y.shape[2:]))) or 1
     for planes, part in zip(*(t.flatten(0, 1).split(count) for t in (x, y)), strict=True):
-        for table in tables:
+        planes = planes.mT if whole else planes
+        for table in tables[::-1] if whole else tables:
             if table:
                 rows = planes.contiguous().index_select(1, table[0])
                 rows = rows.unflatten(1, table[1].shape[:2])
                 (planes,) = apply(_FILTER, (rows, table[1]), 2, False)
+                planes = planes.round().clamp(0, 255) if whole else planes
             planes = planes.mT
-        part.copy_(planes if x.is_floating_point() else planes.round().clamp(0, 255))
+        part.copy_(planes.mT if whole else planes)
     return y
 
 

@@ -15,11 +15,13 @@ from torch import Tensor
 
 import reduce_runtime as rr
 from reduce_runtime import _private
+from reduce_runtime._ops.core.arguments import check_dim, check_dims
+from reduce_runtime._ops.nn.windows import slab_size
 from reduce_runtime._ops.sequences import scatter
-from reduce_runtime._ops.sequences.groups import check_bounds
+from reduce_runtime._ops.sequences.groups import check_bounds, check_index
 from reduce_runtime._override.audit.ledger import with_serving
 from reduce_runtime._override.routes.bags import weighted_sums
-from reduce_runtime._override.routes.route import Check, Route, Serve
+from reduce_runtime._override.routes.route import Check, Route, Serve, check_shape
 from reduce_runtime._reduction import accumulator
 from reduce_runtime._runtime.out import check, fill
 from reduce_runtime._runtime.registry import BackendError
@@ -79,10 +81,14 @@ def _in_layout_of(model: Tensor, x: Tensor) -> Tensor:
 
 
 def _add(sign: int, a: Tensor, b: Tensor, alpha: Any = 1, out: Any = None) -> Tensor:
+    if not (_is_sparse(b) or a.is_sparse or out is a):  # torch takes CSR before a dense tensor
+        return _into(out, _add(1, served(torch.mul, b, sign * alpha), a))
     if not _is_sparse(b) or a.shape != b.shape:
         raise RuntimeError("add(): the second operand must be sparse, and of the first one's shape")
     indices, values = _parts(b)
     dtype, alpha = torch.promote_types(a.dtype, b.dtype), sign * alpha
+    if not torch.can_cast(torch.result_type(values, alpha), dtype):
+        raise RuntimeError(f"add(): alpha is {alpha}, which {dtype} cannot hold")
     if _is_sparse(a):
         first, old = _parts(a)
         values = torch.cat([old.to(dtype), served(torch.mul, values.to(dtype), alpha)])
@@ -97,13 +103,76 @@ def _add(sign: int, a: Tensor, b: Tensor, alpha: Any = 1, out: Any = None) -> Te
     return total if in_place else _into(out, total)
 
 
+def _of_values(function: Serve, x: Tensor, out: Any) -> Tensor:
+    """In place, views of the values see the change."""
+    values = _private.sparse_values(x) if x.is_sparse else x.values()
+    if out is x:
+        served(function, values, out=values)
+        return x
+    changed = served(function, values)
+    result = x.to(changed.dtype, copy=True)
+    (_private.sparse_values(result) if x.is_sparse else result.values()).copy_(changed)
+    return _into(out, result)
+
+
+def _each(name: str, x: Tensor, *numbers: Any, out: Any = None) -> Tensor:
+    """A function that keeps 0."""
+    if not _is_sparse(x) or not all(type(n) in (int, float) and n > 0 for n in numbers):
+        raise BackendError("of a sparse tensor, only a positive number's power is served")
+    if x.is_sparse and not x.is_coalesced():
+        return _into(out, _each(name, _coalesce(x), *numbers))
+    function = {"relu": partial(torch.clamp_min, min=0)}.get(name) or getattr(torch, name)
+    return _of_values(lambda values, **out: function(values, *numbers, **out), x, out)
+
+
+def _sum(
+    x: Tensor, dims: Any = None, keepdim: bool = False, dtype: Any = None, out: Any = None
+) -> Any:
+    """Of the stored elements. It is sparse if a dim is left."""
+    indices, values = _parts(_coalesce(x) if x.is_sparse else x)
+    if x.dense_dim() and dims:
+        raise BackendError("it has dense dims")
+    dims = check_dims("sum", dims, x.ndim)
+    kept = [dim for dim in range(x.ndim) if keepdim or dim not in dims]
+    if not kept or x.dense_dim():
+        return _into(out, rr.sum(values, dtype=dtype))
+    shape = [1 if dim in dims else x.shape[dim] for dim in kept]
+    indices = torch.stack([indices[dim] * (dim not in dims) for dim in kept])
+    merged = _merged(indices, values.to(dtype or rr.sum(values[:0]).dtype), shape)
+    return _into(out, _in_layout_of(x, merged) if keepdim else merged)
+
+
+def _select(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    """torch's kernel stores its result in an order that moves with the thread count."""
+    dim, (indices, values) = check_dim("index_select", dim, x.ndim), _parts(_coalesce(x))
+    size, shape = x.shape[dim], (*x.shape[:dim], index.numel(), *x.shape[dim + 1 :])
+    check_shape("index_select(): index", index, [index.numel()])
+    check_index("index_select", index, IndexError)
+    check_bounds("index_select", index.aminmax() if len(index) else (), -size, size)
+    index = index.long() % max(size, 1)
+    if dim >= len(indices):
+        return _made(
+            indices.clone(), values.index_select(dim - len(indices) + 1, index), shape, True
+        )
+    wanted, places = index.sort(stable=True)
+    starts, stops = (torch.searchsorted(wanted, indices[dim], right=r) for r in (False, True))
+    sources = torch.repeat_interleave(stops - starts)
+    ranks = (
+        torch.arange(len(sources), device=x.device) + (stops - (stops - starts).cumsum(0))[sources]
+    )
+    indices = indices[:, sources]
+    indices[dim] = places[ranks]
+    return _merged(indices, values[sources], shape)
+
+
 def _scale(function: Serve, a: Any, b: Any, rounding_mode: Any = None, out: Any = None) -> Tensor:
     """Times or over a number, or times a tensor of the same shape."""
+    if out is a and not _is_sparse(a) and function is torch.mul:
+        return _into(out, served(_scale(function, b, a).to_dense))
     a, b = (b, a) if function is torch.mul and not _is_sparse(a) else (a, b)
     has_dims = isinstance(b, Tensor) and b.ndim > 0
     if rounding_mode or not _is_sparse(a) or (has_dims and function is torch.div):
         raise BackendError("of a sparse tensor, only true division by a number is served")
-    indices, values = _parts(a)
     if _is_sparse(b):  # only the elements that both have
         pair = [_coalesce(served(x.to_sparse_coo)) for x in (a, b)]
         product = torch.mul(*[x.to(torch.result_type(a, b)) for x in pair])
@@ -111,10 +180,11 @@ def _scale(function: Serve, a: Any, b: Any, rounding_mode: Any = None, out: Any 
     if has_dims:
         if torch.broadcast_shapes(a.shape, b.shape) != a.shape:
             raise BackendError("it would broadcast a sparse tensor")
-        b = b.expand(a.shape)[tuple(indices)]
-    is_coalesced = not a.is_sparse or a.is_coalesced()
-    result = _made(indices.clone(), served(function, values, b), a.shape, is_coalesced)
-    return _into(out, _in_layout_of(a, result))
+        indices, values = _parts(a)
+        product = served(function, values, b.expand(a.shape)[tuple(indices)])
+        result = _made(indices.clone(), product, a.shape, not a.is_sparse or a.is_coalesced())
+        return _into(out, _in_layout_of(a, result))
+    return _of_values(lambda values, **out: function(values, b, **out), a, out)
 
 
 def _rows_times(a: Tensor, b: Tensor) -> Tensor:
@@ -138,7 +208,7 @@ def _product(a: Tensor, b: Tensor, wide: bool = False) -> Tensor:
         raise RuntimeError(f"mm(): got {a.dtype} on {a.device}, and {b.dtype} on {b.device}")
     if wide:
         a, b = ((_coalesce(x) if x.is_sparse else x).to(accumulator(x.dtype)) for x in (a, b))
-    return _rows_times(a, b) if _is_sparse(a) else _rows_times(b.t(), a.t()).t().contiguous()
+    return _rows_times(a, b) if _is_sparse(a) else _rows_times(b.t(), a.t()).t()
 
 
 def _addmm(
@@ -146,9 +216,12 @@ def _addmm(
 ) -> Any:
     if _is_sparse(bias):
         raise BackendError("its result is sparse")
+    if bias.dtype != a.dtype:
+        raise RuntimeError(f"addmm(): the bias is {bias.dtype}, but the matrices are {a.dtype}")
     y = _product(a, b, wide=True)
+    bias = bias.expand_as(y)
     y = y if alpha == 1 else y * alpha
-    return _into(out, (y + bias.expand_as(y).to(y.dtype) * beta if beta else y).to(a.dtype))
+    return _into(out, (y + bias.to(y.dtype) * beta if beta else y).to(a.dtype))
 
 
 def _of_vector(
@@ -166,8 +239,10 @@ def _sampled(mask: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) 
     if b.shape != (a.shape[1], mask.shape[1]) or len(a) != len(mask) or a.dtype != mask.dtype:
         raise RuntimeError("sampled_addmm(): the shapes or dtypes of its matrices do not match")
     (rows, columns), values = _parts(mask)
-    dots = rr.matmul(a.index_select(0, rows)[:, None], b.t().index_select(0, columns)[..., None])
-    dots = served(torch.mul, dots.flatten(), alpha)
+    b, step = b.t().contiguous(), slab_size(a) // max(a.shape[1], 1) + 1
+    pairs = zip(rows.split(step), columns.split(step), strict=True)
+    dots = torch.cat([rr.vecdot(a.index_select(0, i), b.index_select(0, j)) for i, j in pairs])
+    dots = served(torch.mul, dots, alpha)
     result = mask.clone()
     result.values().copy_(served(torch.add, dots, values, alpha=beta) if beta else dots)
     return result
@@ -181,11 +256,16 @@ VARIANTS: dict[str, Serve] = {
     "div": partial(_scale, torch.div),
     "mm": lambda a, b, out=None: _into(out, _product(a, b)),
     "addmm": _addmm,
+    "sum": _sum,
+    **{name: partial(_each, name) for name in ("pow", "sqrt", "relu", "tanh", "log1p", "expm1")},
     "mv": partial(_of_vector, _product),
     "addmv": partial(_of_vector, _addmm),
 }
 #: torch builds these from those above.
 COMPOSITES = ("matmul", "linear")
+
+#: It is registered for sparse tensors alone, so a dense `index_select` meets no kernel of ours.
+SELECT = Route(_select, check=Check.OWN)
 
 ROUTES = {
     "_coalesce": Route(_coalesce, check=Check.OWN),

@@ -6,9 +6,10 @@ weight's dtype as that does. So it has the loop's bits, and passes over memory o
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -24,7 +25,11 @@ from reduce_runtime._reduction import accumulator
 from reduce_runtime.scalar import Scalar, maximum, sqrt
 from reduce_runtime.scalar._dtypes import cast
 
+aten = torch.ops.aten
+
 Rounding = Callable[[Scalar], Scalar]
+#: The most elements of a weight that is stacked, and of a stack.
+_SMALL, _STACKED = 1 << 15, 1 << 17
 
 
 def _adam(r: Rounding, g: Scalar, w: Scalar, m: Scalar, v: Scalar, *top: Scalar, **n: Any) -> Any:
@@ -57,16 +62,34 @@ def _formula(rule: Any, dtype: torch.dtype, maximize: bool, names: tuple[str, ..
     return Formula(rule.__name__, step, f"optim::{rule.__name__}{dtype}{maximize}{names}", names)
 
 
-def _step(rule: Any, grad: Tensor, written: list[Any], maximize: bool, **numbers: Any) -> None:
-    """A number that is None stands for an operator that the loop skips."""
-    numbers = {name: float(x) for name, x in numbers.items() if x is not None}
-    formula = _formula(rule, grad.dtype, maximize, tuple(numbers))
-    apply(formula, (grad, *written), params=tuple(numbers.values()), out=tuple(written))
+def _steps(rule: Any, maximize: bool, jobs: Iterable[tuple[Any, dict[str, Any]]]) -> None:
+    """Each job is a gradient, its weight and its state, and the numbers of their step.
+
+    A number that is None stands for an operator that the loop skips. Small weights that are alike
+    are stacked, since a launch takes longer than their arithmetic.
+    """
+    alike: dict[Any, list[Any]] = collections.defaultdict(list)
+    for tensors, numbers in jobs:
+        x = tensors[0]
+        alike[(x.shape, x.dtype, x.device, *numbers.items())].append(tensors)
+    for (shape, dtype, _, *pairs), group in alike.items():
+        names, params = zip(*[(name, float(n)) for name, n in pairs if n is not None], strict=True)
+        run = functools.partial(apply, _formula(rule, dtype, maximize, names), params=params)
+        apart = len({tensors[1].untyped_storage().data_ptr() for tensors in group}) == len(group)
+        count = _STACKED // max(shape.numel(), 1) if apart and shape.numel() <= _SMALL else 1
+        for some in (group[k : k + count] for k in range(0, len(group), count)):
+            lists = list(zip(*some, strict=True))
+            inputs = tuple(map(torch.stack, lists) if some[1:] else some[0])
+            run(inputs, out=inputs[1:])
+            for written, stack in zip(lists[1:], inputs[1:], strict=True) if some[1:] else ():
+                aten._foreach_copy_(written, stack.unbind())
 
 
 def _counted(steps: list[Tensor]) -> list[float]:
     """Add one to each, and read them all with one wait."""
-    return torch.stack([step.add_(1).to(steps[0].device) for step in steps]).tolist()
+    counts = torch.stack([step.to(steps[0].device) for step in steps]) + 1
+    aten._foreach_copy_(steps, counts.unbind())
+    return counts.tolist()
 
 
 def adam(
@@ -76,29 +99,32 @@ def adam(
     fixed = {"share1": 1 - beta1, "beta2": beta2, "share2": 1 - beta2, "eps": o["eps"]}
     if decay:
         fixed |= {"kept": 1 - lr * decay} if o["decoupled_weight_decay"] else {"decay": decay}
-    for k, step in enumerate(_counted(steps)):
-        written = [weights[k], means[k], squares[k], *tops[k : k + o["amsgrad"]]]
-        rate, root = -lr / (1 - beta1**step), (1 - beta2**step) ** 0.5
-        _step(_adam, grads[k], written, o["maximize"], rate=rate, root=root, **fixed)
+    numbers = [
+        fixed | {"rate": -(lr / (1 - beta1**step)), "root": (1 - beta2**step) ** 0.5}
+        for step in _counted(steps)
+    ]
+    tensors = zip(grads, weights, means, squares, *[tops] * o["amsgrad"], strict=True)
+    _steps(_adam, o["maximize"], zip(tensors, numbers, strict=True))
 
 
 def sgd(weights: Any, grads: Any, speeds: Any, **o: Any) -> None:
     fixed = {"rate": -o["lr"], "decay": o["weight_decay"] or None, "momentum": o["momentum"]}
     fixed["ahead"] = o["momentum"] if o["nesterov"] else None
-    for k, grad in enumerate(grads):
-        share, written = 1 - o["dampening"], [weights[k]]
-        if o["momentum"]:
-            if speeds[k] is None:
-                share, speeds[k] = None, torch.empty_like(grad)
-            written.append(speeds[k])
-        _step(_sgd, grad, written, o["maximize"], share=share, **fixed)
+    numbers = [fixed | {"share": 1 - o["dampening"]} for _ in grads]
+    for k, speed in enumerate(speeds if o["momentum"] else ()):
+        if speed is None:
+            numbers[k]["share"], speeds[k] = None, torch.empty_like(grads[k])
+    tensors = zip(grads, weights, *[speeds] * bool(o["momentum"]), strict=True)
+    _steps(_sgd, o["maximize"], zip(tensors, numbers, strict=True))
 
 
 def adagrad(weights: Any, grads: Any, totals: Any, steps: Any, **o: Any) -> None:
     fixed = {"eps": o["eps"], "decay": o["weight_decay"] or None}
-    for k, step in enumerate(_counted(steps)):
-        rate = -o["lr"] / (1 + (step - 1) * o["lr_decay"])
-        _step(_adagrad, grads[k], [weights[k], totals[k]], o["maximize"], rate=rate, **fixed)
+    numbers = [
+        fixed | {"rate": -(o["lr"] / (1 + (n - 1) * o["lr_decay"]))} for n in _counted(steps)
+    ]
+    tensors = zip(grads, weights, totals, strict=True)
+    _steps(_adagrad, o["maximize"], zip(tensors, numbers, strict=True))
 
 
 def _unscale(grads: list[Tensor], found: Tensor, factor: Tensor, out: Any = None) -> None:

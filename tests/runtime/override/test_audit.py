@@ -83,8 +83,8 @@ def test_some_groups_are_not_strict_and_are_clean_only_with_an_audit():
         with rr.use_backend("reference"), rr.override(ops="reductions", audit=audit) as handle:
             X.sum()
             assert handle.reproducible is audit is ("not audited" not in handle.report())
-            with pytest.warns(UserWarning, match="sum runs on torch's kernel") as caught:
-                sparse.sum(), X.exp()
+            with pytest.warns(UserWarning, match="norm runs on torch's kernel") as caught:
+                sparse.norm(), X.exp()
         assert len(caught) == 1 and not handle.reproducible
 
 

@@ -229,12 +229,12 @@ def test_gradient_clipping(foreach):
 def test_what_is_not_served_goes_to_torch_and_is_counted():
     sparse = torch.eye(3).to_sparse()
     with rr.override(ops="reductions") as handle:
-        assert sparse.sum() == 3
+        assert sparse.norm(1) == 3
         WITNESS.sum(), WITNESS.sum(0), WITNESS.mean()
     assert handle.served == {"sum": 2, "mean": 1}
     (((name, why), count),) = handle.passed_on.items()
-    assert (name, count) == ("sum", 1) and "sparse" in why
-    assert f"1  sum: {why}" in handle.report() and "not audited" in handle.report()
+    assert (name, count) == ("norm", 1) and "sparse" in why
+    assert f"1  norm: {why}" in handle.report() and "not audited" in handle.report()
 
 
 def test_a_device_with_no_backend_is_counted(monkeypatch):

@@ -79,6 +79,44 @@ def test_optimizers_take_sparse_gradients(kind, options, dtype):
     torch.testing.assert_close(run(dtype), expected, rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda coo, csr, x: (coo.sum(), coo.sum(1), coo.sum(0, True), csr.sum(1, True)),
+        lambda coo, csr, x: (coo.pow(2), coo.relu(), csr.tanh(), coo.coalesce().abs().sqrt_()),
+        lambda coo, csr, x: (csr.double() + x.double(), csr + csr, x.clone().mul_(coo), x * coo),
+        lambda coo, csr, x: (coo * coo, coo / 3, coo.bfloat16() * 2, x.T @ coo),
+    ],
+)
+def test_what_graph_code_does_beside_products(call):
+    def run():
+        return call(repeating(), repeating().to_sparse_csr(), values((12, 13)))
+
+    for ours, theirs in zip(run(), by_stock_torch(run)(), strict=True):
+        assert ours.layout == theirs.layout
+        tolerance = 100 * torch.finfo(ours.dtype).eps
+        torch.testing.assert_close(ours.to_dense(), theirs.to_dense(), rtol=tolerance, atol=1e-3)
+
+
+def test_alpha_scales_the_second_operand():
+    """torch's CPU kernel scales the CSR one, wherever it stands."""
+    x, csr = values((12, 13)), repeating().to_sparse_csr()
+    assert_same_bits(csr.add(x, alpha=0.3), x * 0.3 + csr.to_dense())
+
+
+def test_selected_rows_are_stored_in_one_order():
+    rows = torch.tensor([9, 1, 9, 4])
+    selected = repeating().index_select(0, rows)
+    assert_same_bits(selected.values(), repeating().to_dense()[rows].to_sparse().values())
+
+
+def test_in_place_the_values_keep_their_memory():
+    x = repeating().coalesce()
+    seen, expected = x.values(), x.values() / 3
+    x.div_(3)
+    assert_same_bits(seen, expected)
+
+
 def test_a_wrong_call_names_its_cause_and_writes_nothing():
     x = torch.ones(12, 13)
     outside = torch.sparse_coo_tensor([[1, 1], [0, 13]], [1.0, 2], (12, 13), check_invariants=False)

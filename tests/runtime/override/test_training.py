@@ -21,13 +21,14 @@ def handle():
 
 def train(kind, dtypes=DTYPES, scaler=None, **options):
     """The weights and the optimizer's state. With a scaler, the first and third steps overflow."""
-    weights = [values((3, 5), dtype).T.requires_grad_() for dtype in dtypes]
+    weights = [values((3, 5), dtype).T.requires_grad_() for dtype in dtypes * 2]
     weights += [torch.ones((), requires_grad=True), torch.ones(0, requires_grad=True)]
     optimizer = kind(weights, **{"lr": 0.03} | options)
     for step in range(5):
         optimizer.zero_grad()
         used = weights[: None if step else 1]  # so the others' steps lag
-        loss = sum((x * values(x.shape, x.dtype, step + 1)).sum().float() for x in used)
+        terms = [x * values(x.shape, x.dtype, step + k) for k, x in enumerate(used)]
+        loss = sum(x.sum().float() for x in terms)
         if scaler:
             scaler.scale(loss * (math.inf if step in (0, 2) else 1)).backward()
             scaler.step(optimizer), scaler.update()

@@ -80,7 +80,7 @@ def test_an_ordinary_training_script_is_clean():
 
 
 @nested
-@pytest.mark.parametrize(("name", "call"), [("igamma", UNSERVED), ("sum", SPARSE.sum)])
+@pytest.mark.parametrize(("name", "call"), [("igamma", UNSERVED), ("norm", SPARSE.norm)])
 def test_a_refusal_names_the_line_and_both_ways_out_and_stays_in_the_report(name, call):
     with rr.override() as handle, pytest.raises(rr.BackendError) as refusal:
         line = next_line()
@@ -126,8 +126,8 @@ def test_without_strict_each_operator_warns_once():
     with warnings.catch_warnings(record=True) as caught, rr.override(strict=False) as handle:
         warnings.simplefilter("always")
         for _ in range(2):
-            X.igamma(X), X.clone().igamma_(X), SPARSE.sum(), torch.randn(1)
-    assert [str(one.message).split()[0] for one in caught] == ["igamma", "sum"]
+            X.igamma(X), X.clone().igamma_(X), SPARSE.norm(), torch.randn(1)
+    assert [str(one.message).split()[0] for one in caught] == ["igamma", "norm"]
     assert {one.filename for one in caught} == {__file__}
     assert not handle.reproducible and not handle.refused
 
@@ -144,7 +144,7 @@ def test_without_strict_each_operator_warns_once():
         ("special_airy_ai, igamma", UNSERVED),
         (["linalg_eigh"], lambda: torch.linalg.eigh(torch.eye(2))),
         (["_linalg_eigh"], lambda: torch.linalg.eigh(torch.eye(2))),
-        (["sum"], SPARSE.sum),
+        (["norm"], SPARSE.norm),
     ],
 )
 def test_allow_lets_through_only_what_it_names(allow, call):
@@ -163,7 +163,7 @@ def test_allow_holds_for_nested_overrides_and_spoils_each_verdict():
         assert not (outer.reproducible or inner.reproducible)
         with pytest.raises(rr.BackendError):
             UNSERVED()
-    assert verdicts(X.sum, allow=["igamma", "sum"])[0]
+    assert verdicts(X.sum, allow=["igamma", "norm"])[0]
 
 
 @nested

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import reduce_runtime as rr
 from gradients import normal
-from helpers import assert_same_bits, needs_override
+from helpers import assert_same_bits, by_stock_torch, needs_override, values
 from reduce_runtime._ops.nn import windows
 from reduce_runtime._override.audit.ledger import with_serving
 
@@ -185,3 +185,19 @@ def test_wrong_calls_name_their_cause():
     }.items():
         with pytest.raises(RuntimeError, match=match):
             call()
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_resized_bytes_are_close_to_torchs_at_sharp_edges(mode):
+    image = values((1, 3, 31, 23), torch.bool).byte() * 255
+    expected = by_stock_torch(F.interpolate)(image, (9, 40), mode=mode, antialias=True)
+    with rr.use_backend("reference"), rr.override():
+        resized = F.interpolate(image, (9, 40), mode=mode, antialias=True)
+    assert (resized.int() - expected).abs().max() <= 2
+
+
+def test_a_few_points_have_their_bits_among_many():
+    x, grid = values((2, 3, 9, 9)), values((2, 1, 40, 2)).tanh() * 1.2
+    with rr.use_backend("reference"), rr.override():
+        few, many = (F.grid_sample(x, at, align_corners=False) for at in (grid[:, :, :9], grid))
+    assert_same_bits(few, many[..., :9])

@@ -66,7 +66,14 @@ def _sparse_products(library: Any, dims: Dims, x: Tensor) -> list[Tensor]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse CSR")
         rows = links.to_sparse_csr()
-    return [links @ x, rows @ x, torch.addmm(x, links, x, beta=0.3, alpha=1.7)]
+    picked = links.index_select(0, indices[0, :9]).to_dense()
+    return [
+        picked,
+        links.sum(1).to_dense(),
+        links @ x,
+        rows @ x,
+        torch.addmm(x, links, x, beta=0.3, alpha=1.7),
+    ]
 
 
 def _sparse_steps(library: Any, dims: Dims, x: Tensor) -> list[Tensor]:
