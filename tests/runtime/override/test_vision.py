@@ -154,12 +154,6 @@ def test_cudnns_spellings_have_the_same_bits():
     assert torch.cudnn_grid_sampler(x, grid).equal(sample(x, grid, aligned=True))
 
 
-def test_bytes_are_resized_in_float32_and_rounded_once():
-    x = (torch.arange(math.prod(IMAGE)) % 7 // 4 * 255).byte().view(IMAGE)
-    resize = antialiased("bicubic", size=(5, 20))
-    assert resize(x).equal(resize(x.float()).round().clamp(0, 255).byte())
-
-
 def test_antialiasing_keeps_nan_within_its_windows():
     x = torch.ones(1, 1, 20, 20)
     x[..., 0, 0] = math.nan

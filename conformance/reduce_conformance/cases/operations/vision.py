@@ -33,7 +33,7 @@ def _pools(library: Any, dims: Dims, x: Tensor) -> list[Tensor]:
     return [
         F.avg_pool3d(x, 3, 2, 1, count_include_pad=False),
         F.adaptive_avg_pool3d(x, (2, 3, 2)),
-        F.max_unpool3d(*F.max_pool3d(x, 2, return_indices=True), 2, output_size=x.shape),
+        F.max_unpool3d(*F.max_pool3d(x, 2, return_indices=True), [2] * 3, output_size=x.shape),
         F.fractional_max_pool3d(x, 2, (1, 2, 3), _random_samples=shifts),
     ]
 
