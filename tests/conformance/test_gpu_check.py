@@ -108,7 +108,7 @@ def test_the_checks_of_the_override_pass_on_a_sound_device(device):
         findings = on_this_process("exact", "programs")
     assert {name: f.detail for name, f in findings.items() if f.outcome != "pass"} == {}
     assert len(findings) == 4
-    assert len(findings["cuda programs"].data["digests"]) == 6
+    assert len(findings["cuda programs"].data["digests"]) == 9
 
 
 @pytest.mark.slow

@@ -108,7 +108,7 @@ def arithmetic(a: Any, b: Any, alpha: Any = 1, out: Any = None) -> bool:
     if out is None:
         if type(b) is float or type(b) is int:
             if dtype in _ROUNDED_ALIKE:
-                return True
+                return not a.is_sparse
         elif dtype is getattr(b, "dtype", 0) and dtype in _SAME_DTYPE:
             return b.layout is torch.strided or _keeps_indices(a, b)
     dtype = torch.result_type(a, b)

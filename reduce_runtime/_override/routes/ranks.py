@@ -124,7 +124,10 @@ ROUTES = {
         for name in ("median", "nanmedian")
         for overload, around in (("", None), (".default", with_plain_zeros))
     },
-    "kthvalue": Route(lambda x, k, *along: _picking(_kth)(x, *along, k=k)),
+    "kthvalue": Route(
+        lambda x, k, *along: _picking(_kth)(x, *along, k=k),
+        leaves=lambda x, *_, values=None, **__: values is x,  # torch raises its own error
+    ),
     "mode": Route(_picking(_mode)),
     "_unique": _distinct(lambda x, *options: _unique(x, None, *options)[:2]),
     "_unique2": _distinct(lambda x, *options: _unique(x, None, *options)),

@@ -268,7 +268,7 @@ def test_new_sizes_and_numbers_are_not_rehearsed(rehearsals):
 def test_a_refusal_runs_torchs_kernel_only_in_miniature(rehearsals):
     x = f(40, 50).cfloat()
     with pytest.raises(rr.BackendError, match="complex"):
-        served(x.exp_)
+        served(x.sin_)
     assert set(rehearsals) == {6} and (x == 0.5).all()
 
 

@@ -154,6 +154,13 @@ def test_cudnns_spellings_have_the_same_bits():
     assert torch.cudnn_grid_sampler(x, grid).equal(sample(x, grid, aligned=True))
 
 
+def test_bytes_are_rounded_after_each_pass():
+    y = x = (torch.arange(math.prod(IMAGE)) % 7 // 4 * 255).byte().view(IMAGE)
+    for size in ((IMAGE[2], 20), (5, 20)):
+        y = antialiased("bicubic", size=size)(y.float()).round().clamp(0, 255).byte()
+    assert antialiased("bicubic", size=(5, 20))(x).equal(y)
+
+
 def test_antialiasing_keeps_nan_within_its_windows():
     x = torch.ones(1, 1, 20, 20)
     x[..., 0, 0] = math.nan
