@@ -103,6 +103,12 @@ EXCLUSIONS = [
         lambda case: call(case)[1].any(),
         "the factor of a matrix that is not positive definite is undefined",
     ),
+    (
+        r"(linalg.)?lu_solve",
+        ("gradients",),
+        lambda case: (call(case)[0].abs() > 1e12).any(),
+        "a stretched factor can be so ill-conditioned that the gradient's terms near overflow",
+    ),
     (r"_segment_reduce.*", ("alone",), always, "its lengths must add up to the data's"),
     (
         r".*conv_transpose\dd",
