@@ -41,6 +41,11 @@ def _entries():
 
 def add_sparse_tensors():
     """Only what CUDA shares with the CPU. A sparse kernel of CUDA's own is missing, and raises."""
+
+    def missing(*args):
+        raise NotImplementedError("the stand-in has no such sparse kernel")
+
+    library.impl("index_select", missing, "SparseCUDA")  # the override needs one to replace
     for name, entry in _entries().items():
         for layout in ("Sparse", "SparseCsr", *[""] * name.startswith("_to_sparse")):
             if re.search(rf"(?m)^    .*\b{layout}CPU, .*\b{layout}CUDA\b.*:", entry):

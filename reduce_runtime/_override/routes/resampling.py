@@ -179,7 +179,7 @@ def _filtered(mode: str, x: Tensor, axes: Any, align_corners: bool, back: bool) 
     return y
 
 
-def _antialiased(mode: str, x: Tensor, size: Any, align_corners: bool, *scales: Any) -> Tensor:
+def antialiased(mode: str, x: Tensor, size: Any, align_corners: bool, *scales: Any) -> Tensor:
     return _filtered(mode, x, _axes(x.shape, size, scales), align_corners, False)
 
 
@@ -200,7 +200,7 @@ ELEMENTWISE = {
 } | {
     f"_upsample_{mode}2d_aa{ending}": Route(partial(function, mode))
     for mode in _FILTERS
-    for ending, function in (("", _antialiased), ("_backward", _antialiased_backward))
+    for ending, function in (("", antialiased), ("_backward", _antialiased_backward))
 }
 
 # One group has both directions, so that a gradient always goes back the way that its element came.

@@ -13,7 +13,6 @@ from torch import Tensor
 from reduce_conformance.cases.operations.operation import (
     Dims,
     Operation,
-    Unsupported,
     composed_float32,
 )
 from reduce_conformance.cases.values import values_like
@@ -56,9 +55,10 @@ def _bytes(library: Any, dims: Dims, x: Tensor) -> list[Tensor]:
 
 
 def _lanczos(library: Any, dims: Dims, x: Tensor) -> Tensor:
-    if not hasattr(torch.ops.aten, "_upsample_lanczos2d_aa"):
-        raise Unsupported(f"torch {torch.__version__} has no Lanczos filter")
-    return F.interpolate(x, (9, 4), mode="lanczos", antialias=True)
+    """The route itself, since only a recent torch has this filter, and only on a CPU."""
+    from reduce_runtime._override.routes.resampling import antialiased
+
+    return antialiased("lanczos", x, (9, 4), False, None, None)
 
 
 def _bags(library: Any, dims: Dims, table: Tensor) -> list[Tensor]:
