@@ -241,6 +241,12 @@ def _check_tensors(name: str, rank: int, tensors: Sequence[Tensor], groups: Any)
         raise RuntimeError(f"{name}(): bias must have shape {(outputs,)}, got {bias[0].shape}")
 
 
+def _params(groups: int, *sides: Sequence[int]) -> tuple[int, ...]:
+    """From strides, dilations, and the zeros before and after. A line gets a row's neutral ones."""
+    rows = [[neutral] * (2 - len(sides[0])) for neutral in (1, 1, 0, 0)]
+    return (*[n for row, side in zip(rows, sides, strict=True) for n in (*row, *side)], groups)
+
+
 def convolve(
     rank: int,
     x: Tensor,
@@ -267,11 +273,11 @@ def convolve(
         )
     if padding == "same":  # a trace holds the padding for these sizes
         weight = ending_in(weight, [int(n) for n in weight.shape[2:]])
-    batched, one, zero = x.ndim == weight.ndim, [1] * (2 - rank), [0] * (2 - rank)
+    batched = x.ndim == weight.ndim
     inputs = [x if batched else x.unsqueeze(0), weight]
     inputs = [t.unsqueeze(2) for t in inputs] if rank == 1 else inputs
     inputs += [] if bias is None else [_widened(bias[None], max(rank, 2), 0)]
-    params = (*one, *strides, *one, *dilations, *zero, *before, *zero, *after, groups)
+    params = _params(groups, strides, dilations, before, after)
     operation = CONVOLUTIONS[max(rank, 2)][OUTPUT]
     (y,) = apply(operation, tuple(inputs), (), True, None, params, None, backend)
     if batched and rank > 1:
@@ -287,11 +293,11 @@ def transpose(
     The options are the dilation, padding, stride and output padding of each side.
     """
     (dilations, before, strides, extra), rank = options, len(size)
-    after, one, zero = map(operator.sub, before, extra), [1] * (2 - rank), [0] * (2 - rank)
-    params = (*one, *strides, *one, *dilations, *zero, *before, *zero, *after, groups)
+    after = list(map(operator.sub, before, extra))
+    params = _params(groups, strides, dilations, before, after)
     images = x if x.ndim == weight.ndim else x[None]
     like = x.new_empty(()).expand(len(images), groups * weight.shape[1], *size)
-    inputs = tuple([_widened(t, len(one), rank) for t in (like, weight, images)])
+    inputs = tuple([_widened(t, int(rank == 1), rank) for t in (like, weight, images)])
     (y,) = apply(CONVOLUTIONS[max(rank, 2)][INPUT], inputs, params=params)
     return y if y.ndim == x.ndim else reshaped(y, like.shape[-x.ndim :])
 

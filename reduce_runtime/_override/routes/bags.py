@@ -18,6 +18,7 @@ from reduce_runtime._ops.core.formula_op import Formula
 from reduce_runtime._ops.nn.windows import slab_size
 from reduce_runtime._ops.sequences import scatter
 from reduce_runtime._ops.sequences.groups import check_index, check_range
+from reduce_runtime._override.routes.distances import renorm
 from reduce_runtime._override.routes.route import Check, Route, check_shape, edited
 from reduce_runtime._reduction import accumulator
 from reduce_runtime.scalar import where
@@ -176,14 +177,7 @@ def _weights_backward(
 def _renorm(table: Tensor, indices: Tensor, limit: float, p: float, out: Any = None) -> Tensor:
     """An index that repeats writes the same row again."""
     check_range("embedding_renorm", indices, -len(table), len(table))
-    rows = table[indices.flatten()]
-    norms = rr.vector_norm(rows, p, 1, True, dtype=accumulator(rows.dtype))
-    scaled = rr.map(
-        lambda x, norm, limit: where(norm > limit, x * (limit / (norm + 1e-7)), x),
-        *(rows, norms),
-        result_dtype=rows.dtype,
-        limit=limit,
-    )
+    scaled = renorm(table[indices.flatten()], p, 0, limit)
     return edited(table, out, aten.index_put_, [indices.flatten()], scaled)
 
 

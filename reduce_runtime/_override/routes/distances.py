@@ -82,7 +82,7 @@ def _pdist_backward(grad: Tensor, x: Tensor, p: float, norms: Tensor) -> Tensor:
     return _cdist_backward(squares[0], x, x, p, squares[1])
 
 
-def _renorm(x: Tensor, p: float, dim: int, most: float) -> Tensor:
+def renorm(x: Tensor, p: float, dim: int, most: float) -> Tensor:
     wide, others = x.to(accumulator(x.dtype)), [d for d in range(x.ndim) if d != dim % x.ndim]
     norms = linalg.vector_norm(wide, p, others, True)
     return apply(_RENORM, (wide, norms), params=(most,))[0].to(x.dtype)
@@ -98,6 +98,6 @@ ROUTES = {
     "_pdist_forward": Route(_pdist),
     "_pdist_backward": Route(_pdist_backward, check=Check.OWN),
     # torch's derivative computes in float64 on a CPU, and in float32 on a GPU.
-    "renorm": Route(_renorm, above_autograd=True),
-    "renorm_": Route(_renorm, around=_renorm_in_place),
+    "renorm": Route(renorm, above_autograd=True),
+    "renorm_": Route(renorm, around=_renorm_in_place),
 }

@@ -15,20 +15,18 @@ from torch import Tensor
 from reduce_runtime._override.audit import exact
 from reduce_runtime._override.routes.indexing import sort
 from reduce_runtime._override.routes.reductions import with_plain_zeros
-from reduce_runtime._override.routes.route import Check, Route, Serve
+from reduce_runtime._override.routes.route import Check, Route
 from reduce_runtime._reduction import accumulator
 
 
-def _picking(pick: Callable[..., Tensor]) -> Serve:
-    """From a function that gives a position in each row, one that gives values and indices."""
-
-    def serve(x: Tensor, dim: int = -1, keepdim: bool = False, **options: Any) -> Any:
-        rows = x.movedim(dim, -1) if x.ndim else x.view(1)
-        at = pick(rows, **options)
-        results = rows.gather(-1, at), at
-        return tuple(y.movedim(-1, dim) if keepdim and x.ndim else y[..., 0] for y in results)
-
-    return lambda *args, **options: tuple(y.clone() for y in serve(*args, **options))
+def _picked(
+    pick: Callable[[Tensor], Tensor], x: Tensor, dim: int = -1, keepdim: bool = False
+) -> tuple[Tensor, ...]:
+    """The values and indices at the position that `pick` gives for each row."""
+    rows = x.movedim(dim, -1) if x.ndim else x.view(1)
+    at = pick(rows)
+    results = rows.gather(-1, at), at
+    return tuple((y.movedim(-1, dim) if keepdim and x.ndim else y[..., 0]).clone() for y in results)
 
 
 def _at_rank(rows: Tensor, rank: Tensor, find: Callable[[], Tensor]) -> Tensor:
@@ -59,7 +57,7 @@ def _middle(name: str, rows: Tensor) -> Tensor:
 
 
 def _median(name: str, x: Tensor, *along: Any) -> Any:
-    serve = _picking(partial(_middle, name))
+    serve = partial(_picked, partial(_middle, name))
     return serve(x, *along) if along else serve(x.flatten())[0]
 
 
@@ -125,10 +123,10 @@ ROUTES = {
         for overload, around in (("", None), (".default", with_plain_zeros))
     },
     "kthvalue": Route(
-        lambda x, k, *along: _picking(_kth)(x, *along, k=k),
+        lambda x, k, *along: _picked(partial(_kth, k=k), x, *along),
         leaves=lambda x, *_, values=None, **__: values is x,  # torch raises its own error
     ),
-    "mode": Route(_picking(_mode)),
+    "mode": Route(partial(_picked, _mode)),
     "_unique": _distinct(lambda x, *options: _unique(x, None, *options)[:2]),
     "_unique2": _distinct(lambda x, *options: _unique(x, None, *options)),
     "unique_dim": _distinct(_unique),

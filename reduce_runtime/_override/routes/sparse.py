@@ -18,7 +18,7 @@ from reduce_runtime import _private
 from reduce_runtime._ops.core.arguments import check_dim, check_dims
 from reduce_runtime._ops.nn.windows import slab_size
 from reduce_runtime._ops.sequences import scatter
-from reduce_runtime._ops.sequences.groups import check_bounds, check_index
+from reduce_runtime._ops.sequences.groups import check_index, check_range
 from reduce_runtime._override.audit.ledger import with_serving
 from reduce_runtime._override.routes.bags import weighted_sums
 from reduce_runtime._override.routes.route import Check, Route, Serve, check_shape
@@ -31,6 +31,10 @@ served = partial(with_serving, False)
 
 def _is_sparse(x: Any) -> bool:
     return isinstance(x, Tensor) and x.layout is not torch.strided
+
+
+def _values(x: Tensor) -> Tensor:
+    return _private.sparse_values(x) if x.is_sparse else x.values()
 
 
 def _parts(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -48,7 +52,7 @@ def _keys(indices: Tensor, shape: Any) -> Tensor:
     """Positions in row-major order."""
     keys = indices.new_zeros(indices.shape[1])
     for index, size in zip(indices, shape, strict=False):
-        check_bounds("sparse tensor", index.aminmax() if index.numel() else (), 0, size)
+        check_range("sparse tensor", index, 0, size)
         keys = keys * size + index
     return keys
 
@@ -105,13 +109,13 @@ def _add(sign: int, a: Tensor, b: Tensor, alpha: Any = 1, out: Any = None) -> Te
 
 def _of_values(function: Serve, x: Tensor, out: Any) -> Tensor:
     """In place, views of the values see the change."""
-    values = _private.sparse_values(x) if x.is_sparse else x.values()
+    values = _values(x)
     if out is x:
         served(function, values, out=values)
         return x
     changed = served(function, values)
     result = x.to(changed.dtype, copy=True)
-    (_private.sparse_values(result) if x.is_sparse else result.values()).copy_(changed)
+    _values(result).copy_(changed)
     return _into(out, result)
 
 
@@ -148,7 +152,7 @@ def _select(x: Tensor, dim: int, index: Tensor) -> Tensor:
     size, shape = x.shape[dim], (*x.shape[:dim], index.numel(), *x.shape[dim + 1 :])
     check_shape("index_select(): index", index, [index.numel()])
     check_index("index_select", index, IndexError)
-    check_bounds("index_select", index.aminmax() if len(index) else (), -size, size)
+    check_range("index_select", index, -size, size)
     index = index.long() % max(size, 1)
     if dim >= len(indices):
         return _made(
@@ -190,8 +194,8 @@ def _scale(function: Serve, a: Any, b: Any, rounding_mode: Any = None, out: Any 
 def _rows_times(a: Tensor, b: Tensor) -> Tensor:
     if a.layout is torch.sparse_csr:
         return weighted_sums(b, a.col_indices(), a.crow_indices(), a.values())
-    (rows, columns), values = _parts(_coalesce(a if a.is_sparse else served(a.to_sparse_coo)))
-    check_bounds("sparse tensor", rows.aminmax() if rows.numel() else (), 0, len(a))
+    (rows, columns), values = _parts(_coalesce(served(a.to_sparse_coo)))
+    check_range("sparse tensor", rows, 0, len(a))
     offsets = torch.searchsorted(rows.contiguous(), torch.arange(len(a) + 1, device=a.device))
     return weighted_sums(b, columns, offsets, values)
 
