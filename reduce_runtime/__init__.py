@@ -11,6 +11,7 @@ from reduce_runtime._ops.maps import map
 from reduce_runtime._ops.nn.matmul import matmul
 from reduce_runtime._ops.nn.softmax import log_softmax, softmax
 from reduce_runtime._ops.reductions.custom import reduce
+from reduce_runtime._ops.reductions.digests import digest
 from reduce_runtime._ops.reductions.extremes import amax, amin, aminmax, argmax, argmin, max, min
 from reduce_runtime._ops.reductions.linalg import vecdot, vector_norm
 from reduce_runtime._ops.reductions.log_sum_exp import logsumexp
@@ -44,6 +45,7 @@ __all__ = [
     "cummin",
     "cumprod",
     "cumsum",
+    "digest",
     "functional",
     "log_softmax",
     "logcumsumexp",
@@ -58,6 +60,7 @@ __all__ = [
     "override",
     "plan",
     "prod",
+    "record",
     "reduce",
     "reduce_by",
     "scalar",
@@ -86,6 +89,7 @@ if TYPE_CHECKING:
     from reduce_runtime import distributed as distributed
     from reduce_runtime._accumulator import Accumulator
     from reduce_runtime._override.random.rows import seed_rows
+    from reduce_runtime._record.recorder import record
 else:
 
     def __getattr__(name: str) -> object:
@@ -93,6 +97,8 @@ else:
             return importlib.import_module("reduce_runtime._accumulator").Accumulator
         if name == "seed_rows":  # its import computes, and so fixes torch's instruction set
             return importlib.import_module("reduce_runtime._override.random.rows").seed_rows
+        if name == "record":
+            return importlib.import_module("reduce_runtime._record.recorder").record
         if name == "distributed":  # on first use, since torch may be built without it
             return importlib.import_module("reduce_runtime.distributed")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

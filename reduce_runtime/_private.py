@@ -100,6 +100,10 @@ PATHS = {
     "capturable_devices": "torch.optim.optimizer:_get_capturable_supported_devices",
     "swa_foreach_devices": "torch.optim.swa_utils:_get_foreach_kernels_supported_devices",
     "group_gradients": "torch.nn.utils.clip_grad:_group_tensors_by_device_and_dtype",
+    # Records.
+    "next_node_number": "torch:_C._autograd._get_sequence_nr",
+    "join_threads": "threading:_shutdown",
+    "run_exit_handlers": "atexit:_run_exitfuncs",
 }
 
 
@@ -157,6 +161,11 @@ def fused_optimizer(name: str) -> tuple[Any, str, Any]:
     """An optimizer's module of `torch.optim`, the name of its fused form, and its loop."""
     module = sys.modules[f"torch.optim.{name}"]
     return module, f"_fused_{name}", getattr(module, f"_single_tensor_{name}")
+
+
+def node_number(node: Any) -> int:
+    """A thread numbers autograd's nodes as it makes them. A leaf's has the greatest number."""
+    return node._sequence_nr()
 
 
 def when_initialized(device_module: Any, function: Any) -> None:

@@ -93,6 +93,11 @@ class Program:
         return tuple(ops)
 
     @cached_property
+    def on_integers(self) -> bool:
+        """It is `simple` on integers, so its states have no order even if lift reads the index."""
+        return self.simple is not None and set(self.state) <= {Type.I32, Type.I64}
+
+    @cached_property
     def padding(self) -> tuple[int, ...] | None:
         """Per field, a constant that may stand in for an absent operand; only if `simple`."""
         return None if self.simple is None else tuple(map(_neutral, self.simple, self.state))

@@ -22,7 +22,7 @@ COMMANDS = {
     "plan": "show how a shape would be reduced",
     "demo": "show torch's bits moving and ours staying, and both speeds",
     "conform": "hold backends to the reference's bits",
-    "compare": "compare conformance reports",
+    "compare": "tell whether two records of a run, or conformance reports, agree",
     "bench": "time reductions beside torch and NumPy",
     "gpu-check": "check bits, streams, graphs and speed on a CUDA GPU",
     "run": "run a Python program with the same bits on any machine",

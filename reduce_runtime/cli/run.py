@@ -12,10 +12,12 @@ import pkgutil
 import runpy
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from types import TracebackType
 from typing import Any
 
 import reduce_runtime
+from reduce_runtime import _private
 from reduce_runtime._override.audit import watch
 from reduce_runtime._override.audit.ledger import GROUPS
 from reduce_runtime._override.handle import check_torch
@@ -25,7 +27,8 @@ from reduce_runtime.cli import UsageError
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
         "%(prog)s [--ops GROUPS] [--strict | --no-strict] [--allow OPERATOR]... [--audit] "
-        "[--probe] (SCRIPT | -m MODULE) [ARGUMENT ...]"
+        "[--record FILE | --check FILE] [--detail STEPS] [--overwrite] [--probe] "
+        "(SCRIPT | -m MODULE) [ARGUMENT ...]"
     )
     parser.add_argument(
         "--ops", metavar="GROUPS", help=f"all, which is the default, or some of {','.join(GROUPS)}"
@@ -47,7 +50,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=None,
         help="also list operators that are not served or exact",
     )
+    modes = parser.add_mutually_exclusive_group()
+    modes.add_argument(
+        "--record", metavar="FILE", type=Path, help="write a digest of each step, for `compare`"
+    )
+    modes.add_argument(
+        "--check", metavar="FILE", type=Path, help="stop where the run differs from this record"
+    )
     parser.add_argument(
+        "--detail",
+        metavar="STEPS",
+        help="also take each operator's digests in these steps, such as 7 or 1-3,10- or all or "
+        "none (default: 1-3, or those of the record that is checked)",
+    )
+    parser.add_argument("--overwrite", action="store_true", help="let --record replace a record")
+    modes.add_argument(
         "--probe",
         action="store_true",
         help="run on torch's own kernels, and list the calls whose bits move and their cure",
@@ -63,11 +80,19 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError("give a script, or -m and a module")
     parsed = {name: getattr(arguments, name) for name in ("ops", "strict", "allow", "audit")}
     options = {name: value for name, value in parsed.items() if value is not None}
-    if arguments.probe and options:
-        flags = [f"--{'no-' * (value is False)}{name}" for name, value in options.items()]
-        raise UsageError(f"--probe runs torch's own kernels; leave out {', '.join(flags)}")
     if "allow" in options:
         options["allow"] = ",".join(options["allow"])
+    flags = [
+        f"--{name}={value}" if isinstance(value, str) else f"--{'no-' * (not value)}{name}"
+        for name, value in options.items()
+    ]
+    if arguments.probe and options:
+        given = ", ".join(flag.partition("=")[0] for flag in flags)
+        raise UsageError(f"--probe runs torch's own kernels; leave out {given}")
+    if arguments.detail is not None and not (arguments.record or arguments.check):
+        raise UsageError("--detail goes with --record or --check")
+    if arguments.overwrite and not arguments.record:
+        raise UsageError("--overwrite goes with --record")
     target = argv[0]
     if not arguments.module and not os.path.exists(target):
         raise UsageError(f"cannot open the script {target!r}: no such file")
@@ -84,6 +109,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError(f"there is no module named {target!r}")
     try:
         session = _Session(None if arguments.probe else options)
+        if arguments.record or arguments.check:
+            session.record(arguments, flags, ["-m"] * arguments.module + argv)
     except (RuntimeError, ValueError) as error:
         raise UsageError(error) from None
     sys.excepthook = _show_exception
@@ -94,8 +121,14 @@ def run(arguments: argparse.Namespace) -> int:
             runpy.run_path(os.path.abspath(target), run_name="__main__")
     except BaseException as error:
         session.note_ending(error)
-        raise
-    return 0
+        if not (arguments.check and isinstance(error, SystemExit) and not error.code):
+            raise
+    if not arguments.check:
+        return 0
+    # Python would do these next, when it is too late to change the exit status.
+    _private.join_threads()
+    _private.run_exit_handlers()
+    return int(not session.recording._agrees)
 
 
 def _is_module(name: str) -> bool:
@@ -135,6 +168,8 @@ class _Session:
         self.options, self.spawned, self.pid = options, parents is not None, os.getpid()
         self.handle: Any = _probe() if options is None else reduce_runtime.override(**options)
         self.parents = parents or []
+        self.recording: Any = None
+        self.error: BaseException | None = None
         if options is not None:
             ledger = self.handle._ledger
             ledger.follows_spawn, ledger.parents = True, self.parents
@@ -144,6 +179,23 @@ class _Session:
         for_good = contextlib.ExitStack()
         watch.wrap(for_good, multiprocessing.spawn, "get_preparation_data", self._pass_down)
         watch.wrap(for_good, multiprocessing.process.BaseProcess, "_bootstrap", self._run_child)
+
+    def record(self, arguments: argparse.Namespace, flags: list[str], command: list[str]) -> None:
+        from reduce_runtime._record.file import Detail
+        from reduce_runtime._record.recorder import Recording
+
+        path = arguments.record or arguments.check
+        facts = {"flags": flags, "command": command, "checks": bool(arguments.check)}
+        try:
+            detail = None if arguments.detail is None else Detail(arguments.detail)
+            self.recording = Recording(
+                path.absolute(), detail, arguments.overwrite, **facts
+            ).__enter__()
+        except (OSError, ValueError) as error:
+            atexit.unregister(self.report)
+            self.handle.remove()
+            why = getattr(error, "strerror", None)
+            raise UsageError(f"cannot write {path}: {why}" if why else error) from None
 
     def _pass_down(self, preparation_data: Callable[..., Any], name: str) -> dict[str, Any]:
         """A spawned process unpickles this, and so has a session before it imports the script."""
@@ -158,11 +210,15 @@ class _Session:
         return status
 
     def note_ending(self, error: BaseException) -> None:
+        self.error = error
         if self.options is not None:
             self.handle._note_ending(error)
 
     def report(self) -> None:
-        handle = self.handle
+        handle, summary = self.handle, ""
+        if self.recording is not None:
+            self.recording.__exit__(None, self.error, None)
+            summary = f"{self.recording._summary}\n"
         handle.remove()
         if self.options is None:
             idle = not (handle.calls or handle.unserved or handle.random)
@@ -174,4 +230,4 @@ class _Session:
         title += f", rank {os.environ['RANK']}" if "RANK" in os.environ else ""
         title += f", spawned process {self.pid}" if self.spawned else ""
         # One write, so that the reports of several processes do not interleave.
-        sys.stderr.write(f"\n{title}\n{handle.report()}\n")
+        sys.stderr.write(f"\n{title}\n{handle.report()}\n{summary}")

@@ -31,6 +31,9 @@ _MOST_SHORTCUTS = 16
 
 _chosen, _numel = chosen.get, Tensor.numel
 
+#: While a record takes detail. If it `is_idle()`, its `launch` runs a call and notes it.
+watcher: Any = None
+
 
 class _Shortcut:
     """From a call as its user wrote it to its kernel. It is made when a layout comes again."""
@@ -69,6 +72,7 @@ def apply(
             or has_torch_function_unary(inputs[0])
             or dispatch_modes()
             or in_dual_level()
+            or (watcher and watcher.is_idle())
         ):
             # As bytes, True and 1.0 cannot pass for 1, nor -0.0 for 0.0. The commonest call
             # skips that, since it takes a tenth of the time.
@@ -177,6 +181,8 @@ def run(
     """Run a call that is checked already, as a derivative's is. `given` is it before its check."""
     if not all(map(is_unwatched, inputs)):
         return _torch.run(call, inputs, out, given)
+    if watcher and watcher.is_idle():
+        return watcher.launch(call, inputs, out)
     if call.backend is None and (backend := _chosen()):
         call = call.but(backend=backend)
     inputs = with_memory(call.operation.name, inputs)

@@ -70,6 +70,7 @@ _TRANSFERS = """
 ALWAYS = names(
     _VIEWS, _COPIES, _SPARSE, _CONSTANTS, _COMPARISONS, _ONE_OPERATION, _NO_VALUES, _TRANSFERS
 )
+WITHOUT_NEW_VALUES = names(_VIEWS, _NO_VALUES, "_local_scalar_dense equal")
 # x86 and CUDA round float64 to float32 on its way to float16, which makes this value a tie that
 # goes down to 1. Arm rounds once. Copies are too common to be watched where there is no need.
 if (torch.full((67,), 1 + 2**-11 + 2**-30, dtype=torch.float64, device="cpu").half() > 1).any():

@@ -27,7 +27,7 @@ RANDOM = "random"
 #: It is counted and allowed as if it were an operator.
 COMPILE = "torch.compile"
 _CHILD_BYTES, _STREAMS = 256, 4096
-_LIBRARIES = tuple(
+LIBRARIES = tuple(
     os.path.dirname(sys.modules[name].__file__ or "") + os.sep
     for name in ("torch", "reduce_runtime")
 )
@@ -110,6 +110,8 @@ class _Thread(threading.local):
         self.on_shards: list[str] | None = None
         #: The elements, rows and columns of the last softmax over a batch of matrices.
         self.softmax_size: tuple[int, ...] = ()
+        #: While a record notes a call: what decided each of its draws, and that generator's seed.
+        self.keys: list[tuple[Any, int | None]] | None = None
 
 
 thread = _Thread()
@@ -147,7 +149,7 @@ def caller() -> tuple[str, str]:
         for frame, number in traceback.walk_stack(stack):
             if not within and frame.f_code.co_name == "forward" and "self" in frame.f_locals:
                 within = type(frame.f_locals["self"]).__name__
-            if not frame.f_code.co_filename.startswith(_LIBRARIES):
+            if not frame.f_code.co_filename.startswith(LIBRARIES):
                 return within, f"{frame.f_code.co_filename}:{number}"
     return within, "a thread of torch's"
 

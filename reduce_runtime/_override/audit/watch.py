@@ -30,8 +30,21 @@ _READS_ONLY = re.compile(r"(\S*/)?(file|([\w.-]*-)?(g?cc|[cg]\+\+|clang(\+\+)?)(
 def wrap(undo: contextlib.ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Replace a function with `wrapper`, which is given the function and then its arguments."""
     function = getattr(owner, name)
-    undo.callback(setattr, owner, name, function)
-    setattr(owner, name, functools.wraps(function)(lambda *a, **k: wrapper(function, *a, **k)))
+
+    @functools.wraps(function)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(function, *args, **kwargs)
+
+    @undo.callback
+    def restore() -> None:
+        """Under a later wrapper that is to stay, this one only passes calls on."""
+        nonlocal wrapper
+        if getattr(owner, name) is wrapped:
+            setattr(owner, name, function)
+        else:
+            wrapper = lambda function, /, *args, **kwargs: function(*args, **kwargs)  # noqa: E731
+
+    setattr(owner, name, wrapped)
 
 
 def begin(undo: contextlib.ExitStack) -> None:

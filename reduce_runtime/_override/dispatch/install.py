@@ -49,6 +49,9 @@ _lock = threading.RLock()
 #: Undoes what all overrides share, and what depends on their groups.
 _shared, _chosen = contextlib.ExitStack(), contextlib.ExitStack()
 _settings: tuple[frozenset[str], bool] = (frozenset(), False)
+#: A record's kernels lie over the overrides', so they are registered anew when those change.
+_on_top, _watcher = contextlib.ExitStack(), list[Interceptor]()
+_retired: list[Any] = []
 
 
 def begin(new: Ledger) -> Callable[[], None]:
@@ -81,6 +84,7 @@ def _activate(wanted: list[Ledger]) -> None:
         autocast.begin(_shared)
         subnormals.begin(_shared)
     if (groups, audited) != _settings or not wanted:
+        _on_top.close()
         _chosen.close()
         _settings = groups, audited
         if wanted:
@@ -98,9 +102,34 @@ def _activate(wanted: list[Ledger]) -> None:
             mha = torch.backends.mha
             _chosen.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
             mha.set_fastpath_enabled(False)
+        put_on_top(*_watcher)
     if not wanted:
         _shared.close()
     active[:] = wanted
+
+
+def put_on_top(*watcher: Interceptor) -> None:
+    """Let one interceptor, or none, see calls before the overrides do."""
+    places: list[tuple[str, str]] = []
+
+    def kernels(operator: Operator) -> Iterator[tuple[str, Kernel]]:
+        for key, kernel in watcher[0](operator):
+            places.append((operator.qualified, key))
+            yield key, kernel
+
+    def retire() -> None:
+        """This happens in mid-run, when another thread may be about to enter one of them."""
+        _retired.clear()
+        for place in places:
+            with contextlib.suppress(RuntimeError):  # its library is gone
+                _retired.append(torch.library.get_kernel(*place))
+
+    with _lock:
+        _on_top.close()
+        _watcher[:] = watcher
+        if watcher:
+            intercept(_on_top, kernels)
+            _on_top.callback(retire)
 
 
 def _run_compiled_code_eagerly(undo: contextlib.ExitStack) -> None:

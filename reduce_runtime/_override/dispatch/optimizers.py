@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from reduce_runtime import _private
-from reduce_runtime._override.audit.ledger import active, with_serving
+from reduce_runtime._override.audit.ledger import active
 from reduce_runtime._override.audit.watch import wrap
 from reduce_runtime._override.routes import training
 from reduce_runtime._override.routes.route import Serve
@@ -48,7 +48,7 @@ def _fused(step: Serve, loop: Serve, fused: Serve, *lists: Any, **options: Any) 
         or not all(_is_plain(x, w) for xs in lists[:3] for x, w in zip(xs, weights, strict=False))
     ):
         return loop(*lists, grad_scale=None, found_inf=None, **options)
-    with_serving(True, step, *lists, **options)
+    step(*lists, **options)
     for counts in active:
         counts.served[fused.__name__] += 1
     return None

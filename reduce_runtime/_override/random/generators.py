@@ -249,6 +249,8 @@ def on_host(
             f"Expected a '{device.type}' device type for generator but found "
             f"'{generator.device.type}'"
         )
+    if ledger.thread.keys is not None:
+        draw = functools.partial(_noted, ledger.thread.keys, draw)
     with _lock:
         shared: Any = _shared
         defaults = [default_generator]
@@ -285,6 +287,18 @@ def _key(generator: Generator) -> int:
     drawn = torch.empty((), dtype=torch.int64, device="cpu")
     high = signed(generator.initial_seed() >> 32 << 32)
     return int(drawn.random_(-(2**63), None, generator=generator)) ^ high
+
+
+def peek(generator: Generator) -> tuple[Any, int]:
+    """What decides its next draw, and its seed. The generator does not move."""
+    on_cpu = generator.device.type == "cpu"
+    seed = generator.initial_seed()
+    return _key(_at(generator.get_state())) if on_cpu else (seed, generator.get_offset()), seed
+
+
+def _noted(keys: list[Any], draw: Callable[[Generator], _T], generator: Generator) -> _T:
+    keys.append(peek(generator))
+    return draw(generator)
 
 
 def next_key(device: torch.device, generator: Generator | None) -> int:

@@ -82,7 +82,7 @@ def stream_for(shape: Sequence[int], device: torch.device, generator: Generator 
     check_not_captured(device)
     if generator is not None or not shape or (rows := _rows.get()) is None:
         key, part = next_key(device, generator), shards.current.get()
-        return part.counters(key, shape, device) if part else key
+        return _noted(part.counters(key, shape, device)) if part else key
     if shape[0] != len(rows.seeds):
         refuse_by_row(f"it has {len(rows.seeds)} seeds, but a draw has the shape {tuple(shape)}")
     if _checkpoints() > rows.checkpoints:
@@ -91,4 +91,10 @@ def stream_for(shape: Sequence[int], device: torch.device, generator: Generator 
     count = Counters(seeds, seeds.new_full((), rows.draws), seeds.new_zeros(()))
     (keys,) = draw(distributions.integer, count, (seeds,), torch.int64)
     rows.draws += 1
-    return counters(0, shape[1:], device)._replace(keys=keys)
+    return _noted(counters(0, shape[1:], device)._replace(keys=keys))
+
+
+def _noted(stream: Counters) -> Counters:
+    if ledger.thread.keys is not None:
+        ledger.thread.keys += [(x, None) for x in stream]
+    return stream

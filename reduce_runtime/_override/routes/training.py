@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import json
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -22,6 +23,7 @@ from reduce_runtime._override.audit.ledger import with_serving
 from reduce_runtime._override.routes.functions import CLOSED
 from reduce_runtime._override.routes.route import Route
 from reduce_runtime._reduction import accumulator
+from reduce_runtime._runtime.call import READERS
 from reduce_runtime.scalar import Scalar, maximum, sqrt
 from reduce_runtime.scalar._dtypes import cast
 
@@ -59,7 +61,17 @@ def _formula(rule: Any, dtype: torch.dtype, maximize: bool, names: tuple[str, ..
         g = -g if maximize else g
         return rule(r, r(g + n["decay"] * w) if "decay" in n else g, w, *state, **n)
 
-    return Formula(rule.__name__, step, f"optim::{rule.__name__}{dtype}{maximize}{names}", names)
+    key = json.dumps([rule.__name__, str(dtype).removeprefix("torch."), maximize, names])
+    return Formula(f"_fused{rule.__name__}", step, f"optimizer {key}", names)
+
+
+def _read(key: str, *_dtypes: Any) -> Formula:
+    name, dtype, maximize, names = json.loads(key)
+    rule = {rule.__name__: rule for rule in (_adam, _sgd, _adagrad)}[name]
+    return _formula(rule, getattr(torch, dtype), maximize, tuple(names))
+
+
+READERS["optimizer"] = _read
 
 
 def _steps(rule: Any, maximize: bool, jobs: Iterable[tuple[Any, dict[str, Any]]]) -> None:

@@ -170,6 +170,9 @@ class _Along(_Fold):
         return group
 
     def fold_group(self, leaf: Callable[[int], State], packed: bool) -> State:
+        if self.program.on_integers:
+            return depth_first(leaf, self.join, 0, self.items)
+
         def pairs(first: int) -> tuple[State, list[int]]:
             a, b = leaf(first // self.lanes), leaf(first // self.lanes + 1)
             evens = list(range(0, 2 * self.lanes, 2)) if packed else self.near_evens

@@ -152,7 +152,7 @@ def fold_rows(
     p = _Pass(code, place)
     builder, sources, step = code.builder, p.sources(), FOLD * p.lanes
 
-    def walk(fold: Callable[[_Pass, Addresses, Widen], State]) -> None:
+    def walk(in_any_order: bool) -> None:
         with _interleaved(code, rows, width, step, p.worker.tiling.streams) as (row, at):
             here = [source.at(row, at) for source in sources]
             for source in here:
@@ -162,14 +162,20 @@ def fold_rows(
                 within = builder.add(builder.zext(relative, p.vector(I64)), p.spread(at))
                 return builder.add(p.spread(index), builder.and_(within, p.spread(mask)))
 
-            state = fold(p, lambda first: [source.at(0, first).address for source in here], widen)
+            def addresses(first: int) -> list[Int]:
+                return [source.at(0, first).address for source in here]
+
+            if in_any_order:
+                state = _fold_in_any_order(p, addresses, widen, index + at)
+            else:
+                state = _fold_neighbours(p, addresses, widen)
             Buffer(p, to)[row * pitch + at // FOLD] = p.with_wide_indices(state, widen)
 
-    if p.program.order_free:
+    if p.program.order_free or p.program.on_integers:
         with code.when(mask == -1):
-            walk(_fold_in_any_order)
+            walk(True)
             code.leave()
-    walk(_fold_neighbours)
+    walk(False)
 
 
 def fold_padded(code: Code, place: Int, to: Int, size: Int, present: Int, index: Int) -> None:
@@ -216,12 +222,17 @@ def _is_packed(p: _Pass) -> bool:
     return all(dtype == torch.bfloat16 for dtype in p.program.inputs)
 
 
-def _fold_in_any_order(p: _Pass, addresses: Addresses, widen: Widen) -> State:
+def _fold_in_any_order(p: _Pass, addresses: Addresses, widen: Widen, index: Int) -> State:
+    def indices(first: int, step: int) -> ir.Value:
+        return p.builder.add(p.ramp(index, step), p.vector(I64)(first))
+
     def leaf(k: int) -> State:
         if _is_packed(p):
-            words = [p.read(at, Type.I32) for at in addresses((k & -2) * p.lanes)]
-            return p.lift([p.unpack(word, k & 1) for word in words], None)
-        return p.lift(list(map(p.elements, addresses(k * p.lanes), p.program.inputs)), None)
+            first, odd = (k & -2) * p.lanes, k & 1
+            words = [p.read(at, Type.I32) for at in addresses(first)]
+            return p.lift([p.unpack(word, odd) for word in words], indices(first + odd, 2))
+        elements = list(map(p.elements, addresses(k * p.lanes), p.program.inputs))
+        return p.lift(elements, indices(k * p.lanes, 1))
 
     return depth_first(leaf, p.joiner(widen), 0, FOLD)
 

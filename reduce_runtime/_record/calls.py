@@ -1,0 +1,244 @@
+"""A step's detail: each operator's call, with the digests of its inputs and results.
+
+Only outermost calls are noted, since devices take a call apart differently. A call that the
+override can catch above autograd is noted there, and so is its whole backward pass.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from reduce_runtime import _private
+from reduce_runtime._ops.core import dispatch
+from reduce_runtime._override.audit.ledger import GROUPS, serves_random, thread
+from reduce_runtime._override.dispatch import install
+from reduce_runtime._override.dispatch.dtensors import is_dtensor
+from reduce_runtime._override.operators import BELOW_AUTOGRAD, IMPLICIT, Kernel, Operator, device_of
+from reduce_runtime._override.random.generators import peek
+from reduce_runtime._override.routes import find, routes_of
+from reduce_runtime._record import kinds
+from reduce_runtime._record.file import RANDOM_KEY, place_in_words
+from reduce_runtime._record.kinds import Kind
+from reduce_runtime._record.places import Places, here
+from reduce_runtime._record.values import (
+    PLAIN,
+    Noted,
+    Origin,
+    Taken,
+    fills_storage,
+    named,
+    take,
+    tensors,
+    unseen,
+)
+from reduce_runtime._runtime.memory import has_storage
+from reduce_runtime._runtime.registry import chosen
+
+_AS_TEXT = (int, float, complex, str, list, tuple, torch.dtype)
+
+
+class Repeat(NamedTuple):
+    """What it takes to make a call again."""
+
+    #: The operator's name within `torch.ops`.
+    path: str
+    inputs: dict[str, Any]
+    #: The one that `use_backend` has chosen.
+    backend: str | None
+    #: For a backward pass: the gradients, by the names of the results.
+    gradients: dict[str, Any] | None = None
+
+
+class Watcher:
+    """It gives each call to `add`, and with it a `Repeat` if the run is being checked."""
+
+    def __init__(self, add: Callable[[Noted, Repeat | None], Origin], repeats: bool) -> None:
+        self._add, self._repeats, self.is_on, self.places = add, repeats, False, Places()
+
+    def turn(self, on: bool) -> None:
+        """Steps without detail meet none of its kernels."""
+        if on != self.is_on:
+            self.is_on, dispatch.watcher, self.places = on, self if on else None, Places()
+            self._routes = routes_of(set(GROUPS) - {"collectives"})
+            self._above = [f"Autograd{key}" for key in install.device_keys()]
+            unseen(install.put_on_top, *[self._kernels] * on)
+
+    def is_idle(self) -> bool:
+        return self.is_on and not (here.busy or thread.serving or self.places.in_noted_node())
+
+    def _kernels(self, operator: Operator) -> Iterator[tuple[str, Kernel]]:
+        whole = any(x.above_autograd and x.counted for _, x in find(self._routes, operator))
+        computes = kinds.computes(operator)
+        keys = [BELOW_AUTOGRAD] * (whole or computes)
+        if (whole and not operator.writes) or (computes and operator.has_kernel(IMPLICIT)):
+            keys += self._above
+        for key in keys:
+            yield key, self._kernel(operator, key)
+
+    def _kernel(self, operator: Operator, key: str) -> Kernel:
+        torch_kernel, known = operator.torch_kernel(key), list[Kind]()
+
+        def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+            # With no frame above it, this is one of torch's workers, within another call.
+            if not (self.is_idle() and (sys._getframe().f_back or _private.autograd_node())):
+                return torch_kernel(keyset, *args, **kwargs)
+            known[:] = known or [kinds.kind_of(operator)]
+            given = dict(zip(operator.types, args, strict=False), **kwargs)
+            run = functools.partial(torch_kernel, keyset, *args, **kwargs)
+            draws = operator.may_draw(args) and not serves_random()
+            return self._note(known[0], given, run, key != BELOW_AUTOGRAD, draws)
+
+        return kernel
+
+    def launch(self, call: Any, inputs: Any, out: Any) -> Any:
+        """One of our own functions, as a call of the torch operator that can stand for it."""
+        values, mask = (inputs[:-1], inputs[-1]) if call.masked else (inputs, None)
+        key = call.operation.key_for(call.dtype, *[x.dtype for x in values])
+        given = {"inputs": list(values), "mask": mask, "key": key, "dims": call.dims}
+        given |= {"keepdim": call.keepdim, "dtype": call.dtype, "params": call.params}
+        kind = Kind(call.operation.name, "reduce_runtime.reduce.default")
+        run = functools.partial(dispatch.run, call, inputs, out)
+        return self._note(kind, given | {"backend": None}, run, True, copies=out is not None)
+
+    def _note(
+        self,
+        kind: Kind,
+        given: dict[str, Any],
+        run: Callable[[], Any],
+        whole: bool,
+        draws: bool = False,
+        copies: bool = False,
+    ) -> Any:
+        """`draws` is for torch's own random numbers. Ours tell their keys as they are drawn."""
+        here.busy, thread.keys = True, []
+        try:
+            noted = unseen(self._before, kind, given, draws)
+            if noted is None:
+                here.busy, thread.keys = False, None
+                return run()
+            repeat = None
+            if self._repeats:
+                kept = {k: _kept(x, copies or k in kind.writes) for k, x in given.items()}
+                repeat = Repeat(kind.path, kept, chosen.get())
+            first = _private.next_node_number()
+            result = run()
+            self.places.claim_nodes(first, noted.module, noted.line, whole)
+            unseen(self._after, kind, given, result, noted, repeat)
+            if whole and here.node > first:
+                unseen(self._follow_gradients, noted, given, result, first, repeat)
+            return result
+        finally:
+            here.busy, thread.keys = False, None
+
+    def _before(self, kind: Kind, given: dict[str, Any], draws: bool) -> Noted | None:
+        """None if its tensors hold no values, or are a transform's, whose own calls come next."""
+        inputs, judged = list[Taken](), kind.judged
+        skipped = kind.family in kinds.EMPTY or kinds.moved(kind, given) is not None
+        for argument, value in given.items():
+            reads = argument not in kind.ignores
+            for name, x in () if skipped or argument in kinds.PLACEMENT else named(argument, value):
+                if isinstance(x, Tensor):
+                    taken = self.places.take(name, x, reads)
+                    wrapped = type(x) not in PLAIN or (
+                        x.layout is torch.strided and not has_storage(x)
+                    )
+                    if (reads and not taken.sums) or (
+                        wrapped and not (taken.sums and is_dtensor(x))
+                    ):
+                        return None
+                    if not (reads or kind.collective) and fills_storage(x):
+                        taken.origin = None
+                    inputs.append(taken)
+                    judged = judged and not wrapped
+                elif x is not None:
+                    is_text = isinstance(x, _AS_TEXT)
+                    inputs.append(Taken(name, str(x) if is_text else type(x).__name__))
+                    judged = judged and is_text
+        if (default := torch.get_default_dtype()) is not torch.float32:
+            inputs.append(Taken("default dtype", str(default)))
+        if draws and device_of(given.values(), given).type == "cpu":
+            thread.keys = [peek(given.get("generator") or torch.default_generator)]
+        elif draws:
+            judged = False
+        return Noted(kind.label, *self.places.of_call(), judged, inputs, [])
+
+    def _after(
+        self, kind: Kind, given: dict[str, Any], result: Any, noted: Noted, repeat: Repeat | None
+    ) -> None:
+        results = tensors("result", result)[: kind.results]
+        if (source := kinds.moved(kind, given)) is not None or kind.family in kinds.EMPTY:
+            origin = None if source is None else self.places.take("", source, False).origin
+            made = Origin(None, -1, place_in_words(*noted[:3]))
+            return self.places.wrote([x for _, x in results], origin or made)
+        written = [pair for k, x in given.items() if k in kind.writes for pair in tensors(k, x)]
+        results = written + [pair for pair in results if all(pair[1] is not x for _, x in written)]
+        if not results or any(x.is_meta for _, x in results):
+            return None
+        for key, seed in thread.keys or ():
+            label = "" if seed is None else f"seed {seed}"
+            taken = (
+                take(RANDOM_KEY, key) if isinstance(key, Tensor) else Taken(RANDOM_KEY, str(key))
+            )
+            taken.label = label
+            noted.inputs.append(taken)
+        in_flight = kind.collective or (given.get("non_blocking") and results[0][1].is_cpu)
+        noted.results.extend([take(name, x, not in_flight) for name, x in results])
+        return self.places.wrote([x for _, x in results], self._add(noted, repeat))
+
+    def _follow_gradients(
+        self, forward: Noted, given: dict[str, Any], result: Any, first: int, repeat: Repeat | None
+    ) -> None:
+        """Each node of the call that gives an input its gradient is noted as a call."""
+        arrived: dict[str, tuple[Taken, Tensor | None]] = {}
+
+        def arrive(name: str, number: int, gradients: Any) -> None:
+            if self.is_on and not here.busy and (x := gradients[number]) is not None:
+                arrived[name] = self.places.take(f"gradient of {name}", x), repeat and x.clone()
+
+        def leave(exits: dict[int, str], gradients: Any, _: Any) -> None:
+            results = [(name, x) for k, name in exits.items() if (x := gradients[k]) is not None]
+            if self.is_on and results and arrived and not here.busy:
+                wanted = Taken("wanted", ", ".join(name for name, _ in results))
+                inputs = [*forward.inputs, *[x for x, _ in arrived.values()], wanted]
+                taken = [take(*pair) for pair in results]
+                noted = Noted(f"{forward.operator} backward", *forward[1:4], inputs, taken)
+                again = repeat and Repeat(*repeat[:3], {k: x for k, (_, x) in arrived.items()})
+                self.places.wrote([x for _, x in results], self._add(noted, again))
+
+        def is_own(node: Any) -> bool:
+            return node is not None and first <= _private.node_number(node) < here.node
+
+        inputs = [pair for item in given.items() for pair in tensors(*item)]
+        edges = {(x.grad_fn or id(x), x.output_nr): name for name, x in inputs}
+        nodes, leaving = list[Any](), list[tuple[Any, int, str]]()
+        for name, y in tensors("result", result):
+            if is_own(node := y.grad_fn):
+                node.register_prehook(functools.partial(unseen, arrive, name, y.output_nr))  # type: ignore[union-attr]
+                nodes += [node] * (node not in nodes)
+        for node in nodes:  # which grows
+            for k, (after, number) in enumerate(node.next_functions):  # type: ignore[union-attr]
+                edge = id(after.variable) if hasattr(after, "variable") else after, number
+                if edge in edges:
+                    leaving.append((node, k, f"gradient of {edges[edge]}"))
+                elif is_own(after) and after not in nodes:
+                    nodes.append(after)
+        terms, exits = Counter(name for *_, name in leaving), dict[Any, dict[int, str]]()
+        for term, (node, k, name) in enumerate(leaving):
+            exits.setdefault(node, {})[k] = f"{name}, term {term}" if terms[name] > 1 else name
+        for node, names in exits.items():
+            node.register_hook(functools.partial(unseen, leave, names))  # type: ignore[union-attr]
+
+
+def _kept(value: Any, changes: bool) -> Any:
+    if isinstance(value, (list, tuple)):
+        return [_kept(x, changes) for x in value]
+    if not isinstance(value, Tensor):
+        return value
+    return unseen(torch.clone if changes else torch.detach, value)

@@ -1,0 +1,218 @@
+"""Where two runs part. Calls are matched by their content, since their order may differ."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from reduce_runtime._record import file
+from reduce_runtime._record.file import CALLS, CUT, OPTIMIZER, REST, Call, Step, Value
+from reduce_runtime._record.kinds import PARTLY_WRITING
+
+_ENDINGS = {
+    OPTIMIZER: "ends this step with an optimizer's step",
+    file.MODULE: "ends this step with a module's call",
+    REST: "has ended",
+    CALLS: "calls no module and no optimizer",
+}
+_LISTED = 4
+
+Pair = tuple[Value | None, Value | None]
+
+
+class Difference(NamedTuple):
+    step: int
+    #: What differs in the step as a whole. "{0}" and "{1}" stand for the runs.
+    what: str
+    #: The first call that differs, in each run, if the step has detail in both.
+    calls: tuple[Call, ...] = ()
+    #: Its inputs are equal.
+    at_fault: bool = False
+    #: Each run's calls in the step.
+    around: tuple[Sequence[Call], ...] = ()
+
+
+class Matcher:
+    """Finds, for the calls of one run, a call of the other with equal inputs and other results."""
+
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self._alike: dict[Any, list[Call]] = {}
+        self._met: Counter[Any] = Counter()
+        for call in calls:
+            self._alike.setdefault(call.key, []).append(call)
+
+    def contradiction(self, call: Call) -> Call | None:
+        if not (call.judged and (alike := self._alike.get(key := call.key))):
+            return None
+        other = alike[min(self._met[key], len(alike) - 1)]
+        self._met[key] += 1
+        return other if other.judged and differing(other.results, call.results, True) else None
+
+
+def paired(ours: Sequence[Value], theirs: Sequence[Value]) -> list[Pair]:
+    """The values of two calls, by their names. A call may have several random keys."""
+    pairs: dict[tuple[str, int], list[Value | None]] = {}
+    for side, values in enumerate((ours, theirs)):
+        met: Counter[str] = Counter()
+        for x in values:
+            met[x.name] += 1
+            pairs.setdefault((x.name, met[x.name]), [None, None])[side] = x
+    return [(a, b) for a, b in pairs.values()]
+
+
+def differ(a: Value | None, b: Value | None) -> bool:
+    return not (a and b and a[1:3] == b[1:3])
+
+
+def differing(ours: Sequence[Value], theirs: Sequence[Value], known: bool = False) -> list[Pair]:
+    """With `known`, only of the values that have a digest in both calls."""
+    pairs = [pair for pair in paired(ours, theirs) if differ(*pair)]
+    return [pair for pair in pairs if not known or all(x and x.digest for x in pair)]
+
+
+def _content(call: Call) -> tuple[Any, ...]:
+    return call.key, *[x[1:3] for x in call.results]
+
+
+def _suspects(calls: Sequence[Call], others: Sequence[Call], roots: str | None) -> list[Call]:
+    """The calls that the other run lacks, and that lead to a value which it lacks, in order.
+
+    The way starts at the calls named `roots`, or else at those whose results nothing reads. So
+    logging is left out, and so is whatever still ends in the same value.
+    """
+    known = {x.digest for call in others for x in (*call.inputs, *call.results)}
+    shared = set(map(_content, others))
+    if roots:
+        pending = [k for k, call in enumerate(calls) if call.operator == roots]
+    else:
+        read = {x.origin for call in calls for x in call.inputs}
+        new = [k for k, call in enumerate(calls) if {x.digest for x in call.results} - known]
+        pending = [k for k in new if k not in read or calls[k].operator not in PARTLY_WRITING]
+    seen, found = set(pending), []
+    while pending:
+        call = calls[number := pending.pop()]
+        found += [number] * (_content(call) not in shared)
+        # What a call does not read, or reads only a part of, may hold an earlier call's results.
+        written = {x.name for x in call.results}
+        inputs = [
+            x for x in call.inputs if x.digest not in known or not x.digest or x.name in written
+        ]
+        new = list({x.origin for x in inputs if x.origin >= 0} - seen)
+        pending += new
+        seen.update(new)
+    return [calls[k] for k in sorted(found)]
+
+
+def _first_pair(ours: list[Call], theirs: list[Call]) -> tuple[Call, ...]:
+    """The earliest call that both runs make. One that only one run makes is named as an origin."""
+    ranks = [{x.operator: k for k, x in reversed(list(enumerate(s)))} for s in (ours, theirs)]
+    common = [name for name in ranks[0] if name in ranks[1]]
+    if not common:
+        return ()
+    operator = min(common, key=lambda name: (ranks[0][name] + ranks[1][name], ranks[1][name]))
+    second = theirs[ranks[1][operator]]
+
+    def likeness(call: Call) -> tuple[bool, int]:
+        return call.module == second.module, -len(differing(call.inputs, second.inputs))
+
+    return max([call for call in ours if call.operator == operator], key=likeness), second
+
+
+def _without_digests(a: Step, b: Step) -> Difference | None:
+    """Calls that only one run makes, beside all of the other's, are logging."""
+    suspects = [_suspects(x.calls, y.calls, None) for x, y in ((a, b), (b, a))]
+    if not any(suspects):
+        return None
+    for k, (x, y) in enumerate([(a, b), (b, a)]):
+        shared = set(map(_content, y.calls))
+        suspects[k] = suspects[k] or [
+            call
+            for call in x.calls
+            if call.results and call.operator not in PARTLY_WRITING and _content(call) not in shared
+        ]
+    if not all(suspects):
+        return None
+    pair = _first_pair(*suspects) or (suspects[0][0], suspects[1][0])
+    return Difference(
+        a.number, "each run has calls that the other lacks", pair, False, (a.calls, b.calls)
+    )
+
+
+def between(a: Step, b: Step) -> Difference | None:
+    """For two steps of one number."""
+    around, detailed = (a.calls, b.calls), bool(a.calls and b.calls)
+    matcher = Matcher(a.calls if detailed else ())
+    for call in b.calls if detailed else ():
+        if other := matcher.contradiction(call):
+            return Difference(a.number, "", (other, call), True, around)
+    if CUT in (a.kind, b.kind):
+        return None
+    if a.kind != b.kind:
+        return Difference(a.number, f"{{0}} {_ENDINGS[a.kind]}, and {{1}} {_ENDINGS[b.kind]}")
+    comparable = a.covered == b.covered or (a.kind != OPTIMIZER and a.covered and b.covered)
+    if a.weights != b.weights:
+        what, roots = "the gradients or the new weights differ", file.WEIGHTS
+    elif a.kind in (REST, CALLS) and detailed and (a.kind == CALLS or a.results == b.results):
+        return None if a.kind == CALLS and a.results == b.results else _without_digests(a, b)
+    elif (comparable or a.kind == CALLS) and a.results != b.results:
+        what, roots = "the results differ", file.RESULTS
+    else:
+        return None
+    suspects = [_suspects(x.calls, y.calls, roots) for x, y in ((a, b), (b, a))]
+    return Difference(a.number, what, _first_pair(*suspects), False, around)
+
+
+def source_of(value: Value | None, calls: Sequence[Call]) -> str:
+    """Where an input came from, in words."""
+    if value is None:
+        return "not given"
+    if value.digest == "":
+        return f"{'a draw with' if value.name == file.RANDOM_KEY else value.outline} {value.source}".strip()
+    origin = f"from {calls[value.origin].place}" if 0 <= value.origin < len(calls) else ""
+    origin += ", which reads other ranks' data" * bool(origin and not calls[value.origin].judged)
+    if not (origin or "from " in value.source):
+        origin = "from before this step's detail, or from outside torch's operators"
+    return ", ".join(filter(None, [value.outline, value.source, origin]))
+
+
+def _shapes(values: Iterable[Value]) -> str:
+    shapes = [f"{x.name} {x.outline}" for x in values if x.digest != ""]
+    return ", ".join(shapes[: 2 * _LISTED]) + ", ..." * bool(shapes[2 * _LISTED :]) or "none"
+
+
+def in_words(difference: Difference, names: Sequence[str]) -> list[str]:
+    step, what, calls, at_fault, around = difference
+    lines = [f"The runs part in step {step:,}{what and ': '}{what.format(*names)}."]
+    if not calls:
+        return lines
+    a, b = calls
+    inputs = differing(a.inputs, b.inputs)
+    if at_fault:
+        lines.append(f"{b.operator} is at fault: it gave another result for equal inputs.")
+    elif a.operator != b.operator:
+        lines.append(f"{names[0]} calls {a.operator} where {names[1]} calls {b.operator}.")
+    elif not b.results:
+        lines.append("No operator that both runs call differs, so the cause lies in these values.")
+    elif inputs:
+        lines.append(f"{b.operator} is the first operator that differs. It was given other inputs.")
+    else:
+        lines.append(
+            f"{b.operator} is the first operator that differs. Its inputs are equal here, but it "
+            "depends on more, such as other ranks' data."
+        )
+    for title, field in [("module", "module"), ("line", "line")]:
+        values = [getattr(call, field) or "none" for call in calls]
+        both = ", ".join(f"{value} in {name}" for name, value in zip(names, values, strict=True))
+        lines.append(f"    {title:8}{values[0] if values[0] == values[1] else both}")
+    if b.results:
+        lines += [f"    inputs  {_shapes(b.inputs)}", f"    results {_shapes(b.results)}"]
+    pairs = differing(a.results, b.results, True) if at_fault else inputs
+    for pair in pairs[:_LISTED] if a.operator == b.operator else ():
+        lines.append(f"  {next(filter(None, pair)).name} differs:")
+        for name, value, others in zip(names, pair, around, strict=True):
+            source = value.outline if at_fault and value else source_of(value, others)
+            lines.append(
+                f"    {name}: {f'{value.digest} ' if value and value.digest else ''}{source}"
+            )
+    return lines + [f"  So do {len(pairs) - _LISTED:,} more."] * (len(pairs) > _LISTED)
