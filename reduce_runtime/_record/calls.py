@@ -83,16 +83,17 @@ class Watcher:
             yield key, self._kernel(operator, key)
 
     def _kernel(self, operator: Operator, key: str) -> Kernel:
-        torch_kernel, known = operator.torch_kernel(key), list[Kind]()
+        below = install.serving_kernels.get((operator.qualified, key)) or operator.torch_kernel(key)
+        known: list[Kind] = []
 
         def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
             # With no frame above it, this is one of torch's workers, within another call.
             if not (self.is_idle() and (sys._getframe().f_back or _private.autograd_node())):
-                return torch_kernel(keyset, *args, **kwargs)
+                return below(keyset, *args, **kwargs)
             known[:] = known or [kinds.kind_of(operator)]
             given = dict(zip(operator.types, args, strict=False), **kwargs)
-            run = functools.partial(torch_kernel, keyset, *args, **kwargs)
-            draws = operator.may_draw(args) and not serves_random()
+            run = functools.partial(below, keyset, *args, **kwargs)
+            draws = known[0].draws and operator.may_draw(args) and not serves_random()
             return self._note(known[0], given, run, key != BELOW_AUTOGRAD, draws)
 
         return kernel
@@ -121,7 +122,7 @@ class Watcher:
         try:
             noted = unseen(self._before, kind, given, draws)
             if noted is None:
-                here.busy, thread.keys = False, None
+                here.busy, here.known, thread.keys = False, None, None
                 return run()
             repeat = None
             if self._repeats:
@@ -139,24 +140,19 @@ class Watcher:
 
     def _before(self, kind: Kind, given: dict[str, Any], draws: bool) -> Noted | None:
         """None if its tensors hold no values, or are a transform's, whose own calls come next."""
-        inputs, judged = list[Taken](), kind.judged
+        place, inputs, judged = self.places.of_call(), list[Taken](), kind.judged
         skipped = kind.family in kinds.EMPTY or kinds.moved(kind, given) is not None
         for argument, value in given.items():
             reads = argument not in kind.ignores
             for name, x in () if skipped or argument in kinds.PLACEMENT else named(argument, value):
                 if isinstance(x, Tensor):
                     taken = self.places.take(name, x, reads)
-                    wrapped = type(x) not in PLAIN or (
-                        x.layout is torch.strided and not has_storage(x)
-                    )
-                    if (reads and not taken.sums) or (
-                        wrapped and not (taken.sums and is_dtensor(x))
-                    ):
+                    if (reads and not taken.sums) or _is_wrapper(x):
                         return None
                     if not (reads or kind.collective) and fills_storage(x):
                         taken.origin = None
                     inputs.append(taken)
-                    judged = judged and not wrapped
+                    judged = judged and not is_dtensor(x)
                 elif x is not None:
                     is_text = isinstance(x, _AS_TEXT)
                     inputs.append(Taken(name, str(x) if is_text else type(x).__name__))
@@ -167,7 +163,7 @@ class Watcher:
             thread.keys = [peek(given.get("generator") or torch.default_generator)]
         elif draws:
             judged = False
-        return Noted(kind.label, *self.places.of_call(), judged, inputs, [])
+        return Noted(kind.label, *place, judged, inputs, [])
 
     def _after(
         self, kind: Kind, given: dict[str, Any], result: Any, noted: Noted, repeat: Repeat | None
@@ -175,6 +171,8 @@ class Watcher:
         results = tensors("result", result)[: kind.results]
         if (source := kinds.moved(kind, given)) is not None or kind.family in kinds.EMPTY:
             origin = None if source is None else self.places.take("", source, False).origin
+            for _, x in results:
+                self.places.take_anew("", x, False)
             made = Origin(None, -1, place_in_words(*noted[:3]))
             return self.places.wrote([x for _, x in results], origin or made)
         written = [pair for k, x in given.items() if k in kind.writes for pair in tensors(k, x)]
@@ -182,14 +180,12 @@ class Watcher:
         if not results or any(x.is_meta for _, x in results):
             return None
         for key, seed in thread.keys or ():
-            label = "" if seed is None else f"seed {seed}"
-            taken = (
-                take(RANDOM_KEY, key) if isinstance(key, Tensor) else Taken(RANDOM_KEY, str(key))
+            as_text = (
+                Taken(RANDOM_KEY, str(key), label=f"seed {seed}") if seed is not None else None
             )
-            taken.label = label
-            noted.inputs.append(taken)
+            noted.inputs.append(as_text or take(RANDOM_KEY, key))
         in_flight = kind.collective or (given.get("non_blocking") and results[0][1].is_cpu)
-        noted.results.extend([take(name, x, not in_flight) for name, x in results])
+        noted.results.extend([self.places.take_anew(*pair, not in_flight) for pair in results])
         return self.places.wrote([x for _, x in results], self._add(noted, repeat))
 
     def _follow_gradients(
@@ -223,7 +219,7 @@ class Watcher:
                 node.register_prehook(functools.partial(unseen, arrive, name, y.output_nr))  # type: ignore[union-attr]
                 nodes += [node] * (node not in nodes)
         for node in nodes:  # which grows
-            for k, (after, number) in enumerate(node.next_functions):  # type: ignore[union-attr]
+            for k, (after, number) in enumerate(node.next_functions):
                 edge = id(after.variable) if hasattr(after, "variable") else after, number
                 if edge in edges:
                     leaving.append((node, k, f"gradient of {edges[edge]}"))
@@ -233,7 +229,14 @@ class Watcher:
         for term, (node, k, name) in enumerate(leaving):
             exits.setdefault(node, {})[k] = f"{name}, term {term}" if terms[name] > 1 else name
         for node, names in exits.items():
-            node.register_hook(functools.partial(unseen, leave, names))  # type: ignore[union-attr]
+            node.register_hook(functools.partial(unseen, leave, names))
+
+
+def _is_wrapper(x: Tensor) -> bool:
+    """A DTensor's calls on its shard may be hidden within our own, so it stands for that."""
+    if type(x) in PLAIN:
+        return x.layout is torch.strided and not has_storage(x)
+    return type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not is_dtensor(x)
 
 
 def _kept(value: Any, changes: bool) -> Any:

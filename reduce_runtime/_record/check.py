@@ -105,6 +105,7 @@ class Checker:
             "",
             "import torch",
             "import reduce_runtime as rr",
+            *[f"# Here, import the code that defines {call.operator}."] * ("::" in call.operator),
             "",
             "def repeat(device):",
             f"    inputs, gradients = torch.load({saved!r}, map_location={place})",

@@ -92,11 +92,14 @@ def _suspects(calls: Sequence[Call], others: Sequence[Call], roots: str | None) 
     seen, found = set(pending), []
     while pending:
         call = calls[number := pending.pop()]
-        found += [number] * (_content(call) not in shared)
-        # What a call does not read, or reads only a part of, may hold an earlier call's results.
+        is_new = _content(call) not in shared
+        found += [number] * is_new
+        causes = [x for x in call.inputs if x.digest and x.digest not in known]
+        # The memory that a call writes may hold an earlier call's results too.
         written = {x.name for x in call.results}
         inputs = [
-            x for x in call.inputs if x.digest not in known or not x.digest or x.name in written
+            *(causes or (call.inputs if is_new else ())),
+            *[x for x in call.inputs if x.name in written],
         ]
         new = list({x.origin for x in inputs if x.origin >= 0} - seen)
         pending += new
@@ -117,6 +120,19 @@ def _first_pair(ours: list[Call], theirs: list[Call]) -> tuple[Call, ...]:
         return call.module == second.module, -len(differing(call.inputs, second.inputs))
 
     return max([call for call in ours if call.operator == operator], key=likeness), second
+
+
+def _first_to_meet(pair: tuple[Call, ...], around: Sequence[Sequence[Call]]) -> tuple[Call, ...]:
+    """An earlier call may have read the same differing values, and rounded the difference away."""
+    pairs = differing(pair[0].inputs, pair[1].inputs, True) if pair else []
+    twins = {b.digest: a.digest for a, b in pairs if a and b}
+    ours = {call.key: call for call in reversed(around[0])}
+    for call in around[1][: around[1].index(pair[1])] if twins else ():
+        inputs = [x._replace(digest=twins.get(x.digest, x.digest)) for x in call.inputs]
+        twin = ours.get(call._replace(inputs=inputs).key)
+        if twin and inputs != list(call.inputs) and twin.module == call.module:
+            return twin, call
+    return pair
 
 
 def _without_digests(a: Step, b: Step) -> Difference | None:
@@ -160,7 +176,7 @@ def between(a: Step, b: Step) -> Difference | None:
     else:
         return None
     suspects = [_suspects(x.calls, y.calls, roots) for x, y in ((a, b), (b, a))]
-    return Difference(a.number, what, _first_pair(*suspects), False, around)
+    return Difference(a.number, what, _first_to_meet(_first_pair(*suspects), around), False, around)
 
 
 def source_of(value: Value | None, calls: Sequence[Call]) -> str:
@@ -168,7 +184,7 @@ def source_of(value: Value | None, calls: Sequence[Call]) -> str:
     if value is None:
         return "not given"
     if value.digest == "":
-        return f"{'a draw with' if value.name == file.RANDOM_KEY else value.outline} {value.source}".strip()
+        return f"a draw with {value.source}" if value.name == file.RANDOM_KEY else value.outline
     origin = f"from {calls[value.origin].place}" if 0 <= value.origin < len(calls) else ""
     origin += ", which reads other ranks' data" * bool(origin and not calls[value.origin].judged)
     if not (origin or "from " in value.source):

@@ -95,7 +95,7 @@ class Detail:
         except (AttributeError, TypeError):
             pass
         raise ValueError(
-            f"detail must be steps, counted from 1, as in 7 or 1-3,10- or all or none; got {given!r}"
+            f"detail takes steps, counted from 1, as in 7 or 1-3,10- or all or none; got {given!r}"
         )
 
     def __contains__(self, step: int) -> bool:

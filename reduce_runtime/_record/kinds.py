@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from reduce_runtime._override.audit import exact
@@ -48,6 +49,7 @@ class Kind(NamedTuple):
     #: Its results depend on its inputs' values alone.
     judged: bool = True
     collective: bool = False
+    draws: bool = False
 
 
 def kind_of(operator: Operator) -> Kind:
@@ -69,6 +71,7 @@ def kind_of(operator: Operator) -> Kind:
         1 if family in _ONLY_FIRST else None,
         not (collective or family in _BY_LAYOUT),
         collective,
+        torch.Tag.nondeterministic_seeded in operator.tags,
     )
 
 

@@ -31,6 +31,9 @@ class _Thread(threading.local):
         self.arguments: dict[int, str] = {}
         #: Autograd's nodes from this number on have no call yet.
         self.node = 0
+        #: By storage, its last view and that view's sums. It is kept only within one of torch's
+        #: optimizers, since a program may write to memory through NumPy.
+        self.known: Any = None
 
 
 here = _Thread()
@@ -45,6 +48,10 @@ def _shortened(file: str) -> str | None:
     return file[len(max(roots, key=len)) + 1 :] if roots else os.path.basename(file)
 
 
+def _view(x: Tensor) -> tuple[Any, ...]:
+    return x.storage_offset(), x.shape, x.stride(), x.dtype, x.is_conj(), x.is_neg()
+
+
 class Places:
     def __init__(self) -> None:
         #: By storage, and labels then by offset.
@@ -55,10 +62,23 @@ class Places:
         self._nodes: dict[int, tuple[str, str, bool]] = {}
 
     def take(self, name: str, x: Tensor, reads: bool = True) -> Taken:
+        """An input, with its name and origin."""
+        if (storage := storage_of(x)) is None:
+            return take(name, x, reads)
+        view, sums = here.known.get(storage, (None, None)) if here.known else (None, None)
+        if reads and view and view == _view(x):
+            taken = take(name, x, False)
+            taken.sums = sums
+        else:
+            taken = self.take_anew(name, x, reads)
+        taken.origin = self._origins.get(storage)
+        taken.label = self.label_of(x) or here.arguments.get(x.data_ptr(), "")
+        return taken
+
+    def take_anew(self, name: str, x: Tensor, reads: bool = True) -> Taken:
         taken = take(name, x, reads)
-        if (storage := storage_of(x)) is not None:
-            taken.origin = self._origins.get(storage)
-            taken.label = self.label_of(x) or here.arguments.get(x.data_ptr(), "")
+        if here.known is not None and (storage := storage_of(x)) is not None:
+            here.known[storage] = reads and _view(x), taken.sums
         return taken
 
     def wrote(self, written: Iterable[Tensor], origin: Origin) -> None:
@@ -104,11 +124,15 @@ class Places:
             path, kind = self._paths.get(id(here.modules[-1])), type(here.modules[-1]).__name__
             module = f"{path} ({kind})" if path else kind
         frame: Any = sys._getframe(1)
+        known, here.known = here.known, None
         while frame and not line:
             if file := _shortened(frame.f_code.co_filename):
                 line = f"{file}:{frame.f_lineno}"
-            elif not module and frame.f_code.co_name == "step" and "self" in frame.f_locals:
-                module = f"{type(frame.f_locals['self']).__name__}.step"
+            elif not module and frame.f_code.co_name == "step":
+                optimizer = frame.f_locals.get("self")
+                if isinstance(optimizer, torch.optim.Optimizer):
+                    module = f"{type(optimizer).__name__}.step"
+                    here.known = weakref.WeakKeyDictionary() if known is None else known
             frame = frame.f_back
         return module, line or "a thread of torch's"
 

@@ -34,14 +34,16 @@ from reduce_runtime._record.kinds import PARTLY_WRITING
 from reduce_runtime._record.places import here
 from reduce_runtime._record.values import Noted, Origin, Taken, named, settle, unseen
 
-#: So many digests may wait on a device, or for the file.
-_WAITING = 4096
+#: So many digests may wait on a device. Those of the CPU go before Python's collector ages them.
+_WAITING, _WAITING_ON_CPU = 4096, 128
 #: The variables in which launchers give a process its rank, and the number of ranks.
 _RANKS = (
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
+
+_CPU = torch.device("cpu")
 
 current: Recording | None = None
 
@@ -66,7 +68,7 @@ def _values(result: Any, depth: int = 2) -> list[tuple[str, Any]]:
     found = [(name, x) for name, x in items if isinstance(x, Tensor)]
     for name, x in () if found else items:
         if isinstance(x, np.ndarray) and x.dtype.kind in "biufc":
-            found.append((name, torch.from_numpy(np.require(x, requirements="CW"))))
+            found.append((name, torch.from_numpy(np.require(x, requirements=["C", "W"]))))
         elif isinstance(x, (int, float, str, list, tuple, np.generic)):
             found.append((name, torch.tensor(list(str(x).encode(errors="replace")), device="cpu")))
         elif depth and hasattr(x, "__dict__"):
@@ -211,6 +213,7 @@ class Recording:
         self._trains = self._is_active(True)
 
     def _on_step(self, optimizer: Optimizer, *_: Any) -> None:
+        here.known = None
         if not self._is_active(True):
             return
         # An optimizer that calls another makes one step.
@@ -255,7 +258,8 @@ class Recording:
             self._calls.append(call)
             self._count += 1
             self._waiting += len(call.inputs) + len(call.results)
-            if repeat or self._waiting > _WAITING:
+            most = _WAITING_ON_CPU if self._devices == {_CPU} else _WAITING
+            if repeat or (self._waiting > most and call.operator != file.WEIGHTS):
                 self._flush(repeat)
             return origin
 

@@ -74,7 +74,9 @@ class Noted(NamedTuple):
 
 def named(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """The value, or each item of a container that holds more than numbers."""
-    if isinstance(value, Mapping):
+    if isinstance(value, Tensor) or type(value) in NUMBERS:
+        yield name, value
+    elif isinstance(value, Mapping):
         for key, item in value.items():
             yield from named(f"{name}[{key!r}]", item)
     elif isinstance(value, (list, tuple)) and not all(type(x) in NUMBERS for x in value):
@@ -89,8 +91,14 @@ def tensors(name: str, value: Any) -> list[tuple[str, Tensor]]:
 
 
 def storage_of(x: Tensor) -> Any:
-    x = x.to_local() if is_dtensor(x) else x  # type: ignore[attr-defined]
-    return x.untyped_storage() if type(x) in PLAIN and has_storage(x) else None
+    if type(x) not in PLAIN and type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return storage_of(x.to_local()) if is_dtensor(x) else None  # type: ignore[attr-defined]
+    if x.is_nested:
+        return None
+    try:
+        return x.untyped_storage()
+    except RuntimeError:  # it is sparse, or wraps another
+        return None
 
 
 def fills_storage(x: Tensor) -> bool:
@@ -113,6 +121,8 @@ def unseen(function: Callable[..., Any], *args: Any) -> Any:
 
 def parts(x: Tensor) -> list[Tensor]:
     """The dense tensors that hold its values in this process. There are none if it has none."""
+    if type(x) in PLAIN and x.is_cpu and storage_of(x) is not None and not x.is_quantized:
+        return [x] if has_memory(x) else []
     if type(x) not in PLAIN and hasattr(x, "__tensor_flatten__"):
         inner = [getattr(x, name) for name in x.__tensor_flatten__()[0]]
         inner = [x.wait()] if hasattr(x, "trigger_wait") else inner  # type: ignore[attr-defined]
@@ -134,21 +144,25 @@ def parts(x: Tensor) -> list[Tensor]:
 
 def take(name: str, x: Tensor, reads: bool = True) -> Taken:
     """Call it `unseen`."""
-    outline = "nested" if x.is_nested else digests.outline(x)
-    return Taken(name, outline, None, list(map(digests.sum_of, parts(x))) if reads else None)
+    sums = list(map(digests.sum_of, parts(x))) if reads else None
+    # A tensor with no values may have symbolic sizes.
+    has_shape = type(x) in PLAIN or sums
+    outline = digests.outline(x.dtype, x.shape) if has_shape and not x.is_nested else "a tensor"
+    return Taken(name, outline, None, sums)
 
 
 def settle(values: Iterable[Taken]) -> set[torch.device]:
     """Give them their digests, with one wait for each device. Call it `unseen`."""
-    waiting = list({id(value): value for value in values if value.sums}.values())
+    waiting = [(value, value.sums) for value in values if value.sums]
     places = defaultdict(list)
-    for sums in [value.sums or [] for value in waiting]:
+    for _, sums in waiting:
         for k, x in enumerate(sums):
-            places[x.device].append((sums, k))
+            if isinstance(x, Tensor):  # values may share their sums
+                places[x.device].append((sums, k, x))
     for some in places.values():
-        numbers = torch.stack([sums[k] for sums, k in some]).tolist()
-        for (sums, k), number in zip(some, numbers, strict=True):
+        numbers = torch.stack([x for *_, x in some]).tolist()
+        for (sums, k, _), number in zip(some, numbers, strict=True):
             sums[k] = number
-    for value in waiting:
-        value.digest, value.sums = digests.of_texts([value.outline, *(value.sums or ())]), None
+    for value, sums in waiting:
+        value.digest, value.sums = digests.of_texts([value.outline, *sums]), None
     return set(places)

@@ -61,7 +61,7 @@ def _records(paths: list[Path]) -> list[dict[str, Any]]:
     processes = dict.fromkeys([""] * any(map(Path.exists, paths)))
     for path in paths:
         processes |= dict.fromkeys(file.processes(path))
-    parts = []
+    parts: list[dict[str, Any]] = []
     pending = list(processes)
     for process in pending:  # which grows
         readers = [file.Reader(file.of_process(path, process)) for path in paths]
@@ -80,9 +80,7 @@ def _records(paths: list[Path]) -> list[dict[str, Any]]:
         print(end="\n" * bool(k))
         for name, facts in part["runs"].items():
             _say(f"{name}: {facts['command']}")
-            _say(
-                f"    seed {facts['seed']}, groups {facts['groups']}, on {facts['devices']}, {facts['versions']}"
-            )
+            _say("    seed {seed}, groups {groups}, on {devices}, {versions}".format(**facts))
         for line in ["", *part["lines"]]:
             _say(line)
     if parts[1:]:

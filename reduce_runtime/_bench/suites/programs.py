@@ -32,7 +32,7 @@ def _decode(model: Any, tokens: Tensor) -> Tensor:
     return model.generate(tokens[:, :1], attention_mask=torch.ones_like(tokens[:, :1]), **options)
 
 
-def _with_adamw(device: torch.device) -> tuple[Any, ...]:
+def with_adamw(device: torch.device) -> tuple[Any, ...]:
     model, tokens = _language_model(device)
     return model, tokens[:, :128], torch.optim.AdamW(model.parameters(), lr=1e-8)
 
@@ -50,7 +50,7 @@ def _step(model: nn.Module, optimizer: torch.optim.Optimizer, loss: Tensor) -> T
     return loss.detach()
 
 
-def _fine_tune(model: Any, tokens: Tensor, optimizer: torch.optim.Optimizer) -> Tensor:
+def fine_tune(model: Any, tokens: Tensor, optimizer: torch.optim.Optimizer) -> Tensor:
     loss = F.cross_entropy(model(tokens, use_cache=False).logits[0, :-1], tokens[0, 1:])
     return _step(model, optimizer, loss)
 
@@ -80,7 +80,7 @@ def _case(name: str, layout: str, ops: str, program: Callable[..., Tensor], **in
 _WORKLOADS: dict[str, tuple[Callable[..., Tensor], Callable[..., Any], float]] = {
     "decode 8 tokens": (_decode, _language_model, 1.4),
     "score 256 tokens": (_score, _language_model, 2.5),
-    "train on 128 tokens": (_fine_tune, _with_adamw, 3),
+    "train on 128 tokens": (fine_tune, with_adamw, 3),
 }
 
 

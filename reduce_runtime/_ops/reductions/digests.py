@@ -74,8 +74,9 @@ def sum_of(x: Tensor, backend: str | None = None) -> Tensor:
     return apply(operation, (x,), None, False, None, (), None, backend)[0]
 
 
-def outline(x: Tensor) -> str:
-    return f"{str(x.dtype)[6:]}{list(x.shape)}"
+@functools.lru_cache(maxsize=1024)
+def outline(dtype: torch.dtype, shape: Sequence[int]) -> str:
+    return f"{str(dtype).removeprefix('torch.')}{list(shape)}"
 
 
 def of_texts(texts: Sequence[object]) -> str:
@@ -89,11 +90,11 @@ def digest(tensor: Tensor, *, backend: str | None = None) -> str:
     digest finds accidents. It is no defence against forgery, since a collision is easy to make.
     """
     if isinstance(tensor, np.ndarray):
-        tensor = torch.from_numpy(np.require(tensor, requirements="CW"))
+        tensor = torch.from_numpy(np.require(tensor, requirements=["C", "W"]))
     if not isinstance(tensor, Tensor):
         raise TypeError(f"digest(): takes a tensor, not {type(tensor).__name__}")
     for kind in ("meta", "nested", "quantized"):
         if getattr(tensor, f"is_{kind}"):
             raise NotImplementedError(f"digest(): takes no {kind} tensor")
     x = tensor.detach() if tensor.layout is torch.strided else tensor.detach().to_dense()
-    return of_texts([outline(x), int(sum_of(x, backend))])
+    return of_texts([outline(x.dtype, x.shape), int(sum_of(x, backend))])

@@ -52,6 +52,8 @@ _settings: tuple[frozenset[str], bool] = (frozenset(), False)
 #: A record's kernels lie over the overrides', so they are registered anew when those change.
 _on_top, _watcher = contextlib.ExitStack(), list[Interceptor]()
 _retired: list[Any] = []
+#: The overrides' kernels, by operator and key, so that a record's need not go through torch.
+serving_kernels: dict[tuple[str, str], Kernel] = {}
 
 
 def begin(new: Ledger) -> Callable[[], None]:
@@ -86,6 +88,7 @@ def _activate(wanted: list[Ledger]) -> None:
     if (groups, audited) != _settings or not wanted:
         _on_top.close()
         _chosen.close()
+        serving_kernels.clear()
         _settings = groups, audited
         if wanted:
             intercept(_chosen, _interceptor(groups, audited))
@@ -257,6 +260,7 @@ def _interceptor(groups: frozenset[str], audited: bool) -> Interceptor:
             kernel = torch_kernel = operator.torch_kernel("AutogradCPU" if key in replaced else key)
             for make in reversed(line):
                 kernel = make(torch_kernel, kernel)
+            serving_kernels[operator.qualified, key] = kernel
             yield key, kernel
         for device, key in casting.items():
             if casts := autocast.kernel_for(operator, device, key):

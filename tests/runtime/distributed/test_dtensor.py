@@ -203,3 +203,18 @@ def run_tensor_parallel(group):
 @pytest.mark.slow
 def test_tensor_parallel_layers_have_the_unsharded_bits(ranks):
     ranks.run(3, run_tensor_parallel)
+
+
+def digests_of_shards(group):
+    mesh = mesh_of(group)
+    for dtype in (torch.float32, torch.int64, torch.complex64):
+        x = values((7, 5), dtype)
+        for placement in (Shard(0), Shard(1), Replicate()):
+            assert rr.digest(spread(x, mesh, placement)) == rr.digest(x)
+    partial = DTensor.from_local(torch.ones(4), mesh, [Partial()])
+    assert rr.digest(partial) == rr.digest(torch.full([4], float(mesh.size())))
+
+
+@pytest.mark.slow
+def test_sharding_changes_no_digest(ranks):
+    ranks.run(3, digests_of_shards)

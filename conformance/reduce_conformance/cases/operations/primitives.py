@@ -12,8 +12,9 @@ from torch import Tensor
 
 import reduce_runtime as rr
 from reduce_conformance.cases.operations.operation import Dims, Operation, along_dims
-from reduce_runtime._catalogue import dtype_name, tensors
+from reduce_runtime._catalogue import FLOATS, dtype_name, tensors
 from reduce_runtime._compiler.formula import SUM
+from reduce_runtime._ops.reductions.digests import sum_of
 from reduce_runtime._ops.reductions.extremes import MAX
 from reduce_runtime._ops.reductions.moments import VAR_MEAN
 from reduce_runtime._runtime import registry
@@ -235,3 +236,7 @@ def operations() -> Iterator[Operation]:
         yield ours_only(f"states.{reduction.name}", partial(_emit_and_consume, reduction))
     for reduction in (TREE, SUM):
         yield ours_only(f"stream.{reduction.name}", partial(_push, reduction))
+    samples = "r301 5xr301 3x7xr11 r70001"
+    dtypes = (*FLOATS, torch.int64, torch.int8, torch.bool, torch.complex64)
+    fields: dict[str, Any] = {"outputs": "any", "takes_out": False, "values": ("edges",)}
+    yield ours_only("digest", lambda library, dims, x: sum_of(x), samples, dtypes, **fields)
