@@ -188,7 +188,7 @@ def source_of(value: Value | None, calls: Sequence[Call]) -> str:
     origin = f"from {calls[value.origin].place}" if 0 <= value.origin < len(calls) else ""
     origin += ", which reads other ranks' data" * bool(origin and not calls[value.origin].judged)
     if not (origin or "from " in value.source):
-        origin = "from before this step's detail, or from outside torch's operators"
+        origin = "which no recorded operator wrote"
     return ", ".join(filter(None, [value.outline, value.source, origin]))
 
 
