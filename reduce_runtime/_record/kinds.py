@@ -57,7 +57,9 @@ def kind_of(operator: Operator) -> Kind:
     writes = {x.name for x in arguments if x.alias_info and x.alias_info.is_write}
     if "backward" not in family:  # the norms' schemas do not tell
         writes |= {"running_mean", "running_var"}
-    ignores = {*operator.outs, *["noise"] * (family == "rrelu_with_noise")}
+    ignores = set(operator.outs)
+    if family == "rrelu_with_noise":  # which only training writes
+        writes, ignores = writes - {"noise"}, ignores | {"noise"}
     if not _IGNORE_FIRST.isdisjoint((family, operator.name)):
         ignores.add(arguments[0].name)
     if collective := operator.namespace in _COLLECTIVES:  # its tensors may be in flight
