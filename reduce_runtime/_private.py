@@ -6,6 +6,7 @@ that names the version, and nothing else does. `_private.has(name)` asks without
 
 from __future__ import annotations
 
+import multiprocessing
 import pkgutil
 import sys
 from typing import Any
@@ -166,6 +167,11 @@ def fused_optimizer(name: str) -> tuple[Any, str, Any]:
 def node_number(node: Any) -> int:
     """A thread numbers autograd's nodes as it makes them. A leaf's has the greatest number."""
     return node._sequence_nr()
+
+
+def process_identity() -> tuple[int, ...]:
+    """Which child of which child this process is, by the order in which they were made."""
+    return multiprocessing.current_process()._identity
 
 
 def when_initialized(device_module: Any, function: Any) -> None:

@@ -24,7 +24,7 @@ from reduce_runtime._override.operators import BELOW_AUTOGRAD, IMPLICIT, Kernel,
 from reduce_runtime._override.random.generators import peek
 from reduce_runtime._override.routes import find, routes_of
 from reduce_runtime._record import kinds
-from reduce_runtime._record.file import RANDOM_KEY, place_in_words
+from reduce_runtime._record.file import DEFAULT_DTYPE, RANDOM_KEY, place_in_words
 from reduce_runtime._record.kinds import Kind
 from reduce_runtime._record.places import Places, here
 from reduce_runtime._record.values import (
@@ -49,11 +49,12 @@ class Repeat(NamedTuple):
 
     #: The operator's name within `torch.ops`.
     path: str
+    #: There are none if they were not kept.
     inputs: dict[str, Any]
     #: The one that `use_backend` has chosen.
     backend: str | None
     #: For a backward pass: the gradients, by the names of the results.
-    gradients: dict[str, Any] | None = None
+    gradients: dict[str, Any]
 
 
 class Watcher:
@@ -64,7 +65,7 @@ class Watcher:
 
     def turn(self, on: bool) -> None:
         """Steps without detail meet none of its kernels."""
-        if on != self.is_on:
+        if on != (dispatch.watcher is self):
             self.is_on, dispatch.watcher, self.places = on, self if on else None, Places()
             self._routes = routes_of(set(GROUPS) - {"collectives"})
             self._above = [f"Autograd{key}" for key in install.device_keys()]
@@ -118,95 +119,122 @@ class Watcher:
         copies: bool = False,
     ) -> Any:
         """`draws` is for torch's own random numbers. Ours tell their keys as they are drawn."""
+        noted = Noted(kind.label, *self.places.of_call(), kind.judged, [], [])
         here.busy, thread.keys = True, []
         try:
-            noted = unseen(self._before, kind, given, draws)
-            if noted is None:
+            if (origin := unseen(self._passed_on, kind, given, noted)) is not None:
+                result = run()
+                self.places.claim_nodes(_private.next_node_number(), *noted[1:3], False)
+                unseen(self._overwrote, tensors("", result), origin)
+                return result
+            if (noted := unseen(self._before, kind, given, noted, draws)) is None:
                 here.busy, here.known, thread.keys = False, None, None
                 return run()
             repeat = None
             if self._repeats:
                 kept = {k: _kept(x, copies or k in kind.writes) for k, x in given.items()}
-                repeat = Repeat(kind.path, kept, chosen.get())
+                repeat = Repeat(kind.path, kept, chosen.get(), {})
             first = _private.next_node_number()
             result = run()
             self.places.claim_nodes(first, noted.module, noted.line, whole)
             unseen(self._after, kind, given, result, noted, repeat)
             if whole and here.node > first:
+                if repeat and _private.saved_tensors_hooks(False):
+                    repeat = repeat._replace(inputs={})  # checkpointing means to free them
                 unseen(self._follow_gradients, noted, given, result, first, repeat)
             return result
         finally:
             here.busy, thread.keys = False, None
 
-    def _before(self, kind: Kind, given: dict[str, Any], draws: bool) -> Noted | None:
+    def _passed_on(self, kind: Kind, given: dict[str, Any], noted: Noted) -> Origin | None:
+        """For a call that computes no values, and so is not noted: the origin of its result."""
+        source = kinds.moved(kind, given)
+        if kind.family == "_to_copy" and self.places.is_blank(given["self"]):
+            source = given["self"] if self.places.origin_of(given["self"])[1] < 0 else source  # type: ignore[index]
+        if source is None and kind.family != kinds.FROM_OUTSIDE and kind.family not in kinds.EMPTY:
+            return None
+        what = "Python's or NumPy's data" if kind.family == kinds.FROM_OUTSIDE else kind.label
+        made = Origin(None, -1, place_in_words(what, *noted[1:3]), kind.family in kinds.EMPTY)
+        return self.places.origin_of(source) or made
+
+    def _overwrote(self, results: list[tuple[str, Tensor]], origin: Origin) -> None:
+        for pair in results:
+            self.places.take_anew(*pair, False)
+        self.places.wrote([x for _, x in results], origin)
+
+    def _before(self, kind: Kind, given: dict[str, Any], noted: Noted, draws: bool) -> Noted | None:
         """None if its tensors hold no values, or are a transform's, whose own calls come next."""
-        place, inputs, judged = self.places.of_call(), list[Taken](), kind.judged
-        skipped = kind.family in kinds.EMPTY or kinds.moved(kind, given) is not None
+        judged, partly = kind.judged, kind.label in kinds.PARTLY_WRITING
         for argument, value in given.items():
-            reads = argument not in kind.ignores
-            for name, x in () if skipped or argument in kinds.PLACEMENT else named(argument, value):
+            unwritten = partly and argument in kind.writes and self.places.is_blank(value)
+            reads = not (argument in kind.ignores or unwritten)
+            for name, x in () if argument in kinds.PLACEMENT else named(argument, value):
                 if isinstance(x, Tensor):
                     taken = self.places.take(name, x, reads)
                     if (reads and not taken.sums) or _is_wrapper(x):
                         return None
-                    if not (reads or kind.collective) and fills_storage(x):
+                    if not (reads or partly or kind.collective) and fills_storage(x):
                         taken.origin = None
-                    inputs.append(taken)
+                    noted.inputs.append(taken)
                     judged = judged and not is_dtensor(x)
                 elif x is not None:
                     is_text = isinstance(x, _AS_TEXT)
-                    inputs.append(Taken(name, str(x) if is_text else type(x).__name__))
+                    noted.inputs.append(Taken(name, str(x) if is_text else type(x).__name__))
                     judged = judged and is_text
         if (default := torch.get_default_dtype()) is not torch.float32:
-            inputs.append(Taken("default dtype", str(default)))
+            noted.inputs.append(Taken(DEFAULT_DTYPE, str(default)))
         if draws and device_of(given.values(), given).type == "cpu":
             thread.keys = [peek(given.get("generator") or torch.default_generator)]
         elif draws:
             judged = False
-        return Noted(kind.label, *place, judged, inputs, [])
+        return noted._replace(judged=judged)
 
     def _after(
         self, kind: Kind, given: dict[str, Any], result: Any, noted: Noted, repeat: Repeat | None
     ) -> None:
-        results = tensors("result", result)[: kind.results]
-        if (source := kinds.moved(kind, given)) is not None or kind.family in kinds.EMPTY:
-            origin = None if source is None else self.places.take("", source, False).origin
-            for _, x in results:
-                self.places.take_anew("", x, False)
-            made = Origin(None, -1, place_in_words(*noted[:3]))
-            return self.places.wrote([x for _, x in results], origin or made)
         written = [pair for k, x in given.items() if k in kind.writes for pair in tensors(k, x)]
-        results = written + [pair for pair in results if all(pair[1] is not x for _, x in written)]
+        returned = tensors("result", result)[: kind.results]
+        results = written + [pair for pair in returned if all(pair[1] is not x for _, x in written)]
         if not results or any(x.is_meta for _, x in results):
-            return None
+            return
         for key, seed in thread.keys or ():
-            as_text = (
-                Taken(RANDOM_KEY, str(key), label=f"seed {seed}") if seed is not None else None
-            )
+            as_text = None if seed is None else Taken(RANDOM_KEY, str(key), label=f"seed {seed}")
             noted.inputs.append(as_text or take(RANDOM_KEY, key))
+        partly = kind.label in kinds.PARTLY_WRITING
+        blanks = [
+            x for _, x in written if self.places.is_blank(x) and (partly or not fills_storage(x))
+        ]
         in_flight = kind.collective or (given.get("non_blocking") and results[0][1].is_cpu)
-        noted.results.extend([self.places.take_anew(*pair, not in_flight) for pair in results])
-        return self.places.wrote([x for _, x in results], self._add(noted, repeat))
+        reads = not (in_flight or (partly and blanks))
+        noted.results.extend([self.places.take_anew(*pair, reads) for pair in results])
+        origin = self._add(noted, repeat)
+        self.places.wrote([x for _, x in results], origin)
+        self.places.wrote(blanks, origin._replace(blank=True))
 
     def _follow_gradients(
         self, forward: Noted, given: dict[str, Any], result: Any, first: int, repeat: Repeat | None
     ) -> None:
         """Each node of the call that gives an input its gradient is noted as a call."""
-        arrived: dict[str, tuple[Taken, Tensor | None]] = {}
+        arrived, left = dict[str, Taken](), 0
 
         def arrive(name: str, number: int, gradients: Any) -> None:
             if self.is_on and not here.busy and (x := gradients[number]) is not None:
-                arrived[name] = self.places.take(f"gradient of {name}", x), repeat and x.clone()
+                arrived[name] = self.places.take(f"gradient of {name}", x)
+                if repeat and repeat.inputs:
+                    repeat.gradients[name] = x
 
-        def leave(exits: dict[int, str], gradients: Any, _: Any) -> None:
-            results = [(name, x) for k, name in exits.items() if (x := gradients[k]) is not None]
+        def leave(names: dict[int, str], gradients: Any, _: Any) -> None:
+            nonlocal repeat, left
+            results = [(name, x) for k, name in names.items() if (x := gradients[k]) is not None]
             if self.is_on and results and arrived and not here.busy:
                 wanted = Taken("wanted", ", ".join(name for name, _ in results))
-                inputs = [*forward.inputs, *[x for x, _ in arrived.values()], wanted]
+                inputs = [*forward.inputs, *arrived.values(), wanted]
                 taken = [take(*pair) for pair in results]
                 noted = Noted(f"{forward.operator} backward", *forward[1:4], inputs, taken)
-                again = repeat and Repeat(*repeat[:3], {k: x for k, (_, x) in arrived.items()})
-                self.places.wrote([x for _, x in results], self._add(noted, again))
+                self.places.wrote([x for _, x in results], self._add(noted, repeat))
+            left -= 1
+            if repeat and left <= 0:  # the program may keep the graph
+                repeat = repeat._replace(inputs={}, gradients={})
 
         def is_own(node: Any) -> bool:
             return node is not None and first <= _private.node_number(node) < here.node
@@ -228,6 +256,7 @@ class Watcher:
         terms, exits = Counter(name for *_, name in leaving), dict[Any, dict[int, str]]()
         for term, (node, k, name) in enumerate(leaving):
             exits.setdefault(node, {})[k] = f"{name}, term {term}" if terms[name] > 1 else name
+        left = len(exits)
         for node, names in exits.items():
             node.register_hook(functools.partial(unseen, leave, names))
 

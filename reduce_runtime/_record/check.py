@@ -10,13 +10,26 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
 
+from reduce_runtime import _private
 from reduce_runtime._override.operators import device_of, tensors_in
 from reduce_runtime._record.calls import Repeat
 from reduce_runtime._record.comparison import Comparison, printable
 from reduce_runtime._record.difference import Difference, Matcher, differing
 from reduce_runtime._record.file import CUT, RANDOM_KEY, Call, Detail, Reader, Step
 from reduce_runtime._record.kinds import PLACEMENT
+from reduce_runtime._record.values import fills_storage
+from reduce_runtime._runtime.memory import reach_of
+
+
+def _alone(x: Tensor) -> Tensor:
+    """A view would be saved with all of its storage. It keeps its strides unless they are wide."""
+    if type(x) is not Tensor or x.layout is not torch.strided or fills_storage(x):
+        return x
+    if 0 in x.stride() or reach_of(x) > 8 * x.numel():
+        return x.clone()
+    return x.new_zeros(reach_of(x)).as_strided(x.shape, x.stride()).copy_(x)
 
 
 class Checker:
@@ -28,8 +41,10 @@ class Checker:
         self._reader, self._facts = Reader(path), facts.copy()
         self.detail = detail or self._reader.detail
         self._facts["detail"] = self.detail.text
-        self._comparison = Comparison([path.name, "this run"], [self._reader.facts, self._facts])
-        self._steps, self._stopped, self._repeat = iter(self._reader), False, list[str]()
+        self._comparison = Comparison(
+            [path.name, "this run"], [self._reader.facts, self._facts], True
+        )
+        self._steps, self.stopped, self._repeat = iter(self._reader), False, list[str]()
         self._next()
 
     def _next(self) -> None:
@@ -41,7 +56,7 @@ class Checker:
 
     def calls(self, calls: list[Call], repeat: Repeat | None) -> None:
         """`repeat` is for the last. A call with no match may yet find one, until the step ends."""
-        for call in () if self._stopped else calls:
+        for call in () if self.stopped else calls:
             self._calls.append(call)
             if expected := self._matcher.contradiction(call):
                 around = self._expected.calls, self._calls
@@ -51,38 +66,49 @@ class Checker:
                 self._stop()
 
     def step(self, step: Step) -> None:
-        if self._stopped or not self._comparison.add(
+        if self.stopped or not self._comparison.add(
             self._expected, step._replace(calls=self._calls)
         ):
             self._stop()
         self._next()
 
     def _stop(self) -> NoReturn:
-        self._stopped = True
+        self.stopped = True
         if threading.current_thread() is not threading.main_thread():
             _thread.interrupt_main()
         raise SystemExit(1)
 
-    def end(self, ending: dict[str, Any]) -> tuple[str, bool]:
-        endings = self._reader.ending, ending | {"error": None} if self._stopped else ending
+    def end(self, ending: dict[str, Any], children: dict[str, bool | None]) -> tuple[str, bool]:
+        endings = self._reader.ending, ending | {"error": None} if self.stopped else ending
         self._comparison.conclude(endings)
         lines = [f"Checked against {self._reader.path}.", *self._comparison.lines, *self._repeat]
-        return "\n".join(map(printable, lines)), self._comparison.agrees
+        expected = (self._reader.ending or {}).get("processes", [])
+        failed = [name for name in expected if not children.get(name)]
+        failed += [
+            name for name, agrees in children.items() if agrees is False and name not in failed
+        ]
+        if failed:
+            lines.append(f"These child processes differ, or did not finish: {', '.join(failed)}.")
+        return "\n".join(map(printable, lines)), self._comparison.agrees and not failed
 
     def _save(self, repeat: Repeat, expected: Call, call: Call) -> list[str]:
         """Save a call's inputs, and return the lines that run it on its device and on the CPU."""
-        wanted, got = differing(expected.results, call.results, True)[0]
-        assert wanted is not None and got is not None
+        if not repeat.inputs:
+            return ["Its inputs were not kept. To have them saved, turn checkpointing off."]
+        got = differing(expected.results, call.results, True)[0][1]
+        assert got is not None
         device = device_of(repeat.inputs.values(), repeat.inputs)
         inputs = {k: None if k in PLACEMENT else x for k, x in repeat.inputs.items()}
         inputs |= {"non_blocking": False} if "non_blocking" in inputs else {}
-        gradients = repeat.gradients or {}
+        gradients = repeat.gradients
         try:
             prefix = f"{self._reader.path.stem}.{re.sub(r'[^A-Za-z0-9_]', '_', call.operator)}."
             with tempfile.NamedTemporaryFile(
                 suffix=".pt", prefix=prefix, dir=".", delete=False
             ) as f:
-                torch.save((inputs, list(gradients.values())), f)
+                torch.save(
+                    _private.tree_map_only(Tensor, _alone, (inputs, [*gradients.values()])), f
+                )
         except OSError as error:
             return [f"Its inputs could not be saved in the current folder: {error.strerror}."]
         name = re.sub(r"^gradient of |, term \d+$", "", got.name)

@@ -27,7 +27,7 @@ def printable(line: str) -> str:
 
 
 def facts_in_words(facts: dict[str, Any]) -> dict[str, str]:
-    command = ["reduce-runtime", "run", *facts["flags"]] if "flags" in facts else []
+    command = ["reduce-runtime", "run", *facts["flags"]] if facts["flags"] is not None else []
     return {
         "command": shlex.join([*command, *facts["command"]]),
         **{name: str(facts.get(name, "unknown")) for name in ("seed", "groups")},
@@ -36,20 +36,23 @@ def facts_in_words(facts: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _how_to_record(facts: dict[str, Any], step: int) -> str:
-    path = file.of_process(Path(facts["file"]), f"step{step}")
-    if "flags" not in facts:
-        return f"rr.record({str(path)!r}, detail={step})"
-    options = [*facts["flags"], "--record", str(path), "--detail", str(step)]
-    command = shlex.join(["reduce-runtime", "run", *options, *facts["command"]])
+def _how_to_detail(facts: dict[str, Any], step: int, record: str | None) -> str:
+    """For a run that is being checked, `record` names the file that will have that step."""
+    path = str(file.of_process(Path(facts["file"]), f"step{step}"))
+    if facts["flags"] is None:
+        return f"rr.record({path!r}, detail={step})"
+    options = [*(["--check", record] if record else ["--record", path]), "--detail", str(step)]
+    command = shlex.join(["reduce-runtime", "run", *facts["flags"], *options, *facts["command"]])
     return command + "  # under its launcher" * facts["launched"]
 
 
 class Comparison:
     """`facts` are those of the two runs, which may grow as their steps are given to `add`."""
 
-    def __init__(self, names: Sequence[str], facts: Sequence[dict[str, Any]]) -> None:
-        self.names, self.facts = names, facts
+    def __init__(
+        self, names: Sequence[str], facts: Sequence[dict[str, Any]], checks: bool = False
+    ) -> None:
+        self.names, self.facts, self._checks = names, facts, checks
         self.difference: Difference | None = None
         self.latest: deque[tuple[Step, Step]] = deque(maxlen=_SHOWN)
         self.lines: list[str] = []
@@ -100,6 +103,13 @@ class Comparison:
                     f"In {steps_in_words(self._logged)} one run made more calls, as for logging. "
                     "Their results were not compared."
                 )
+            last = self.latest[-1][0].number
+            if self.latest[-1][0].kind != CALLS and self._lacking(last):
+                self.lines.append(
+                    f"After those steps only modules were compared. --detail {last} adds the rest."
+                )
+            if a["unrecorded"] or b["unrecorded"]:
+                self.lines.append("Child processes called modules too, which were not recorded.")
             if a["digest"] == b["digest"]:
                 self.lines.append(f"Their digest is {a['digest']}")
             else:
@@ -113,16 +123,20 @@ class Comparison:
             empty = [name for name, x in zip(self.names, (a, b), strict=True) if not x["digest"]]
             self.lines = [f"There is nothing to compare: {' and '.join(empty)} computed nothing."]
 
+    def _lacking(self, step: int) -> list[int]:
+        return [k for k in (0, 1) if step not in file.Detail(self.facts[k]["detail"])]
+
     def _explained(self, difference: Difference) -> list[str]:
         lines = in_words(difference, self.names)
         for fact, what in [("seed", "seeds"), ("groups", "groups"), ("ranks", "numbers of ranks")]:
             a, b = (facts.get(fact) for facts in self.facts)
             lines += [f"Their {what} differ too: {a} and {b}."] * (a != b)
         step = difference.step
-        lacking = [k for k in (0, 1) if step not in file.Detail(self.facts[k]["detail"])]
+        lacking = self._lacking(step)
         if lacking and difference.around:
-            lines.append("To find the operator, record that step in detail, and compare again:")
-            lines += [
-                f"    {self.names[k]}: {_how_to_record(self.facts[k], step)}" for k in lacking
-            ]
+            lines.append("To find the operator, run that step in detail:")
+            again = file.of_process(Path(self.facts[0]["file"]), f"step{step}" * (0 in lacking))
+            for k in sorted({*lacking, *[1] * self._checks}):
+                record = str(again) if k and self._checks else None
+                lines.append(f"    {self.names[k]}: {_how_to_detail(self.facts[k], step, record)}")
         return lines

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from reduce_runtime._record import file
 from reduce_runtime._record.file import CALLS, CUT, OPTIMIZER, REST, Call, Step, Value
-from reduce_runtime._record.kinds import PARTLY_WRITING
 
 _ENDINGS = {
     OPTIMIZER: "ends this step with an optimizer's step",
@@ -78,8 +77,8 @@ def _content(call: Call) -> tuple[Any, ...]:
 def _suspects(calls: Sequence[Call], others: Sequence[Call], roots: str | None) -> list[Call]:
     """The calls that the other run lacks, and that lead to a value which it lacks, in order.
 
-    The way starts at the calls named `roots`, or else at those whose results nothing reads. So
-    logging is left out, and so is whatever still ends in the same value.
+    With `roots`, the way starts only at the calls of that name. So logging is left out, and so is
+    whatever still ends in the same value.
     """
     known = {x.digest for call in others for x in (*call.inputs, *call.results)}
     shared = set(map(_content, others))
@@ -87,8 +86,12 @@ def _suspects(calls: Sequence[Call], others: Sequence[Call], roots: str | None) 
         pending = [k for k, call in enumerate(calls) if call.operator == roots]
     else:
         read = {x.origin for call in calls for x in call.inputs}
-        new = [k for k, call in enumerate(calls) if {x.digest for x in call.results} - known]
-        pending = [k for k in new if k not in read or calls[k].operator not in PARTLY_WRITING]
+        pending = [
+            k
+            for k, call in enumerate(calls)
+            if any(x.digest not in known if x.digest else k not in read for x in call.results)
+            and _content(call) not in shared
+        ]
     seen, found = set(pending), []
     while pending:
         call = calls[number := pending.pop()]
@@ -107,19 +110,28 @@ def _suspects(calls: Sequence[Call], others: Sequence[Call], roots: str | None) 
     return [calls[k] for k in sorted(found)]
 
 
+def _form(call: Call) -> tuple[Any, ...]:
+    """An optimizer's `add_` is not a gradient's."""
+    return (
+        call.operator,
+        call.module.endswith(".step"),
+        "Backward" in call.module or "::" in call.module,
+    )
+
+
 def _first_pair(ours: list[Call], theirs: list[Call]) -> tuple[Call, ...]:
     """The earliest call that both runs make. One that only one run makes is named as an origin."""
-    ranks = [{x.operator: k for k, x in reversed(list(enumerate(s)))} for s in (ours, theirs)]
-    common = [name for name in ranks[0] if name in ranks[1]]
+    ranks = [{_form(x): k for k, x in reversed(list(enumerate(s)))} for s in (ours, theirs)]
+    common = [form for form in ranks[0] if form in ranks[1]]
     if not common:
         return ()
-    operator = min(common, key=lambda name: (ranks[0][name] + ranks[1][name], ranks[1][name]))
-    second = theirs[ranks[1][operator]]
+    form = min(common, key=lambda form: (ranks[0][form] + ranks[1][form], ranks[1][form]))
+    second = theirs[ranks[1][form]]
 
     def likeness(call: Call) -> tuple[bool, int]:
         return call.module == second.module, -len(differing(call.inputs, second.inputs))
 
-    return max([call for call in ours if call.operator == operator], key=likeness), second
+    return max([call for call in ours if _form(call) == form], key=likeness), second
 
 
 def _first_to_meet(pair: tuple[Call, ...], around: Sequence[Sequence[Call]]) -> tuple[Call, ...]:
@@ -135,24 +147,32 @@ def _first_to_meet(pair: tuple[Call, ...], around: Sequence[Sequence[Call]]) -> 
     return pair
 
 
+def _is_logging(calls: list[Call]) -> bool:
+    """Whether these calls make tensors into a few numbers, and leave nothing else."""
+
+    def is_number(value: Value) -> bool:
+        return value.digest == "" or value.outline.endswith(("[]", "[1]"))
+
+    read = {x.digest for call in calls for x in call.inputs}
+    left = [x for call in calls for x in call.results if x.digest not in read or not x.digest]
+    return all(map(is_number, left)) and not all(is_number(x) for c in calls for x in c.inputs)
+
+
 def _without_digests(a: Step, b: Step) -> Difference | None:
-    """Calls that only one run makes, beside all of the other's, are logging."""
-    suspects = [_suspects(x.calls, y.calls, None) for x, y in ((a, b), (b, a))]
-    if not any(suspects):
-        return None
-    for k, (x, y) in enumerate([(a, b), (b, a)]):
-        shared = set(map(_content, y.calls))
-        suspects[k] = suspects[k] or [
-            call
-            for call in x.calls
-            if call.results and call.operator not in PARTLY_WRITING and _content(call) not in shared
-        ]
-    if not all(suspects):
-        return None
-    pair = _first_pair(*suspects) or (suspects[0][0], suspects[1][0])
-    return Difference(
-        a.number, "each run has calls that the other lacks", pair, False, (a.calls, b.calls)
-    )
+    """Calls that one run makes beside all of the other's may be logging, as after the last step."""
+    sides, around = [(a.calls, b.calls), (b.calls, a.calls)], (a.calls, b.calls)
+    suspects = [_suspects(ours, theirs, None) for ours, theirs in sides]
+    for k, (ours, theirs) in enumerate(sides if any(suspects) else ()):
+        shared = set(map(_content, theirs))
+        suspects[k] = suspects[k] or [x for x in ours if x.results and _content(x) not in shared]
+    if all(suspects):
+        pair = _first_pair(*suspects) or (suspects[0][0], suspects[1][0])
+        return Difference(a.number, "each run has calls that the other lacks", pair, False, around)
+    for k, extra in enumerate(suspects if a.kind == CALLS else ()):
+        if extra and not _is_logging(extra):
+            place = extra[0].place.replace("{", "{{").replace("}", "}}")
+            return Difference(a.number, f"only {{{k}}} goes on to {place}")
+    return None
 
 
 def between(a: Step, b: Step) -> Difference | None:
@@ -184,7 +204,7 @@ def source_of(value: Value | None, calls: Sequence[Call]) -> str:
     if value is None:
         return "not given"
     if value.digest == "":
-        return f"a draw with {value.source}" if value.name == file.RANDOM_KEY else value.outline
+        return value.outline + f", from a generator with {value.source}" * bool(value.source)
     origin = f"from {calls[value.origin].place}" if 0 <= value.origin < len(calls) else ""
     origin += ", which reads other ranks' data" * bool(origin and not calls[value.origin].judged)
     if not (origin or "from " in value.source):

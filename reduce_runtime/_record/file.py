@@ -21,6 +21,8 @@ CUT = "cut"
 #: These stand among the calls, and have as inputs what a step's digests cover.
 WEIGHTS, RESULTS = "(weights)", "(results)"
 NOTHING, RANDOM_KEY = "-", "random key"
+#: An input of every call, unless it is float32.
+DEFAULT_DTYPE = "default dtype"
 _FIRST_STEPS = "1-3"
 
 
@@ -128,8 +130,16 @@ class Writer:
 
     checks = False
 
-    def __init__(self, path: Path, facts: dict[str, Any], overwrite: bool) -> None:
-        self._file, self._sum = path.open("wb" if overwrite else "xb"), 0
+    def __init__(self, path: Path, process: str, facts: dict[str, Any], overwrite: bool) -> None:
+        own, others = of_process(path, process), [] if process else processes(path)
+        for old in [own, *[of_process(path, other) for other in others]]:
+            if old.exists() and not overwrite:
+                raise FileExistsError(
+                    f"{old} exists already; to replace it, pass overwrite=True (--overwrite)"
+                )
+            if old != own and is_record(old):
+                old.unlink()
+        self._file, self._sum = own.open("wb" if overwrite else "xb"), 0
         self._file.write(b"%s%d\n" % (MAGIC, VERSION))
         self.facts(facts)
 
@@ -142,13 +152,13 @@ class Writer:
     def facts(self, changed: dict[str, Any]) -> None:
         self._write(f"facts {json.dumps(changed)}")
 
-    def calls(self, calls: list[Call]) -> None:
+    def calls(self, calls: list[Call], repeat: object) -> None:
         self._write(*[f"call {json.dumps(call, separators=(',', ':'))}" for call in calls])
 
     def step(self, step: Step) -> None:
         self._write(" ".join(map(str, ["step", *step[:5]])))
 
-    def end(self, ending: dict[str, Any]) -> tuple[str, bool]:
+    def end(self, ending: dict[str, Any], children: object) -> tuple[str, bool]:
         with self._file:
             self._write(f"end {json.dumps(ending)}")
         return f"Recorded in {self._file.name}. {digest_in_words(ending)}", True
@@ -183,7 +193,7 @@ class Reader:
 
     def _verify(self, file: Any) -> None:
         magic = re.fullmatch(
-            rb"%s(\d+)\s*" % MAGIC, file.readline(64).removeprefix(codecs.BOM_UTF8)
+            rb"%s([1-9]\d*)\s*" % MAGIC, file.readline(64).removeprefix(codecs.BOM_UTF8)
         )
         if not magic:
             raise RecordError(f"{self.path} is not a record written by `reduce-runtime run`")

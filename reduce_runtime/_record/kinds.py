@@ -12,10 +12,16 @@ from reduce_runtime._override.operators import IMPLICIT, Operator, names
 from reduce_runtime._record.values import fills_storage
 
 #: Their results hold no values yet.
-EMPTY = names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
-#: They leave part of their first argument as it was, which may be memory that was never written.
+EMPTY = names("""
+    empty empty_like empty_strided empty_permuted new_empty new_empty_strided empty_quantized
+    _empty_affine_quantized _empty_per_channel_affine_quantized
+""")
+#: torch calls it on each tensor that it has made of Python's or NumPy's data.
+FROM_OUTSIDE = "lift_fresh"
+#: They leave part of what they write to as it was, which may be memory that was never written.
 PARTLY_WRITING = names("""
     index_put_ _index_put_impl_ put_ scatter_ index_copy_ index_fill_ masked_fill_ masked_scatter_
+    fsdp::all_gather_copy_in
 """)
 #: These arguments say where and how a result is stored, or only hold a random key.
 PLACEMENT = names("device layout pin_memory memory_format non_blocking generator")
@@ -58,6 +64,8 @@ def kind_of(operator: Operator) -> Kind:
     if "backward" not in family:  # the norms' schemas do not tell
         writes |= {"running_mean", "running_var"}
     ignores = set(operator.outs)
+    if family.startswith("fsdp::"):  # they only copy
+        ignores |= writes
     if family == "rrelu_with_noise":  # which only training writes
         writes, ignores = writes - {"noise"}, ignores | {"noise"}
     if not _IGNORE_FIRST.isdisjoint((family, operator.name)):
@@ -81,12 +89,13 @@ def computes(operator: Operator) -> bool:
     """Whether it may give a tensor new values itself, as an extension's composite may."""
     if operator.namespace != "aten":
         return operator.namespace not in ("reduce_runtime", "profiler", "prim", "prims")
-    return not (operator.has_kernel(IMPLICIT) or operator.family in exact.WITHOUT_NEW_VALUES)
+    idle = operator.has_kernel(IMPLICIT) or operator.family in exact.WITHOUT_NEW_VALUES
+    return not idle or operator.name == FROM_OUTSIDE
 
 
 def moved(kind: Kind, given: dict[str, Any]) -> Tensor | None:
     """The input, if the result is that again in other memory."""
-    if kind.family not in _MOVES:
+    if kind.family not in _MOVES or not isinstance(given["self"], Tensor):
         return None
     x, source = given["self"], given.get("src")
     if kind.family != "copy":

@@ -81,6 +81,13 @@ class Places:
             here.known[storage] = reads and _view(x), taken.sums
         return taken
 
+    def origin_of(self, x: Any) -> Origin | None:
+        storage = storage_of(x) if isinstance(x, Tensor) else None
+        return None if storage is None else self._origins.get(storage)
+
+    def is_blank(self, x: Any) -> bool:
+        return bool((origin := self.origin_of(x)) and origin.blank)
+
     def wrote(self, written: Iterable[Tensor], origin: Origin) -> None:
         for storage in map(storage_of, written):
             if storage is not None:

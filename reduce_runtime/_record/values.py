@@ -36,6 +36,8 @@ class Origin(NamedTuple):
     #: Its place among that step's calls, or -1 if it is not among them.
     number: int
     text: str
+    #: Some of the memory may never have been written.
+    blank: bool = False
 
 
 @dataclass(slots=True)
@@ -50,7 +52,7 @@ class Taken:
     label: str = ""
 
     def stored(self, step: int) -> Value:
-        at, number, text = self.origin or (step, -1, "")
+        at, number, text, _ = self.origin or Origin(step, -1, "")
         if at not in (step, None):
             number, text = -1, f"{text} in step {at}"
         source = f"{self.label}, from {text}" if number < 0 and text else self.label
@@ -122,7 +124,7 @@ def unseen(function: Callable[..., Any], *args: Any) -> Any:
 def parts(x: Tensor) -> list[Tensor]:
     """The dense tensors that hold its values in this process. There are none if it has none."""
     if type(x) in PLAIN and x.is_cpu and storage_of(x) is not None and not x.is_quantized:
-        return [x] if has_memory(x) else []
+        return [x] if has_memory(x) or _private.is_zero_tensor(x) else []
     if type(x) not in PLAIN and hasattr(x, "__tensor_flatten__"):
         inner = [getattr(x, name) for name in x.__tensor_flatten__()[0]]
         inner = [x.wait()] if hasattr(x, "trigger_wait") else inner  # type: ignore[attr-defined]
@@ -139,7 +141,8 @@ def parts(x: Tensor) -> list[Tensor]:
         return parts(inner) if (inner := torch.func.debug_unwrap(x)) is not x else []  # type: ignore[arg-type,assignment]
     if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__ or x.is_meta:
         return []
-    return [x] if has_memory(x) and (x.is_cpu or not is_capturing(x.device)) else []
+    readable = has_memory(x) or _private.is_zero_tensor(x)
+    return [x] if readable and not is_capturing(x.device) else []
 
 
 def take(name: str, x: Tensor, reads: bool = True) -> Taken:

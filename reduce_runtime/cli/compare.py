@@ -66,7 +66,7 @@ def _records(paths: list[Path]) -> list[dict[str, Any]]:
     for process in pending:  # which grows
         readers = [file.Reader(file.of_process(path, process)) for path in paths]
         for reader in readers:
-            ranks = range(reader.facts["ranks"] if process else 0)
+            ranks = range(reader.facts["ranks"] if process.startswith("rank") else 0)
             wanted = [*(reader.ending or {}).get("processes", []), *[f"rank{k}" for k in ranks]]
             pending += [name for name in dict.fromkeys(wanted) if name not in pending]
         for number, reader in enumerate(readers[1:], 2):

@@ -121,7 +121,8 @@ def run(arguments: argparse.Namespace) -> int:
             runpy.run_path(os.path.abspath(target), run_name="__main__")
     except BaseException as error:
         session.note_ending(error)
-        if not (arguments.check and isinstance(error, SystemExit) and not error.code):
+        succeeded = isinstance(error, SystemExit) and not error.code
+        if not (arguments.check and (succeeded or session.was_stopped)):
             raise
     if not arguments.check:
         return 0
@@ -182,20 +183,32 @@ class _Session:
 
     def record(self, arguments: argparse.Namespace, flags: list[str], command: list[str]) -> None:
         from reduce_runtime._record.file import Detail
-        from reduce_runtime._record.recorder import Recording
+        from reduce_runtime._record.recorder import Options, Recording
 
-        path = arguments.record or arguments.check
-        facts = {"flags": flags, "command": command, "checks": bool(arguments.check)}
+        path, checks = arguments.record or arguments.check, bool(arguments.check)
         try:
             detail = None if arguments.detail is None else Detail(arguments.detail)
-            self.recording = Recording(
-                path.absolute(), detail, arguments.overwrite, **facts
-            ).__enter__()
+            options = Options(path.absolute(), detail, arguments.overwrite, checks, flags, command)
+            self.recording = Recording(options).__enter__()
         except (OSError, ValueError) as error:
             atexit.unregister(self.report)
             self.handle.remove()
             why = getattr(error, "strerror", None)
             raise UsageError(f"cannot write {path}: {why}" if why else error) from None
+        watch.wrap(contextlib.ExitStack(), os, "_exit", self._exit_at_once)
+
+    def _exit_at_once(self, exit: Callable[[int], None], status: int) -> None:
+        """Without this, a program's `os._exit(0)` would hide a check's verdict."""
+        if not status and os.getpid() == self.pid:
+            self.report()
+            sys.stderr.flush()
+            status = int(not self.recording._agrees)
+        exit(status)
+
+    @property
+    def was_stopped(self) -> bool:
+        steps = self.recording and self.recording._steps
+        return bool(steps and steps.sink.checks and steps.sink.stopped)
 
     def _pass_down(self, preparation_data: Callable[..., Any], name: str) -> dict[str, Any]:
         """A spawned process unpickles this, and so has a session before it imports the script."""

@@ -32,10 +32,10 @@ LIBRARIES = tuple(
     for name in ("torch", "reduce_runtime")
 )
 #: torch starts with 64 bits from the system. A shorter seed was set before this import.
-_SYSTEM_SEED = torch.initial_seed() if torch.initial_seed() >> 32 else None
+SYSTEM_SEED = torch.initial_seed() if torch.initial_seed() >> 32 else None
 #: By the seed that a generator starts with, what the verdict says of a draw from it.
 _UNSEEDED = {
-    _SYSTEM_SEED: "it drew random numbers before any seed was set; write torch.manual_seed(0)",
+    SYSTEM_SEED: "it drew random numbers before any seed was set; write torch.manual_seed(0)",
     torch.Generator().initial_seed(): (
         "it drew from a torch.Generator that has no seed; write torch.Generator().manual_seed(0)"
     ),

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -131,7 +132,7 @@ def test_what_follows_training_is_covered(record, compare):
 
 def test_a_program_with_neither_is_one_step_of_all_its_calls(record, compare):
     def simulate(scale=1.0, log=False):
-        x = torch.empty(4).fill_(log).new_empty(4) if log else torch.empty(4)
+        x = torch.empty(4).half().float()
         for half in ([0, 1], [2, 3]):
             x[half] = torch.arange(2.0)
         y = rr.cumsum(x, 0) * scale
@@ -143,6 +144,81 @@ def test_a_program_with_neither_is_one_step_of_all_its_calls(record, compare):
     assert_says(compare(path, record(simulate, log=True)), 0, "agree", "logging")
     assert_says(compare(path, record(simulate, scale=1.5)), 1, "\nmul is the first", "1.5")
     assert_says(compare(path, record(simulate, "none", scale=1.5)), 1, "detail=1")
+
+
+def rounds(k):
+    x = torch.ones(3)
+    for _ in range(2 + k):
+        x = x / x.sum()
+
+
+def indexed(k):
+    torch.zeros(3)[torch.tensor([k])] = 1.0
+
+
+def indexed_into_nothing(k):
+    torch.empty(3).scatter_(0, torch.tensor([0]), k)
+
+
+def asserted(k):
+    assert (torch.tensor([1.0 + k]) * 2).isfinite().all()
+
+
+def beside_a_tensor(k):
+    nn.Identity()((torch.ones(1), [Output(torch.tensor([k]))]))
+
+
+def distribution(k):
+    nn.Identity()((torch.ones(1), torch.distributions.Normal(float(k), 1.0)))
+
+
+def keys(k):
+    nn.Identity()({"ab"[k]: torch.ones(1), "ba"[k]: torch.zeros(1)})
+
+
+def statistics(k):
+    norm = nn.BatchNorm1d(1, momentum=0.1 + k / 2)
+    optimizer = torch.optim.SGD(norm.parameters())
+    norm(torch.arange(4.0)[:, None])
+    optimizer.step()
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        rounds,
+        indexed,
+        indexed_into_nothing,
+        asserted,
+        beside_a_tensor,
+        distribution,
+        keys,
+        statistics,
+    ],
+)
+def test_other_results_give_another_digest_and_verdict(record, compare, program):
+    paths = [record(program, k=k) for k in (0, 1)]
+    assert_says(compare(*paths), 1, "The runs part")
+    assert len({Reader(path).ending["digest"] for path in paths}) == 2
+
+
+def test_the_order_of_threads_is_no_difference(record, compare):
+    def serve(requests):
+        with ThreadPoolExecutor(1) as pool:
+            list(pool.map(nn.ReLU(), torch.tensor(requests)))
+
+    path = record(serve, requests=[1, 2])
+    assert_says(compare(path, record(serve, requests=[2, 1])), 0, "agree")
+    assert_says(compare(path, record(serve, requests=[2, 3])), 1, "results differ")
+
+
+def test_transforms_run_as_they_do_unrecorded(record):
+    def per_sample():
+        results.append(torch.vmap(torch.func.grad(lambda x: x.exp().sum() * 2))(torch.ones(3, 2)))
+
+    results = []
+    per_sample(), record(per_sample)
+    assert_same_bits(*results)
 
 
 def test_runs_that_compute_nothing_are_not_called_equal(record, compare):

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ import stand_ins
 from helpers import needs_override
 from reduce_runtime._record.comparison import Comparison
 from reduce_runtime._record.file import Reader
+from reduce_runtime._record.recorder import Options, Recording
 from reduce_runtime.cli import main
 
 pytestmark = needs_override
@@ -38,6 +40,15 @@ def train(rank, store, fault):
 if __name__ == "__main__":
     arguments = (f"file://{sys.argv[1]}", int(sys.argv[2]))
     torch.multiprocessing.start_processes(train, arguments, 2, start_method=sys.argv[3])
+"""
+CHILD = """
+import multiprocessing, os, sys, torch
+
+def train():
+    torch.optim.SGD([torch.full([2], float(sys.argv[1]))]).step()
+
+child = multiprocessing.get_context("fork").Process(target=train)
+child.start(), child.join(), os._exit(0)
 """
 
 
@@ -85,10 +96,10 @@ def test_a_record_checks_on_another_instruction_set_and_the_report_ends_with_its
 def test_a_check_stops_at_a_late_difference_and_its_command_finds_the_operator(tmp_path):
     done = run(tmp_path, "--check", STORED, SCRIPT, "flip=4")
     assert done.returncode == 1 and "finished" not in done.stdout and "step 4" in done.stderr
-    command = re.search(r"this run: reduce-runtime run (.*)", done.stderr)[1].split()
-    done = run(tmp_path, *command)
-    assert done.stderr.split()[-1] == Reader(tmp_path / command[1]).ending["digest"]
-    done = run(tmp_path, "--check", command[1], SCRIPT)
+    first, second = (x.split() for x in re.findall(r": reduce-runtime run (.*)", done.stderr))
+    done = run(tmp_path, *[SCRIPT if word.endswith(".py") else word for word in first])
+    assert done.stderr.split()[-1] == Reader(STORED).ending["digest"]
+    done = run(tmp_path, *second)
     assert done.returncode == 1 and "linear is the first" in done.stderr, done.stderr
 
 
@@ -110,10 +121,8 @@ def test_a_check_fails_if_the_program_ends_too_soon(tmp_path):
 def test_the_printed_lines_repeat_the_call_at_fault(
     backend, operator, override, record, tmp_path, monkeypatch, capsys
 ):
-    from reduce_runtime._record.recorder import Recording
-
     monkeypatch.chdir(tmp_path)
-    check = Recording(record(steps=1, fused=1), None, False, checks=True)
+    check = Recording(Options(record(steps=1, fused=1), None, checks=True))
     with pytest.raises(SystemExit), check, rr.use_backend(backend):
         recorded_program.train(fused=1)
     assert f"\n{operator} is at fault" in check._summary and check.steps == 0
@@ -139,6 +148,33 @@ def test_each_rank_has_a_file_and_none_blames_a_collective(tmp_path, compare):
     (tmp_path / "a.rank1.rec").unlink()
     status, said = compare(tmp_path / "a.rec", tmp_path / "a.rec")
     assert status == 2 and "a.rank1.rec" in said
+
+
+def test_a_check_keeps_no_activations_and_saves_no_whole_data_set(
+    override, record, tmp_path, monkeypatch
+):
+    def run():
+        x = torch.ones(3, requires_grad=True) * 2
+        storage, loss = weakref.ref(x.untyped_storage()), x.softmax(0).sum()
+        del x
+        loss.backward()
+        assert storage() is None
+        torch.nn.functional.gelu(torch.ones(100_000, 2)[:2])
+
+    monkeypatch.chdir(tmp_path)
+    check = Recording(Options(record(run), None, checks=True))
+    with pytest.raises(SystemExit), check, rr.use_backend("gelu"):
+        run()
+    assert next(tmp_path.glob("*.pt")).stat().st_size < 10_000
+
+
+@pytest.mark.slow
+def test_a_check_fails_with_its_child_however_the_program_ends(tmp_path, compare):
+    (tmp_path / "child.py").write_text(CHILD)
+    assert not run(tmp_path, "--record", "a.rec", "child.py", 1).returncode
+    assert compare(tmp_path / "a.rec", tmp_path / "a.rec")[0] == 0
+    done = run(tmp_path, "--check", "a.rec", "child.py", 2)
+    assert done.returncode == 1 and "did not finish: process1" in done.stderr, done.stderr
 
 
 @stand_ins.on_stand_in()
