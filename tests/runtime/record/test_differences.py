@@ -149,7 +149,7 @@ def test_a_program_with_neither_is_one_step_of_all_its_calls(record, compare):
 def rounds(k):
     x = torch.ones(3)
     for _ in range(2 + k):
-        x = x / x.sum()
+        x = x + x.sum()
 
 
 def indexed(k):
