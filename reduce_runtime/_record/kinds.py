@@ -64,8 +64,9 @@ def kind_of(operator: Operator) -> Kind:
     if "backward" not in family:  # the norms' schemas do not tell
         writes |= {"running_mean", "running_var"}
     ignores = set(operator.outs)
-    if family.startswith("fsdp::"):  # they only copy, and one's schema does not tell where to
+    if family == "fsdp::all_gather_copy_in":  # nor does this one
         writes.add("all_gather_output")
+    if family.startswith("fsdp::"):  # they only copy
         ignores |= writes
     if family == "rrelu_with_noise":  # which only training writes
         writes, ignores = writes - {"noise"}, ignores | {"noise"}

@@ -113,3 +113,9 @@ def test_a_bad_file_gets_one_plain_line(compare, content, message):
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert "machine 1.json" in err
     assert message in err
+
+
+def test_the_page_shows_reports_too(conform, tmp_path):
+    report = conform("--backend reference --reduction digest --dtype bool").path
+    assert main(["compare", str(report), str(report), "--html", str(tmp_path / "a.html")]) == 0
+    assert "All 3 shared cases have the same bits." in (tmp_path / "a.html").read_text()

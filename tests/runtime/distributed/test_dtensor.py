@@ -12,6 +12,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import reduce_runtime as rr
 from helpers import assert_same_bits, values
+from reduce_runtime._record.comparison import Comparison
+from reduce_runtime._record.file import Reader
 from streams import CASES, case_id, one_shot
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.9", reason="the override needs it")
@@ -218,3 +220,27 @@ def digests_of_shards(group):
 @pytest.mark.slow
 def test_sharding_changes_no_digest(ranks):
     ranks.run(3, digests_of_shards)
+
+
+def recorded_with_a_flipped_bit(group, folder):
+    mesh, paths = mesh_of(group), []
+    for flip in (0, 0, 1):
+        with rr.override(), rr.record(folder / f"{len(paths)}.rec"):
+            torch.manual_seed(0)
+            model = fsdp.fully_shard(nn.Linear(4, 6), mesh=mesh)
+            model.weight.detach().to_local().numpy().view("int32")[0, 0] ^= (
+                flip * mesh.get_local_rank()
+            )
+            optimizer = torch.optim.SGD(model.parameters())
+            model(torch.eye(4)).square().sum().backward()
+            optimizer.step()
+        paths.append(folder / f"{len(paths)}.rank{dist.get_rank()}.rec")
+    same, other = (Comparison.of([Reader(paths[0]), Reader(path)], "ab") for path in paths[1:])
+    return same.agrees, other.difference.at_fault, "\n".join(other.lines)
+
+
+@pytest.mark.slow
+def test_a_record_of_fsdp_blames_no_operator_for_another_ranks_shard(ranks, tmp_path):
+    innocent, guilty = ranks.run(2, recorded_with_a_flipped_bit, tmp_path)
+    assert innocent[:2] == guilty[:2] == (True, False), (innocent, guilty)
+    assert "other ranks" in innocent[2] and "all_gather_inputs[0] differs" in guilty[2]
