@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import itertools
 
 import pytest
@@ -8,6 +9,14 @@ import recorded_program
 import reduce_runtime as rr
 from reduce_runtime._runtime import registry
 from reduce_runtime.cli import main
+
+
+@pytest.fixture(scope="module", autouse=True)
+def alone():
+    """A record looks for optimizers among all objects, and must not find those of other tests."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="module")
