@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from reduce_runtime._ops.core.arrays import as_tensor
 from reduce_runtime._ops.core.dispatch import apply
 from reduce_runtime._ops.core.reduction_op import Reduce
 from reduce_runtime._ops.reductions.custom import record_of
@@ -90,7 +91,7 @@ def digest(tensor: Tensor, *, backend: str | None = None) -> str:
     digest finds accidents. It is no defence against forgery, since a collision is easy to make.
     """
     if isinstance(tensor, np.ndarray):
-        tensor = torch.from_numpy(np.require(tensor, requirements=["C", "W"]))
+        tensor = as_tensor(tensor)
     if not isinstance(tensor, Tensor):
         raise TypeError(f"digest(): takes a tensor, not {type(tensor).__name__}")
     for kind in ("meta", "nested", "quantized"):
