@@ -1,6 +1,7 @@
 """A record's file: its size, its damage, and what must not be overwritten."""
 
 import gc
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -105,6 +106,7 @@ def test_memory_stays_flat_and_a_step_is_small(tmp_path, detail):
         for _ in range(steps):
             model(torch.ones(2))
         gc.collect()
+        sys._clear_type_cache()  # it keeps a varying number of the names that torch looks up
         return tracemalloc.get_traced_memory()[0]
 
     model = nn.ReLU()
