@@ -11,6 +11,7 @@ import torch
 from reduce_backends.cpu import contraction, fused, general, jit, native, pool
 from reduce_backends.cpu.general import tiling
 from reduce_backends.cpu.sequences import Sequences
+from reduce_kernels.llvm import peak
 from reduce_kernels.llvm.target import Target
 from reduce_runtime.plugin import (
     Chain,
@@ -21,6 +22,7 @@ from reduce_runtime.plugin import (
     Recipe,
     Split,
     Tensors,
+    ceil_div,
 )
 
 
@@ -39,6 +41,11 @@ class CpuBackend(Sequences):
     def stores(self) -> Callable[..., bool] | None:
         """The core uses this in place of its own storage guard, for calls that run here."""
         return native.storage_guard()
+
+    def _multiply_and_add(self, count: int) -> None:
+        """That many of each in float32, on all threads and from registers. For the benchmarks."""
+        words = [ceil_div(count, peak.TASK), pool.threads()]
+        native.Table.of(jit.address(peak.multiply_and_add, self.target), words, 0).bind()((), ())
 
     def probe(self) -> str | None:
         if not self.target.triple.startswith(("x86_64", "aarch64", "arm64")):

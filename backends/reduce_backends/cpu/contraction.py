@@ -11,19 +11,24 @@ from reduce_backends.cpu import jit, native
 from reduce_backends.cpu.general.tiling import round_up
 from reduce_kernels.llvm.builder import CACHE_LINE, WORD, size_of
 from reduce_kernels.llvm.contraction import loops
+from reduce_kernels.llvm.contraction.panels import fold_panels
 from reduce_kernels.llvm.contraction.table import (
     COLUMNS,
+    MOST_COLUMNS,
     MOST_ROWS,
+    PANEL,
     REDUCED,
     ROWS,
+    STRIP,
     Cursor,
     Operand,
     Reading,
     Table,
+    is_staged,
 )
 from reduce_kernels.llvm.contraction.walk import contract
 from reduce_kernels.llvm.target import Target
-from reduce_runtime.plugin import LOAD_TYPES, Axis, Chain, Launch, ceil_div, floor_pow2
+from reduce_runtime.plugin import LOAD_TYPES, Axis, Chain, Launch, Type, ceil_div, floor_pow2
 
 #: Up to this many rows, shuffling each row's products is cheaper than transposing the inputs.
 _DOT_ROWS = 2
@@ -35,6 +40,10 @@ _DEPTH = 2048
 _COUNTERS = 3 << 18
 #: The products that are worth a thread. Loading an element counts as this many of them.
 _THREAD_WORK, _LOAD_WORK = 1 << 19, 4
+#: A wide tile needs this many rows to repay its panel, and a program of at most this many nodes.
+_WIDE_ROWS, _WIDE_NODES = 4, 16
+#: The elements in one fold of a wide tile, and its time for a product over a narrow tile's.
+_WIDE_DEPTH, _WIDE_COST = 256, 0.6
 
 
 class _Tuning(NamedTuple):
@@ -62,7 +71,7 @@ def suits(launch: Launch, target: Target) -> bool:
     """Whether the register-blocked walk serves a launch better than the general one."""
     program = launch.program
     possible = len(program.inputs) > 1 and launch.dims and not program.consumes
-    return bool(possible and _roles(launch, target.vector))
+    return bool(possible and _roles(launch, target))
 
 
 def table(chain: Chain, target: Target, threads: int) -> native.Table | None:
@@ -70,7 +79,7 @@ def table(chain: Chain, target: Target, threads: int) -> native.Table | None:
     launch = chain.links[0].launch
     if chain.slices:  # a plan merges no axes that their strides tell apart
         launch = replace(launch, output_strides=launch.output_strides + chain.slices.strides)
-    if (roles := _roles(launch, target.vector)) is None:
+    if (roles := _roles(launch, target)) is None:
         return None
     work = launch.length * launch.plan.outputs
     work += _LOAD_WORK * work // _size(roles.rows)
@@ -83,9 +92,23 @@ def _size(axes: Sequence[Axis]) -> int:
     return math.prod([axis.size for axis in axes])
 
 
-def _roles(launch: Launch, lanes: int) -> Roles | None:
+def _is_wide(launch: Launch, target: Target, rows: int, columns: int) -> bool:
+    """Whether to fold by panels. With 32 registers a square of columns is large enough."""
+    program = launch.program
+    return (
+        target.vector < STRIP
+        and target.has("avx2")
+        and rows >= _WIDE_ROWS
+        and columns >= 2 * STRIP
+        and [*map(LOAD_TYPES.get, program.inputs), *program.state] == [Type.F32] * 3
+        and len(program.lift.nodes) + len(program.combine.nodes) <= _WIDE_NODES
+        and not (program.uses_index or program.uses_counts)
+    )
+
+
+def _roles(launch: Launch, target: Target) -> Roles | None:
     """The cheapest way to tile. With no rows, as for a vector times a matrix, there is one row."""
-    plan, inputs = launch.plan, range(len(launch.program.inputs))
+    plan, lanes, inputs = launch.plan, target.vector, range(len(launch.program.inputs))
     moving = {k for k in inputs if any(axis.strides[k] for axis in plan.reduced)}
     groups: dict[frozenset[int], list[Axis]] = {}
     operands, sliced = len(inputs) + len(launch.program.outputs), []
@@ -112,7 +135,12 @@ def _roles(launch: Launch, lanes: int) -> Roles | None:
         rows, columns = _size(roles.rows), _size(roles.columns)
         scattered = roles.columns[-1].strides[len(inputs)] != 1
         products = launch.length * (1 + _LOAD_WORK / rows) + 2 * lanes * scattered
-        return products * ceil_div(columns, lanes) / columns
+        vectors = ceil_div(columns, lanes)
+        if _is_wide(launch, target, rows, columns):
+            # Broadcasting the rows costs each tile about one more vector.
+            vectors = round_up(columns, STRIP) // lanes + ceil_div(columns, MOST_COLUMNS)
+            products *= _WIDE_COST
+        return products * vectors / columns
 
     best = min(choices, key=cost, default=None)
     return best if best and (best.rows or 2 * _size(best.columns) >= lanes) else None
@@ -150,42 +178,50 @@ def _lay_out(
             (ROWS, COLUMNS) if k >= inputs else (kept, REDUCED) if lengthwise else (REDUCED, kept)
         )
     lengthwise = all(along == REDUCED for _, along in ways[:inputs])
-    reading = Reading(tuple(ways[:inputs]), dots=lengthwise and rows <= _DOT_ROWS)
+    wide = _is_wide(launch, target, rows, columns)
+    reading = Reading(tuple(ways[:inputs]), dots=lengthwise and rows <= _DOT_ROWS, panels=wide)
+    strip, unit = (STRIP, PANEL) if wide else (lanes, 1)
 
     task_rows = ceil_div(rows, ceil_div(rows, MOST_ROWS))
-    depth = floor_pow2(_STAGED // task_rows)
-    if (REDUCED, COLUMNS) in ways:
+    blocks, tile, depth = batch * ceil_div(rows, task_rows), lanes, floor_pow2(_STAGED // task_rows)
+    if wide:
+        # Tiles of one width, and as many for each thread.
+        tiles = ceil_div(columns, MOST_COLUMNS)
+        tiles = round_up(tiles, threads) if blocks < threads else tiles
+        tile, depth = round_up(ceil_div(columns, tiles), STRIP), _WIDE_DEPTH
+    elif (REDUCED, COLUMNS) in ways:
         depth = min(depth, tuning.lines)
-    depth = min(depth, _DEPTH, round_up(launch.length, lanes))
-    blocks, tiles = batch * ceil_div(rows, task_rows), ceil_div(columns, lanes)
+    depth, tiles = min(depth, _DEPTH, round_up(launch.length, lanes)), ceil_div(columns, tile)
     wanted = ceil_div(4 * threads, blocks) if threads > 1 else 1
-    counter = launch.length.bit_length() * task_rows * lanes * program.state_bytes
+    counter = ceil_div(launch.length, unit).bit_length() * task_rows * tile * program.state_bytes
     most = min(tuning.tiles, ceil_div(_COUNTERS, counter))
     task_tiles = ceil_div(tiles, max(ceil_div(tiles, most), wanted))
     tasks = blocks * ceil_div(tiles, task_tiles)
-    extents = (task_rows, lanes, depth)
+    extents = (task_rows, tile, depth)
 
     used = round_up(len(dtypes) * size_of(Cursor), CACHE_LINE)
     params_at = size_of(Table) + len(dtypes) * size_of(Operand)
     operands: list[int] = []
     rest, (_, reads, writes) = native.params(launch), chain.links[0]
     for k, (dtype, (across, along), merged) in enumerate(zip(dtypes, ways, lists, strict=True)):
-        direction = "out" if k >= inputs else "in" if COLUMNS in (across, along) else "widened"
-        held = (LOAD_TYPES[dtype].dtype if direction == "widened" else dtype).itemsize
+        staged = k < inputs and is_staged(across, along, wide)
+        direction = "out" if k >= inputs else "widened" if staged else "in"
+        held = (LOAD_TYPES[dtype].dtype if staged else dtype).itemsize
         pitch = held * (lanes + (MOST_ROWS if along == ROWS else extents[along]))
         offsets_at = used + round_up(pitch * extents[across], CACHE_LINE)
         places = []
         for words in (merged[-1], merged[across], merged[along]):
             places.append(params_at + WORD * len(rest))
             rest += words
-        next_tile, next_step = merged[COLUMNS][1] * lanes, merged[REDUCED][1] * depth
+        next_tile, next_step = merged[COLUMNS][1] * tile, merged[REDUCED][1] * depth
         is_long = along == REDUCED and merged[REDUCED][0] * dtype.itemsize >= 4 * tuning.near
-        near = tuning.near if is_long else 0
+        near = tuning.near if is_long and not wide else 0
         operands += Operand(
             (reads + writes)[k],
             jit.address(loops.copy, target, program, (dtype, direction)),
             dtype.itemsize,
             held,
+            int(staged),
             across,
             along,
             batch_at=places[0],
@@ -207,7 +243,7 @@ def _lay_out(
     # A tile that is folded in one go leaves nothing behind, so all share one counter.
     apart = counter if launch.length > depth else 0
     fields = Table(
-        fold=jit.address(loops.fold, target, program, reading),
+        fold=jit.address(fold_panels if wide else loops.fold, target, program, reading),
         finish=jit.address(loops.finish, target, program),
         params_at=params_at,
         inputs=inputs,
@@ -219,8 +255,11 @@ def _lay_out(
         rows=rows,
         columns=columns,
         task_rows=task_rows,
-        task_columns=task_tiles * lanes,
+        task_columns=task_tiles * tile,
         depth=depth,
+        tile_columns=tile,
+        strip=strip,
+        unit=unit,
         tasks=tasks,
         workers=min(threads, tasks),
         worker_bytes=round_up(used + counter + (task_tiles - 1) * apart, CACHE_LINE),

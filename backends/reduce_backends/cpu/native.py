@@ -133,8 +133,7 @@ def on_any_threads(table_for: Callable[[int], Any], first: int, table: Table) ->
     kernels = {first: table.bind()}
 
     def on_present_threads(*arguments: Any) -> None:
-        threads = pool.threads()
-        if threads not in kernels:
+        if (threads := pool.threads()) not in kernels:
             kernels[threads] = table_for(threads).bind()
         if kernels[threads](*arguments):
             raise RuntimeError("torch's thread pool failed to run a kernel")

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -29,17 +30,6 @@ def _forked_with_torch() -> bool:
     return forked
 
 
-_forked = _forked_with_torch()
-
-
-def _after_fork() -> None:
-    global _forked
-    _forked = True
-
-
-os.register_at_fork(after_in_child=_after_fork)
-
-
 @functools.cache
 def symbol(name: str) -> int:
     """The address of a function of torch's C interface, or 0 if this torch lacks it."""
@@ -48,9 +38,18 @@ def symbol(name: str) -> int:
     return ctypes.cast(function or 0, ctypes.c_void_p).value or 0
 
 
-def threads() -> int:
-    """The threads a call may use. The pool hangs in a forked child if the parent has used it.
+def _alone() -> int:
+    return 1
 
-    Before version 2.10, torch has no entry to its pool.
-    """
-    return 1 if _forked or not symbol("torch_parallel_for") else torch.get_num_threads()
+
+def _after_fork() -> None:
+    global threads
+    threads = _alone
+
+
+#: The threads a call may use. The pool hangs in a forked child if the parent has used it, and
+#: before version 2.10 torch has no entry to it.
+threads: Callable[[], int] = torch.get_num_threads
+if _forked_with_torch() or not symbol("torch_parallel_for"):
+    threads = _alone
+os.register_at_fork(after_in_child=_after_fork)

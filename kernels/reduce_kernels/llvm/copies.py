@@ -55,7 +55,7 @@ def copy(code: Code, width: Int, rows: Int, items: Int, ahead: Int, *grids: Int)
                 large = (rows >= _SQUARE) & (items >= _SQUARE)
                 with code.when(large & (source.item == size) & (to.row == size)):
                     crossed = to._replace(row=size), source._replace(item=size)
-                    by_squares(code, size, _SQUARE, rows, items, *crossed)
+                    by_squares(code, size, _SQUARE, rows, items, *crossed, ahead)
                     code.leave()
             by_elements(code, size, rows, items, to, source)
             code.leave()
@@ -108,9 +108,9 @@ def by_elements(code: Code, width: int, rows: Int, items: Int, to: Grid, source:
 
 
 def by_squares(
-    code: Code, width: int, side: int, rows: Int, items: Int, to: Grid, source: Grid, ahead: int = 0
+    code: Code, width: int, side: int, rows: Int, items: Int, to: Grid, source: Grid, ahead: Number
 ) -> None:
-    """Transpose in registers, from dense rows to dense columns, prefetching `ahead` rows on.
+    """Transpose in registers, from dense rows to dense columns, prefetching `ahead` bytes on.
 
     The last square of each side overlaps the one before.
     """
@@ -118,8 +118,8 @@ def by_squares(
         row, item = code.min(top, rows - side), code.min(left, items - side)
         into, at = to.at(row, item), source.at(row, item)
         addresses = [at + source.row * k for k in range(side)]
-        for address in addresses if ahead else ():
-            code.prefetch(address + source.row * ahead)
+        for address in addresses:
+            code.prefetch(address + ahead)
         square = [code.read(at, ir.VectorType(ir.IntType(8 * width), side)) for at in addresses]
         for k, vector in enumerate(_transposed(code, square)):
             code.write(into + to.item * k, vector)

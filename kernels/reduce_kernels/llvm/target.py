@@ -29,6 +29,10 @@ class Target:
         """Whether a load or store of some lanes is one instruction, for every width."""
         return self.has("avx512bw") and self.has("avx512vl")
 
+    def masks_loads(self, width: int) -> bool:
+        """Whether a load of some lanes of `width` bytes is one instruction."""
+        return self.has_masks or (width >= 4 and self.has("avx2"))
+
     @cached_property
     def vector(self) -> int:
         """States in a vector: one register of 32-bit lanes, or two of NEON's or SSE's."""

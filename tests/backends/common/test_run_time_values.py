@@ -1,6 +1,5 @@
 """Parameters, sizes and offsets are arguments of a device's kernel, on each of the emulators."""
 
-import importlib.util
 import math
 import random
 from dataclasses import replace
@@ -24,8 +23,8 @@ REFERENCE = ReferenceBackend()
 @pytest.fixture(params=[CudaSimBackend, EmulatorBackend, ModelBackend], ids=lambda b: b.name)
 def backend(request, monkeypatch):
     """`backend.loads` lists the kernels that it asks its compiler for, and `plans` the plans."""
-    if request.param is CudaSimBackend and not importlib.util.find_spec("triton"):
-        pytest.skip("triton is not installed")
+    if request.param is CudaSimBackend and (why := CudaSimBackend().probe()):
+        pytest.skip(why)
     backend = request.param()
     backend.loads, backend.plans = [], []
 

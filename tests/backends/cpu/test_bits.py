@@ -142,3 +142,9 @@ def test_older_instruction_sets(cpu, features):
                 check(backend, launch, inputs)
     halves = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16)[:, None]
     check(backend, Launch.over(sums[0], [halves], [halves[:, 0]], [1]), [halves])
+
+
+@pytest.mark.parametrize("runs", [(2, 3), (4, 4), (7, 7), (9, 15)])
+def test_short_runs_are_grouped_across_their_ends(runs):
+    x = values((runs[0], 3, runs[1], 203))
+    assert_same_bits(rr.sum(x, (0, 2)), rr.sum(x, (0, 2), backend="reference"))

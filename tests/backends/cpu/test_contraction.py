@@ -11,16 +11,23 @@ import torch
 
 import definitions as defs
 import launches
+import reduce_runtime as rr
 from guard_pages import guarded
 from helpers import assert_same_bits, values
 from reduce_backends.cpu import contraction, jit, native
+from reduce_backends.cpu.backend import CpuBackend
 from reduce_conformance.reference import ReferenceBackend
-from reduce_kernels.llvm.contraction import loops
+from reduce_kernels.llvm import peak
+from reduce_kernels.llvm.contraction import loops, panels
 from reduce_kernels.llvm.contraction.table import COLUMNS, REDUCED, ROWS, Reading
 from reduce_kernels.llvm.target import Target
 from reduce_runtime.plugin import Chain, Launch, program_for
 
 REFERENCE = ReferenceBackend()
+#: Small enough for a wide tile, and no two operands of it can change places unnoticed.
+LOPSIDED = rr.Reduction(
+    identity=0, lift=lambda x, y: x * (y + 4), combine=lambda s, t: s * 0.75 + t
+)
 
 
 def operand(rng, shape, constant, dtype):
@@ -92,6 +99,30 @@ def test_states_of_half_precision_products_with_eight_lanes():
     check(program_for(defs.VECDOT, torch.float16, torch.float16).emitting, target, 50)
 
 
+@pytest.mark.skipif(not jit.host().has("avx2"), reason="needs AVX2")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("transposed", [(), (0,), (1,), (0, 1)])
+def test_wide_tiles_equal_narrow_ones(dtype, transposed, monkeypatch):
+    host = jit.host()
+    target = host if host.vector == 8 else Target(host.triple, "haswell", "+avx2,+f16c")
+    torch.set_num_threads(2)
+    for rows, columns, length in [(4, 32, 5), (130, 272, 96), (33, 141, 319), (9, 48, 1061)]:
+        a, b = (values((n, length), dtype, seed=n) for n in (rows, columns))
+        a[0], b[0] = -0.0, 1.0  # no zero may pad a panel
+        a[1, -1], a[2, 0], a[3] = math.inf, math.nan, a[3] * 2.0**-130
+        a, b = (guarded(x.T.contiguous().T if k in transposed else x) for k, x in enumerate((a, b)))
+        inputs, results = torch.broadcast_tensors(a[:, None], b), []
+        for least in (contraction._WIDE_ROWS, math.inf):
+            results.append([guarded(torch.empty(rows, columns, dtype=dtype))])
+            launch = Launch.over(program_for(LOPSIDED, dtype, dtype), inputs, results[-1], (2,))
+            with monkeypatch.context() as patch:
+                patch.setattr(contraction, "_WIDE_ROWS", least)
+                assert contraction._is_wide(launch, target, rows, columns) == (least <= rows)
+                kernel = native.kernel(partial(contraction.table, Chain.of(launch), target))
+            kernel(inputs, results[-1])
+        assert_same_bits(*results, f"{launch.shape}")
+
+
 @pytest.mark.parametrize(
     "target",
     [
@@ -104,8 +135,18 @@ def test_the_loops_compile_without_fused_arithmetic_or_library_calls(target):
     program = program_for(defs.VECDOT, torch.float16, torch.float16)
     for body, options in [
         (loops.fold, Reading(((ROWS, REDUCED), (COLUMNS, REDUCED)), dots=False)),
+        (panels.fold_panels, Reading(((ROWS, REDUCED), (COLUMNS, REDUCED)), False, panels=True)),
         (loops.copy, (torch.float16, "widened")),
         (loops.finish, None),
     ]:
         text = jit.machine(target).emit_assembly(jit.parse(body, target, program, options))
         assert not re.search(r"\t(vfn?m(add|sub)\w*|fn?ml[as]|fn?m(add|sub)|callq?|bl)\s", text)
+
+
+@pytest.mark.parametrize("features", ["+avx,+avx2,+fma", "+avx,+avx512bw,+avx512dq", "+sse2"])
+def test_the_peak_is_that_of_separate_multiplies_and_adds_in_registers(features):
+    target = Target("x86_64-unknown-linux-gnu", "x86-64", features)
+    text = jit.machine(target).emit_assembly(jit.parse(peak.multiply_and_add, target))
+    found = re.findall(r"\tv?(mul|add)ps\t%[^(]*?\n", text)
+    assert found.count("mul") == found.count("add") == 14
+    CpuBackend()._multiply_and_add(3 * peak.TASK)

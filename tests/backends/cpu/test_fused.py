@@ -156,6 +156,25 @@ def test_reductions_beside_a_broadcast_input(cpu, program):
         check(cpu, rng, prepare, inputs, outputs, launch)
 
 
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_rows_that_are_folded_side_by_side(cpu, dtype, monkeypatch):
+    program = total(lambda x, index: x * (index.to(I64) & 3).to(F32), dtype)
+    rng, lanes = random.Random(0), cpu.target.vector
+    for turn in range(60):
+        monkeypatch.setattr(fused.tiling, "FROM_MEMORY", 1 << 21 if turn % 4 else 0)
+        run = rng.choice([rng.randint(lanes, 40), rng.randint(40, 255), 2048 + turn])
+        rows = rng.randint(lanes, 70) if run < 256 else lanes * rng.randint(1, 2)
+        shape = (rng.randint(1, 7), rows, run)
+        inputs = [laid_out(values(shape, dtype), [0, 1, 2], rng.choice([0, 3]))]
+        dims = [0, 2] if turn % 4 else [2]
+        outputs = list(map(guarded, launches.outputs_for(program, shape, dims)))
+        launch = Launch.over(program, inputs, outputs, dims, index_base=5)
+        job = fused.tiling.Job.of(launch, ())
+        if turn % 4:
+            assert fused.tiling.of_job(job, shape, dims, lanes, 1).abreast
+        check(cpu, rng, lambda b, launch=launch: b.prepare(launch), inputs, outputs, launch)
+
+
 def chain_of(shape, dims, tensors, inputs, outputs, links):
     """`links` has a program, the slots that it reads and writes, and "fold", "row" or "map"."""
     made = []

@@ -70,6 +70,15 @@ def test_steps_use_whole_vectors_beside_a_broadcast_input(name):
         assert not re.search(r"\t(callq?|bl)\s", text), "a library call would not be linked"
 
 
+@pytest.mark.parametrize("name", TARGETS)
+def test_rows_side_by_side_use_whole_vectors(name):
+    target, wide_add, _ = TARGETS[name]
+    options = Options(False, (DENSE, DENSE), 2, abreast=True)
+    text = assembly(folds.fold_tile, target, program_for(defs.SUM, torch.float32).emitting, options)
+    assert re.search(wide_add, text)
+    assert not re.search(r"\t(callq?|bl)\s", text), "a library call would not be linked"
+
+
 def test_the_walks_compile_for_neon():
     copy = program_for(defs.SUM, torch.float32), Options(False, (STRIDED, DENSE), 4)
     assert "zip1" in assembly(transposes.transpose_tile, TARGETS["neon"][0], *copy)

@@ -19,8 +19,6 @@ SHORT_ROW, SHORT_RUN = 256, 32
 SHORT_DOT = 768
 #: On Intel it is also faster on longer ones, if the matrix has this many rows to share out.
 MANY_ROWS = 256
-#: From this many elements on, an input is taken to come from memory.
-FROM_MEMORY = 1 << 21
 
 
 def can_run(launch: Launch) -> bool:
@@ -33,10 +31,12 @@ def can_run(launch: Launch) -> bool:
 
 def _is_product(launch: Launch) -> bool:
     """Whether each of several inputs is broadcast, as in a product of matrices."""
-    return len(launch.input_strides) > 1 and all(
-        any(size > 1 and not stride for size, stride in zip(launch.shape, strides, strict=True))
-        for strides in launch.input_strides
-    )
+    inputs = launch.input_strides
+    return len(inputs) > 1 and all(_is_broadcast(launch, strides) for strides in inputs)
+
+
+def _is_broadcast(launch: Launch, strides: tuple[int, ...]) -> bool:
+    return any(size > 1 and not stride for size, stride in zip(launch.shape, strides, strict=True))
 
 
 def is_best(launch: Launch, target: Target) -> bool:
@@ -51,14 +51,20 @@ def is_best(launch: Launch, target: Target) -> bool:
     vector_axis = size, dim = tiles.axes[0] if across else tiles.row[0]
     if tiling.strided(vector_axis, inputs):
         return False
-    if any(strides[dim] == 0 for strides in inputs):
+    if len(inputs) > 1 and tiles.has_short_runs:
         return True
+    if (tiles.abreast and size >= SHORT_RUN) or any(strides[dim] == 0 for strides in inputs):
+        return True
+    if across and inputs[1:] and any(_is_broadcast(launch, strides) for strides in inputs):
+        return True  # such as a few taps times weights that all channels share
     if not across and rows >= lanes and sorted(not s[row_dim] for s in inputs) == [False, True]:
         # A matrix times a vector. The contraction reads its rows as several streams.
         streams = rows >= MANY_ROWS and not target.is_zen
         return launch.length >= SHORT_DOT and not streams
+    if across and elements < tiling.FROM_MEMORY and size >= SHORT_ROW:
+        return launch.length >= tiling.SPLIT_LENGTH_ACROSS
     # Where vectors have 8 lanes, the general walk reads long rows as several streams.
-    streams = lanes == 8 and elements >= FROM_MEMORY and len(tiles.row) == 1
+    streams = lanes == 8 and elements >= tiling.FROM_MEMORY and len(tiles.row) == 1
     return launch.length >= SHORT_ROW and (across or (size >= SHORT_RUN and not streams))
 
 

@@ -122,7 +122,9 @@ class _Fusion:
         job = Job(launch, launch.program, [s for s, _ in operands], [k for _, k in operands], folds)
         row = tiling.row_axes(job, chain.shape, chain.dims) if on_elements else [SINGLE]
         across, sliced = tiles.across or not on_elements, tiles.sliced and on_elements
-        own = Tiles(tiles.axes, row, across, tiles.rows, sliced=sliced)
+        own = Tiles(
+            tiles.axes, row, across, tiles.rows, sliced=sliced, ordered=tiles.ordered and sliced
+        )
         return copies + self.writer.passes(job, own)
 
     def _hold(self, dtype: torch.dtype, whole: bool) -> Operand:

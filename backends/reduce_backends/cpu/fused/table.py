@@ -12,9 +12,9 @@ import torch
 
 from reduce_backends.cpu import jit, native
 from reduce_backends.cpu.fused import tiling
-from reduce_backends.cpu.fused.tiling import SINGLE, Axis, Job, Tiles, size_of
+from reduce_backends.cpu.fused.tiling import LONG_RUN, SINGLE, Axis, Job, Tiles, size_of
 from reduce_kernels.llvm.builder import CACHE_LINE
-from reduce_kernels.llvm.fused.folds import fold_tile
+from reduce_kernels.llvm.fused.folds import fold_short_runs, fold_tile
 from reduce_kernels.llvm.fused.maps import map_tile
 from reduce_kernels.llvm.fused.table import DENSE, PRIVATE, STRIDED, Options, Pass, Phase
 from reduce_kernels.llvm.lowering import MOST_INLINE
@@ -34,8 +34,6 @@ AHEAD = 2048
 NEXT_TILE = 16384
 #: The vectors that a fold's main loop takes at most.
 MOST_VECTORS = 8
-#: From this length on, a run repays the larger ragged group that comes with that many.
-LONG_RUN = 256
 
 
 class TableWriter:
@@ -126,8 +124,10 @@ class TableWriter:
         """Each thread's memory starts with a stack that serves the folds of these programs."""
         self.private, self.touched, self.fetched = 0, [], []
         if folded:
-            states = tiles.rows + self.lanes if tiles.across else tiles.rows * self.lanes
-            levels = max((tiles.block or size_of(tiles.row)).bit_length() + 1, 4) + MOST_VECTORS
+            a_lane_each = tiles.across or tiles.abreast
+            states = tiles.rows + self.lanes if a_lane_each else tiles.rows * self.lanes
+            levels = max((tiles.block or size_of(tiles.row)).bit_length() + 1, 4)
+            levels += self.lanes if tiles.abreast else MOST_VECTORS  # for what waits under it
             self.keep(states * levels * max([program.state_bytes for program in folded]))
 
     def passes(self, job: Job, tiles: Tiles) -> list[int]:
@@ -149,20 +149,28 @@ class TableWriter:
             False,
         )
         per_row = Tiles(tiles.axes, [SINGLE], True, tiles.rows)
-        return self.one_pass(fold_tile, fold, tiles) + self.one_pass(map_tile, finish, per_row)
+        body = fold_short_runs if tiles.has_short_runs else fold_tile
+        return self.one_pass(body, fold, tiles) + self.one_pass(map_tile, finish, per_row)
 
     def one_pass(
         self, body: Callable[..., None], job: Job, tiles: Tiles, block_stride: int = 0
     ) -> list[int]:
         """`block_stride` moves the outputs from one block of a row to the next."""
         launch, program, strides, places, folds = job
-        axes, row, across, _, block, sliced = tiles
+        axes, row, across, block = tiles.axes, tiles.row, tiles.across, tiles.block
         by_dim = [*zip(*strides, strict=True), (1,) * len(places)]
         (run, inner), inputs = row[0], len(program.inputs)
         kinds = [s if s < STRIDED else STRIDED for s in by_dim[axes[0][1] if across else inner]]
         if folds:
             kinds[inputs:] = [DENSE] * len(program.outputs)
-        options = Options(across, tuple(kinds), _vectors(job, tiles), sliced)
+        options = Options(
+            across,
+            tuple(kinds),
+            _vectors(job, tiles),
+            sliced=tiles.sliced,
+            abreast=tiles.abreast,
+            prefetches=tiles.prefetches,
+        )
         function = jit.address(body, self.target, program, options)
 
         ahead, (_, followed) = _prefetching(tiles)
@@ -245,8 +253,10 @@ def _vectors(job: Job, tiles: Tiles) -> int:
         nodes += len(program.finish.nodes)
         finishes = run == 1 and job.launch.dims
         return 1 if finishes or nodes > MOST_INLINE else 4 if nodes < 150 else 2
+    if tiles.abreast:
+        return 2
     if tiles.across:
-        return MOST_VECTORS if len(program.inputs) == 1 else 4
+        return MOST_VECTORS if len(program.inputs) == 1 or tiles.has_short_runs else 4
     half_empty = run < 4 * LONG_RUN and 0 < run % 128 <= 64
     return MOST_VECTORS if run >= LONG_RUN and nodes < 16 and not half_empty else 4
 

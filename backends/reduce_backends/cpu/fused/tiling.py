@@ -11,7 +11,7 @@ from reduce_runtime.plugin import Launch, Program, floor_pow2
 #: Fewer operations on elements than this do not repay waking a thread.
 WORKER_COST = 100_000
 #: Threads take tasks as they come free, so they finish within one task of each other.
-TASKS_PER_WORKER = 4
+TASKS_PER_WORKER = 2
 #: The elements of a tile that several passes read. They stay in or near the first-level cache.
 CHAIN_TILE = 8192
 #: Those of a tile that one pass reads, which only has to be worth a task.
@@ -25,7 +25,16 @@ FEWEST_LANES, SECOND_CACHE_ELEMENTS = 64, 1 << 17
 #: A tile that is transposed has at least this many runs, to use the whole of each cache line.
 TRANSPOSED_LINES = 16
 #: Rows shorter than this are shared out whole, and no block is shorter than a quarter of it.
-SPLIT_LENGTH = 1024
+#: With vectors across rows, blocks are what lies together in memory, so they start sooner.
+SPLIT_LENGTH, SPLIT_LENGTH_ACROSS = 1024, 128
+#: From this many elements on, an input is taken to come from memory.
+FROM_MEMORY = 1 << 21
+#: From this length on, a run's ragged end costs little beside the rest.
+LONG_RUN = 256
+#: From memory, streams of this many elements are read faster side by side than one after another.
+STREAM = 2048
+#: The elements and the rows of a tile that is read as such streams.
+STREAMS_TILE, STREAMS_ROWS = 1 << 17, 2048
 
 #: A size, and the dim whose strides the axis has.
 Axis: TypeAlias = "tuple[int, int]"
@@ -61,10 +70,20 @@ class Tiles(NamedTuple):
     block: int = 0
     #: A tile's rows have one slice, and a pass over their elements takes only that.
     sliced: bool = False
+    #: That slice has an order, whose runs are usually single elements.
+    ordered: bool = False
+    #: See `reduce_kernels.llvm.fused.table.Options` for these two.
+    abreast: bool = False
+    prefetches: bool = True
 
     @property
     def total(self) -> int:
         return -(-self.axes[0][0] // self.rows) * size_of(self.axes[1:])
+
+    @property
+    def has_short_runs(self) -> bool:
+        """Whether, across rows, few of a run's elements would lie in a whole and aligned group."""
+        return self.across and (self.ordered or (len(self.row) > 1 and self.row[0][0] < 16))
 
 
 def size_of(axes: Sequence[Axis]) -> int:
@@ -132,6 +151,17 @@ def _evenly(rows: int, most: int, multiple: int) -> int:
     return min(size + -size % multiple, rows)
 
 
+def _goes_abreast(job: Job, rows: int, row: list[Axis], lanes: int, in_cache: bool) -> bool:
+    """Whether a fold along rows is faster on a vector of them at once."""
+    program, (run, dim) = job.program, row[0]
+    if len(program.inputs) > 1 or program.order_free or program.on_integers:
+        return False
+    if job.strides[0][dim] != 1 or rows < lanes or (run >= LONG_RUN and -rows % lanes * 8 > rows):
+        return False
+    # Only processors with 8 lanes have been found to gain by several streams from memory.
+    return in_cache or (lanes == 8 and (run >= STREAM or len(row) == 1))
+
+
 def of_job(job: Job, shape: Sequence[int], dims: Sequence[int], lanes: int, workers: int) -> Tiles:
     """For a launch on its own. A map takes its innermost axis for the row."""
     folds = job.folds
@@ -145,6 +175,9 @@ def of_job(job: Job, shape: Sequence[int], dims: Sequence[int], lanes: int, work
     (rows, _), (run, _), length = axes[0], row[0], size_of(row)
     across = (folds or run < lanes) and _is_better(axes[0], row[0], moving, lanes)
 
+    in_cache = folds and math.prod(shape) < FROM_MEMORY
+    abreast = folds and not across and _goes_abreast(job, rows, row, lanes, in_cache)
+
     whole_lines = False
     if across:
         most = MOST_LANES if folds else CHAIN_TILE // length
@@ -152,16 +185,26 @@ def of_job(job: Job, shape: Sequence[int], dims: Sequence[int], lanes: int, work
         most = min(max(RUNS_TILE // run, lanes), MOST_ROWS)
     elif run < length:
         most = min(RUNS_TILE // run, MOST_ROWS)
+    elif abreast:
+        most, whole_lines = min(STREAMS_TILE // length, STREAMS_ROWS), True
     else:
         most, whole_lines = min(TILE // length, MOST_ROWS if folds else rows), True
     wanted = workers * TASKS_PER_WORKER if workers > 1 else 1
-    if wanted > 1 and (whole_lines or length < SPLIT_LENGTH):
+    if across and in_cache:  # each further block is a row of states for another core to fetch
+        wanted = workers
+    split_length = SPLIT_LENGTH_ACROSS if across and folds else SPLIT_LENGTH
+    if wanted > 1 and (whole_lines or length < split_length):
         most = min(most, size_of(axes) // (workers if across else wanted))
-    tiles = Tiles(axes, row, across, _evenly(rows, most, lanes if across else 1))
+    if abreast:
+        most = max(most & -lanes, lanes)
+    tile_rows = _evenly(rows, most, lanes if across or abreast else 1)
+    # The processor's own prefetcher keeps up in a cache and on streams, but not with short runs.
+    prefetches = not (in_cache or abreast) or (not across and run < min(length, LONG_RUN))
+    tiles = Tiles(axes, row, across, tile_rows, abreast=abreast, prefetches=prefetches)
 
     block = length
-    if wanted > 1 and tiles.total < (wanted if length >= SPLIT_LENGTH else workers):
-        block = max(floor_pow2(length * tiles.total // wanted), SPLIT_LENGTH // 4)
+    if wanted > 1 and tiles.total < (wanted if length >= split_length else workers):
+        block = max(floor_pow2(length * tiles.total // wanted), split_length // 4)
     if not folds and length * tiles.rows > 2 * TILE:
         block = min(block, floor_pow2(TILE // tiles.rows))
     return tiles._replace(block=block) if block < length else tiles
@@ -253,4 +296,4 @@ def of_slices(
     across = _is_better(axes[0], row[0], tensors, lanes)
     most = FEWEST_LANES if across else min(CHAIN_TILE // shape[dim], MOST_ROWS)
     rows = _evenly(axes[0][0], min(most, size_of(axes) // workers), lanes if across else 1)
-    return Tiles(axes, row, across, rows, sliced=True)
+    return Tiles(axes, row, across, rows, sliced=True, ordered=len(slices) > 2)

@@ -29,7 +29,7 @@ def _passes(
     """Only those that the driver will call are compiled."""
     called = {"fold_columns": columns, "fold_padded": pads, "resume": pushes}
     called |= dict.fromkeys(["fold_rows", "halve"], not columns)
-    called |= dict.fromkeys(["move", "fold_skewed", "skew"], prefolds)
+    called |= dict.fromkeys(["move", "fold_skewed", "keep_blocks"], prefolds)
     return [
         jit.address(getattr(passes, name), target, program) if called.get(name, True) else 0
         for name in Passes._fields

@@ -38,7 +38,7 @@ def _buffers(tiler: Tiler, tiling: Tiling, slot: int) -> tuple[int, int, int]:
         return slot * longest, 0, slot * max(longest // FOLD, lifted)
     if block:
         band = round_up(tiling.band, vector)
-        work = max(longest // block, block // FOLD * band)
+        work = max(longest // block, block.bit_length() * band)
         return max(step, FOLD * band), 2 * block // FOLD + vector, work
     rows, short = tiling.lanes, min(longest, step // 2)
     in_place = tiling.dense and len(tiler.reduced) == 1

@@ -21,6 +21,8 @@ MOST_ROWS = 1024
 SPLIT_LENGTH = 512
 #: The processor's prefetcher gets up to speed within a row of this size.
 LONG_ROW_BYTES = 4096
+#: Reading a transposed view pauses after each block, but a line is read to the end of its last.
+LONG_BLOCK = 256
 
 
 class Reading(NamedTuple):
@@ -136,7 +138,9 @@ class Tiler:
         if lane_axis and kept[-1].size < vector and length < SPLIT_LENGTH:
             lane_axis = max(range(len(kept)), key=lambda k: kept[k].size)
         lanes, folded = kept[lane_axis], FOLD * self.states
-        staged = min(folded, max(floor_pow2(BUFFER_BYTES // self.element_bytes), step))
+        # Transposing also keeps the piece that it reads, and the next, in that cache.
+        copied = BUFFER_BYTES // (2 if self.is_transposed else 1)
+        staged = min(folded, max(floor_pow2(copied // self.element_bytes), step))
         # A step that straddles two runs is copied alone, which pays only if such steps are few.
         dense = self.dense_runs and (len(self.reduced) == 1 or run.size >= 4 * step)
         streams, ahead, folded_bytes = READING[vector] if dense else ONE_STREAM
@@ -166,13 +170,16 @@ class Tiler:
         block = max(ceil_pow2(ceil_div(128 * program.state_bytes, self.element_bytes)), 2 * FOLD)
         if line < 2 * block:
             return None
-        most = max(min(self.states // 2, 4 * FOLD * self.states // block), vector)
+        if line >= 8 * LONG_BLOCK:
+            block = max(block, LONG_BLOCK)
+        most = max(self.states // 8, vector)
         band = _part(lines, ceil_div(lines, most), vector)
         windows = ceil_div(line + block - 1, block)
         bands = plan.outputs * plan.reduce // (line * lines) * ceil_div(lines, band)
         # Each range of windows reads one window more than it finishes.
         ranges = max(1, min(ceil_div(8 * workers, bands), windows // 16)) if workers > 1 else 1
-        tiling = Tiling(workers, ONE_STREAM.ahead_bytes, len(plan.kept) - 1, 1, block * self.states)
+        ahead = min(4 * READING[vector].ahead_bytes, ONE_STREAM.ahead_bytes)
+        tiling = Tiling(workers, ahead, len(plan.kept) - 1, 1, block * self.states)
         windows, piece = ceil_div(windows, ranges), FOLD * vector
         return tiling._replace(
             piece=piece, prefold=block, line=line, lines=lines, band=band, windows=windows

@@ -1,6 +1,6 @@
 """The vector loops of a contraction.
 
-A tile's counter holds, for each level and then each row, the state of 2^level elements.
+A tile's counter holds, for each level, row and vector of columns, the state of 2^level elements.
 """
 
 from __future__ import annotations
@@ -8,52 +8,72 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy as copy_of
 
 import torch
 from llvmlite import ir
 
 from reduce_kernels.llvm.builder import I32, Code, Int, Number, Record
-from reduce_kernels.llvm.contraction.table import COLUMNS, MOST_ROWS, ROWS, Cursor, Reading
+from reduce_kernels.llvm.contraction.table import (
+    COLUMNS,
+    MOST_ROWS,
+    ROWS,
+    Cursor,
+    Reading,
+    is_staged,
+)
 from reduce_kernels.llvm.frame import Buffer, Carry, Counter
 from reduce_kernels.llvm.vectors import State, Vectors, depth_first
 from reduce_runtime.plugin import LOAD_TYPES
 
 
 def fold(
-    code: Code, params: Int, cursors: Int, counter: Int, rows: Int, done: Int, size: Int, index: Int
+    code: Code, params: Int, cursors: Int, tile: Int, done: Int, size: Int, index: Int
 ) -> None:
     """Push `size` more elements of each of a tile's outputs, which hold `done` so far."""
-    p, reading = Vectors(code, params), code.module.options
-    inputs = [
-        _Input(p, Record(Cursor, cursors, k), dtype, *ways)
-        for k, (dtype, ways) in enumerate(zip(p.program.inputs, reading.ways, strict=True))
-    ]
+    p = Vectors(code, params)
+    inputs, (counter, rows, _) = inputs_of(p, cursors), tile_at(tile)
+    for at, step in steps(p, size):
+        position = done + at
+        subtree = _subtree(p, inputs, code.module.options, at, step, index + position)
+        carry = Carry.at(position, step)
+        with code.loop(rows) as row:
+            counter_of(p, counter, rows, row).push(subtree(row), carry)
+
+
+def tile_at(address: Int) -> list[Int]:
+    """A tile's counter, its number of rows, and its number of vectors in a row."""
+    return [address.code.load(address, k) for k in range(3)]
+
+
+def inputs_of(p: Vectors, cursors: Int) -> list[Input]:
+    pairs = enumerate(zip(p.program.inputs, p.code.module.options.ways, strict=True))
+    return [Input(p, Record(Cursor, cursors, k), dtype, *ways) for k, (dtype, ways) in pairs]
+
+
+def steps(p: Vectors, size: Int) -> Iterator[tuple[Int, int]]:
+    """Loops over aligned blocks of `size` elements, largest first: each one's start and size."""
     stop: Number = 0
     for step in (p.lanes, 4, 1):
         start, stop = stop, size & -step
-        with code.when(stop > start), code.loop(stop, step, start) as at:
-            position = done + at
-            subtree = _subtree(p, inputs, reading, at, step, index + position)
-            carry = Carry.at(position, step)
-            with code.loop(rows) as row:
-                _counter(p, counter, rows, row).push(subtree(row), carry)
+        with p.code.when(stop > start), p.code.loop(stop, step, start) as at:
+            yield at, step
 
 
-def _counter(p: Vectors, address: Int, rows: Int, row: Int) -> Counter:
-    return Counter(Buffer(p, address), rows * p.lanes, row * p.lanes)
+def counter_of(p: Vectors, address: Int, vectors: Number, number: Number) -> Counter:
+    return Counter(Buffer(p, address), vectors * p.lanes, number * p.lanes)
 
 
-def finish(
-    code: Code, params: Int, cursors: Int, counter: Int, rows: Int, length: Int, count: Int
-) -> None:
-    """Write a tile's results, once it holds all `length` elements."""
-    p = Vectors(code, params)
+def finish(code: Code, params: Int, cursors: Int, tile: Int, length: Int, count: Int) -> None:
+    """Write a tile's results, once its counter has counted to `length`."""
+    p, (counter, rows, vectors) = Vectors(code, params), tile_at(tile)
     records = [Record(Cursor, cursors, k) for k in range(len(p.program.outputs))]
     places = [(cursor.address, cursor.pitch) for cursor in records]
-    with code.loop(rows) as row:
-        results = p.finish(_counter(p, counter, rows, row).total(length), p.spread(count))
+    with code.loop(rows) as row, code.loop(vectors) as v:
+        state = counter_of(p, counter, rows * vectors, row * vectors + v).total(length)
+        results = p.finish(state, p.spread(count))
         for result, (address, pitch), dtype in zip(results, places, p.program.outputs, strict=True):
-            p.write(address + row * pitch, result, dtype)
+            p.write(address + row * pitch + v * (p.lanes * dtype.itemsize), result, dtype)
 
 
 def copy(
@@ -99,16 +119,32 @@ def copy(
             move(line, whole, mask)
 
 
-class _Input:
-    """One input's share of a tile. A row input is in its buffer, already widened."""
+class Input:
+    """One input's share of a tile. A staged input is in its buffer, already widened."""
 
     def __init__(self, p: Vectors, cursor: Record, dtype: torch.dtype, across: int, along: int):
         self.p, self.across, self.along = p, across, along
         self.by_row = ROWS in (across, along)
-        self.dtype = LOAD_TYPES[dtype].dtype if self.by_row else dtype
+        self.panels = p.code.module.options.panels
+        self.staged = is_staged(across, along, self.panels)
+        self.dtype = LOAD_TYPES[dtype].dtype if self.staged else dtype
         self.width = self.dtype.itemsize
         self.address, self.ahead = cursor.address, cursor.ahead
         self.pitch = (MOST_ROWS + p.lanes) * self.width if along == ROWS else cursor.pitch
+
+    def moved(self, columns: Int) -> Input:
+        other = copy_of(self)
+        other.address += columns * (self.width if self.along == COLUMNS else self.pitch)
+        return other
+
+    def element(self, row: Int, at: Int, k: int) -> ir.Value:
+        """One element of a row, in every lane."""
+        p, address = self.p, self.in_row(row, at, k)
+        if self.dtype != torch.bfloat16:
+            return p.element(address, self.dtype)
+        # Twice in each word, it needs no shuffle to widen.
+        halves = p.widened(2).splat(p.code.read(address, ir.IntType(16)))
+        return p.unpack(p.builder.bitcast(halves, p.bits(4)), 0)
 
     def in_row(self, row: Int, at: Int, k: int) -> Int:
         if self.along == ROWS:
@@ -121,7 +157,8 @@ class _Input:
         address = self.address + at * (self.pitch if self.along == COLUMNS else self.width)
         vectors = []
         for _ in range(step):
-            code.prefetch(address + self.ahead)
+            if not self.panels:  # which prefetch while they multiply
+                code.prefetch(address + self.ahead)
             vectors.append(p.elements(address, self.dtype))
             address += self.pitch
         return vectors
@@ -143,7 +180,7 @@ class _Input:
 
 
 def _subtree(
-    p: Vectors, inputs: list[_Input], reading: Reading, at: Int, step: int, index: Int
+    p: Vectors, inputs: list[Input], reading: Reading, at: Int, step: int, index: Int
 ) -> Callable[[Int], State]:
     """Load the column inputs for a step, and return the function that folds it for a row."""
     dots = reading.dots and step == p.lanes
@@ -152,7 +189,7 @@ def _subtree(
     def by_columns(row: Int) -> State:
         def leaf(k: int) -> State:
             values = [
-                p.element(x.in_row(row, at, k), x.dtype) if x.by_row else vectors[k]
+                x.element(row, at, k) if x.by_row else vectors[k]
                 for x, vectors in zip(inputs, held, strict=True)
             ]
             return p.lift(values, p.spread(index + k) if p.program.uses_index else None)

@@ -10,6 +10,9 @@ from typing import NamedTuple
 
 #: The most rows in a tile.
 MOST_ROWS = 128
+#: A wide tile has up to `MOST_COLUMNS` columns, in strips of a cache line of float32. A panel holds
+#: `PANEL` elements of each, which is half of a first-level cache.
+MOST_COLUMNS, STRIP, PANEL = 128, 16, 32
 
 
 class Table(NamedTuple):
@@ -28,6 +31,9 @@ class Table(NamedTuple):
     task_rows: int
     task_columns: int
     depth: int
+    tile_columns: int
+    strip: int  # a tile's columns are folded in multiples of this many
+    unit: int  # the elements that a counter counts as one: 1, or `PANEL`
     tasks: int
     workers: int
     # A worker's memory starts with a Cursor for each operand.
@@ -52,6 +58,7 @@ class Operand(NamedTuple):
     copy: int  # address of the loop that moves lines to or from its buffer
     width: int  # of an element
     buffer_width: int
+    staged: int  # it is copied to its buffer once for all the tiles of a task
     # Which of the three ways leads from line to line, and which along a line.
     across: int
     along: int
@@ -86,3 +93,13 @@ class Reading(NamedTuple):
     ways: tuple[tuple[int, int], ...]
     #: Lift runs along the reduced axis, which saves shuffles if there are few rows.
     dots: bool
+    #: The tile is wide, and is folded by `panels`.
+    panels: bool = False
+
+
+def is_staged(across: int, along: int, panels: bool) -> bool:
+    """Whether an input is widened into its buffer, where elements of rows are cheap to broadcast.
+
+    A wide tile uses each element of a row so often that it can read dense rows where they lie.
+    """
+    return along == ROWS or (across == ROWS and not panels)

@@ -57,35 +57,33 @@ def _task(code: Code, worker: Int, number: Int, at: Int, workspace: Int, address
     with code.loop(length, table.depth) as done:
         reduced.first, reduced.size = start + done, code.min(table.depth, length - done)
         is_last = done + table.depth >= length
-        with each(0, table.inputs) as (_, operand, cursor), code.when(~_has_columns(operand)):
+        with each(0, table.inputs) as (_, operand, cursor), code.when(operand.staged != 0):
             cursor.address, cursor.pitch = memory + operand.buffer_at, operand.pitch
             call_on(_copy, operand, cursor)
         counter = code.var(memory + table.counters_at)
-        with code.loop(right, lanes, start=left) as column:
-            columns.first, columns.size = column, code.min(right - column, lanes)
-            with each(0, table.inputs) as (_, operand, cursor), code.when(_has_columns(operand)):
+        with code.loop(right, table.tile_columns, start=left) as column:
+            columns.first, columns.size = column, code.min(right - column, table.tile_columns)
+            with each(0, table.inputs) as (_, operand, cursor), code.when(operand.staged == 0):
                 later = code.select(is_last, operand.next_task, operand.next_depth)
-                cursor.ahead = code.select(column + lanes < right, operand.next_tile, later)
+                cursor.ahead = code.select(column + columns.size < right, operand.next_tile, later)
                 with code.when(call_on(_aim, operand, cursor) == 0):
                     cursor.ahead = 0
                     call_on(_copy, operand, cursor)
             index = table.index_base + table.start
-            code.call(table.fold, params, memory, counter, rows.size, done, reduced.size, index)
+            tile = code.stored(counter, rows.size, columns.size.round_up(table.strip) // lanes)
+            code.call(table.fold, params, memory, tile, done, reduced.size, index)
             with code.when(is_last):
                 with each(table.inputs, table.operands) as (_, operand, cursor):
                     call_on(_aim, operand, cursor)
                 outputs = memory + table.inputs * size_of(Cursor)
-                code.call(table.finish, params, outputs, counter, rows.size, length, table.total)
+                units = length.ceil_div(table.unit)
+                code.call(table.finish, params, outputs, tile, units, table.total)
                 with (
                     each(table.inputs, table.operands) as (_, operand, cursor),
                     code.when(cursor.address == memory + operand.buffer_at),
                 ):
                     call_on(_copy, operand, cursor)
             counter.set(counter + table.counter_bytes)
-
-
-def _has_columns(operand: Record) -> Int:
-    return (operand.across == COLUMNS) | (operand.along == COLUMNS)
 
 
 def _share(table: Int, operand: Record, ranges: Int) -> tuple[Axes, Record, Axes, Record]:
@@ -98,8 +96,9 @@ def _aim(code: Code, table: Int, at: Int, cursor_at: Int, ranges: Int, memory: I
     """Point a cursor into the tensor and return 1, or at the buffer if vectors do not fit there."""
     operand, cursor = Record(Operand, at), Record(Cursor, cursor_at)
     across, lines, along, line = _share(table, operand, ranges)
+    ragged = Record(_Range, ranges, COLUMNS).size & Record(Table, table).strip - 1
     with code.when(
-        (Record(_Range, ranges, COLUMNS).size == code.module.target.vector)
+        ((ragged == 0) | ((operand.across != COLUMNS) & (operand.along != COLUMNS)))
         & (along.strides[0] == operand.width)
         & (lines.order | line.order == 0)
         & (across.left_in_run(lines.first) >= lines.size)

@@ -8,11 +8,12 @@ lanes, so each lane of level n stands for 2^n neighbouring elements.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 
 import torch
 
-from reduce_kernels.llvm.builder import Code, Int, Number, moved
+from reduce_kernels.llvm.builder import WORD, Code, Int, Number, moved
 from reduce_kernels.llvm.frame import Buffer, Carry, Counter
 from reduce_kernels.llvm.fused.operands import Operands, Window
 from reduce_kernels.llvm.fused.table import DENSE, SPLAT
@@ -24,7 +25,13 @@ def fold_tile(code: Code, header: Int, tile: Int) -> None:
     kind = _Across if code.module.options.across else _Along
     if kind is _Along and code.module.program.order_free:  # type: ignore[union-attr]
         kind = _AnyOrder
+    if code.module.options.abreast:
+        kind = _Abreast
     kind(code, header, tile).fold()
+
+
+def fold_short_runs(code: Code, header: Int, tile: Int) -> None:
+    _AcrossRuns(code, header, tile).fold()
 
 
 class _Fold(Operands):
@@ -96,33 +103,66 @@ class _Fold(Operands):
 class _Across(_Fold):
     item = 1
 
-    def _push(self, starts: list[Int], position: Int, items: int) -> None:
-        carry = self.carry(position, items)
-        rows = [moved(starts, self.run_strides, n) for n in range(items)]
+    def _push(self, rows: list[list[Int]], position: Int) -> None:
+        """`rows` has the addresses of each item of a group."""
+        carry = self.carry(position, len(rows))
+        splats = [
+            [self.fetch(k, row[k]) if self.kinds[k] == SPLAT else None for k in self.inputs]
+            for row in rows
+        ]
 
         def body(lane: Int, window: Window | None) -> None:
             def leaf(n: int) -> State:
                 addresses = moved(rows[n], self.lane_strides, lane)
                 for k in self.inputs:
                     self.prefetch(k, addresses[k])
-                elements = [self.fetch(k, addresses[k], window) for k in self.inputs]
+                elements = [
+                    splats[n][k] or self.fetch(k, addresses[k], window) for k in self.inputs
+                ]
                 return self.lift(elements, self.spread(self.index_base + position + n))
 
-            self.counter(lane).push(depth_first(leaf, self.join, 0, items), carry)
+            self.counter(lane).push(depth_first(leaf, self.join, 0, len(rows)), carry)
 
         self.sweep(self.rows, body)
 
     def push_groups(self, addresses: list[Int], position: Int, size: Int) -> None:
         with self.code.loop(size, self.items) as done:
-            self._push(moved(addresses, self.run_strides, done), position + done, self.items)
+            starts = moved(addresses, self.run_strides, done)
+            rows = [moved(starts, self.run_strides, n) for n in range(self.items)]
+            self._push(rows, position + done)
 
     def push_ragged(self, addresses: list[Int], position: Int, end: Int) -> Number:
-        self._push(addresses, position, 1)
+        self._push([addresses], position)
         return 1
 
     def write_states(self) -> None:
         length = self.stop - self.start
         self.put_states(lambda lane: self.counter(lane).total(length))
+
+
+class _AcrossRuns(_Across):
+    """For short runs, as in a window. The addresses of items wait until they make a group."""
+
+    def prefetch(self, k: int, address: Int, vectors: int = 1) -> None:
+        """Windows overlap, so nearly all that they read is in the cache."""
+
+    def fold(self) -> None:
+        code, last, size = self.code, self.items - 1, WORD * len(self.dtypes)
+        waiting = code.allocate(size * self.items)
+
+        def held(slot: Number) -> list[Int]:
+            return [code.load(waiting + size * slot, k) for k in range(len(self.dtypes))]
+
+        with self.runs() as (first, end, starts), code.loop(end, start=first) as position:
+            slot = (position - self.start) & last
+            addresses = moved(starts, self.run_strides, position - first)
+            code.store(waiting + size * slot, *addresses)
+            with code.when(slot == last):
+                self._push([held(n) for n in range(self.items)], position - last)
+        left = (self.stop - self.start) & last
+        with code.when(left > 0), code.loop(left) as slot:
+            self._push([held(slot)], self.stop - left + slot)
+        self.write_states()
 
 
 class _Along(_Fold):
@@ -172,6 +212,10 @@ class _Along(_Fold):
     def fold_group(self, leaf: Callable[[int], State], packed: bool) -> State:
         if self.program.on_integers:
             return depth_first(leaf, self.join, 0, self.items)
+        return self.fold_vectors(leaf, self.items, packed)
+
+    def fold_vectors(self, leaf: Callable[[int], State], count: int, packed: bool = False) -> State:
+        """Each lane of the result stands for `count` neighbouring lanes of the leaves."""
 
         def pairs(first: int) -> tuple[State, list[int]]:
             a, b = leaf(first // self.lanes), leaf(first // self.lanes + 1)
@@ -180,7 +224,7 @@ class _Along(_Fold):
                 a, b = (self.pick(a, b, [k + odd for k in evens]) for odd in (0, 1))
             return self.join(a, b), [first + k for k in evens]
 
-        return self.fold_neighbours(pairs, self.items, self.join)
+        return self.fold_neighbours(pairs, count, self.join)
 
     def push_groups(self, addresses: list[Int], position: Int, size: Int) -> None:
         with self.code.loop(self.rows) as row:
@@ -250,6 +294,89 @@ class _Along(_Fold):
             second = code.min(lane * 2 + lanes, ((self.width >> halved) - 1) & -lanes)
             stack[lane] = self.merge(stack[lane * 2], stack[second])
         self.put_states(stack.__getitem__)
+
+
+class _Abreast(_Along):
+    """Along as many rows at once as a vector has lanes.
+
+    Folding an item of each leaves a lane for each row. So the stack needs no shuffles, and those
+    rows share the cost of a ragged end.
+    """
+
+    merge = _Fold.merge
+
+    def __init__(self, code: Code, header: Int, tile: Int) -> None:
+        super().__init__(code, header, tile)
+        self.width = self.rows.round_up(self.lanes)
+        #: A lane takes this many neighbouring rows in turn, so that it reads one long stream.
+        self.turns = self.width // self.lanes
+
+    def counter(self, lane: Int) -> Counter:
+        return Counter(self.stack, self.width, self.width * self.lanes + lane, self.merge)
+
+    def _rows(self, starts: list[Int], lane: Int) -> list[list[Int]]:
+        """Lanes beyond the last row repeat it."""
+        rows = [
+            self.code.min(lane // self.lanes + self.turns * n, self.rows - 1)
+            for n in range(self.lanes)
+        ]
+        return [moved(starts, self.row_strides, row) for row in rows]
+
+    def push_groups(self, addresses: list[Int], position: Int, size: Int) -> None:
+        code, lanes = self.code, self.lanes
+        with code.loop(self.width, lanes) as lane:
+            rows = self._rows(addresses, lane)
+            with code.loop(size, self.items * lanes) as done:
+                here = [moved(row, self.lane_strides, done) for row in rows]
+                for row, k in itertools.product(here, self.inputs):
+                    self.prefetch(k, row[k], self.items)
+
+                def item(n: int) -> State:
+                    def leaf(row: int) -> State:
+                        at = moved(here[row], self.lane_strides, n * lanes)
+                        elements = [self.fetch(k, at[k]) for k in self.inputs]
+                        return self.lift_at(elements, position + done + n * lanes)
+
+                    return self.fold_vectors(leaf, lanes)
+
+                state = depth_first(item, self.join, 0, self.items)
+                self.counter(lane).push(state, self.carry(position + done, self.items))
+
+    def push_ragged(self, addresses: list[Int], position: Int, end: Int) -> Number:
+        """One item, or a part of one. If a run follows, that waits under the stack."""
+        code, lanes = self.code, self.lanes
+        skipped = (position - self.start) & lanes - 1
+        size = code.min(lanes - skipped, end - position)
+        window = Window(skipped, skipped + size)
+        window, carry = window._replace(mask=self.mask(window)), self.carry(position, 1)
+        complete = (skipped + size == lanes) | (end == self.stop)
+        padded = self.builder.not_(self.first(skipped))
+        starts = moved(addresses, self.lane_strides, -skipped)
+        with code.loop(self.width, lanes) as lane:
+            states = []
+            for n, at in enumerate(self._rows(starts, lane)):
+                others = self.choose(padded, self.padding, self.stack[(lane + n) * lanes])
+                lifted = self.lift_window(at, position - skipped, window)
+                states.append(self.choose(window.mask, lifted, others))
+            with code.either(complete) as (last_run, more_runs):
+                with last_run:
+                    self.counter(lane).push(self.fold_vectors(states.__getitem__, lanes), carry)
+                with more_runs:
+                    for n, state in enumerate(states):
+                        self.stack[(lane + n) * lanes] = state
+        return size
+
+    def write_states(self) -> None:
+        code, items = self.code, (self.stop - self.start).ceil_div(self.item)
+        with code.loop(self.turns) as turn:
+            state = self.counter(turn * self.lanes).total(items)
+            window = Window(0, (self.rows - turn).ceil_div(self.turns))
+            for k, field in enumerate(state, len(self.inputs)):
+                width, held = self.widths[k], code.allocate(self.lanes * self.widths[k])
+                code.write(held, self.to_bits(field, self.dtypes[k]))
+                self.copy_lanes(
+                    k, window, self.origins[k] + turn * width, self.turns * width, held, width
+                )
 
 
 class _AnyOrder(_Along):

@@ -31,7 +31,7 @@ class Operands(Vectors):
     def __init__(self, code: Code, header: Int, tile: Int) -> None:
         self.header, self.tile = Record(Pass, header), Record(Tile, tile)
         super().__init__(code, self.header.after)
-        self.across, self.kinds, self.items, self.sliced = code.module.options
+        self.across, self.kinds, self.items, self.sliced, _, self.prefetches = code.module.options
         self.dtypes = self.program.inputs + self.program.outputs
         self.offsets = self.program.offset_inputs
         self.widths = [1 if k in self.offsets else d.itemsize for k, d in enumerate(self.dtypes)]
@@ -118,7 +118,7 @@ class Operands(Vectors):
         return self.builder.and_(below, self.builder.not_(self.first(window.start)))
 
     def prefetch(self, k: int, address: Int, vectors: int = 1) -> None:
-        if self.kinds[k] == DENSE and k not in self.offsets:
+        if self.prefetches and self.kinds[k] == DENSE and k not in self.offsets:
             for line in range(0, vectors * self.lanes * self.dtypes[k].itemsize, CACHE_LINE):
                 self.code.prefetch(address + self.ahead[k] + line)
 
@@ -130,7 +130,7 @@ class Operands(Vectors):
             return self.zero_outside(offsets, self.mask(window))
         if kind == SPLAT:
             return self.element(address, dtype)
-        if kind == DENSE and (window is None or self.target.has_masks):
+        if kind == DENSE and (window is None or self.target.masks_loads(dtype.itemsize)):
             return self.elements(address, dtype, self.mask(window))
         size, source = self.lanes * dtype.itemsize, code.var(address)
         staged: Any = contextlib.nullcontext()
@@ -140,7 +140,7 @@ class Operands(Vectors):
             staged = code.when(absent | ((address & PAGE - 1) > PAGE - size))
         with staged:
             source.set(code.allocate(size))
-            self._copy(k, window, source.now(), dtype.itemsize, address, self.lane_strides[k])
+            self.copy_lanes(k, window, source.now(), dtype.itemsize, address, self.lane_strides[k])
         bits = self.read_bits(source, self.bits(dtype.itemsize))
         return self.widen(self.zero_outside(bits, self.mask(window)), dtype)
 
@@ -152,9 +152,9 @@ class Operands(Vectors):
         whole = code.constant(window.stop if window and self.kinds[k] == DENSE else 0) >= self.lanes
         self.write(code.select(whole, address, buffer), result, dtype)
         with code.when(~whole):
-            self._copy(k, window, address, self.lane_strides[k], buffer, dtype.itemsize)
+            self.copy_lanes(k, window, address, self.lane_strides[k], buffer, dtype.itemsize)
 
-    def _copy(
+    def copy_lanes(
         self, k: int, window: Window | None, to: Int, to_step: Number, at: Int, step: Number
     ) -> None:
         code, type = self.code, ir.IntType(8 * self.dtypes[k].itemsize)

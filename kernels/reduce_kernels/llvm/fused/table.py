@@ -23,6 +23,10 @@ class Options(NamedTuple):
     vectors: int
     #: It takes only the tile's slice of each row.
     sliced: bool = False
+    #: A fold along rows takes as many at once as a vector has lanes.
+    abreast: bool = False
+    #: It asks for its dense operands ahead of their use.
+    prefetches: bool = True
 
 
 class Phase(NamedTuple):

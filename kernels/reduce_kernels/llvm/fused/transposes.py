@@ -25,6 +25,6 @@ def transpose_tile(code: Code, header: Int, tile: Int) -> None:
         )
         with code.either((lines >= side) & (size >= side)) as (squares, elements):
             with squares:
-                by_squares(code, width, side, size, lines, *grids, _AHEAD)
+                by_squares(code, width, side, size, lines, *grids, v.run_strides[0] * _AHEAD)
             with elements:
                 by_elements(code, width, size, lines, *grids)

@@ -14,7 +14,7 @@ import torch
 from llvmlite import ir
 
 from reduce_kernels.llvm.builder import CACHE_LINE, I32, I64, PAGE, Code, Int, Number
-from reduce_kernels.llvm.frame import Buffer
+from reduce_kernels.llvm.frame import Buffer, Carry, Counter
 from reduce_kernels.llvm.general.table import FOLD, Worker
 from reduce_kernels.llvm.vectors import State, Vectors, Widen, depth_first
 from reduce_runtime.plugin import Type
@@ -357,44 +357,63 @@ class _Skewed(_Pass):
         return self.from_bits(self.builder.and_(starts, self.spread32(size)), Type.BOOL)
 
     def pair(self, early: ir.Value, before: State, a: State, b: State, size: Number) -> State:
+        if self.program.simple:  # its operands may change places, which saves a choice
+            return self.combine(self.choose(early, before, b), a, size, size)
         return self.combine(self.choose(early, before, a), self.choose(early, a, b), size, size)
 
 
 def fold_skewed(
-    code: Code, place: Int, to: Int, rows: Int, width: Int, position: Int, index: Int
+    code: Code, place: Int, done: Int, rows: Int, width: Int, position: Int, index: Int
 ) -> None:
-    """fold_columns for skewed lanes, which are a line apart in index too."""
+    """Push rows of skewed lanes, which are a line apart in index too, after `done` of a window's.
+
+    The work buffer is their binary counter, so that reading never pauses for its higher levels.
+    """
     p = _Skewed(code, place, position)
     sources, offsets = p.sources(), p.multiples(p.line)
     prefetchers = [_prefetcher(p, source, width) for source in sources]
-    with code.loop(rows) as row, code.loop(width, p.lanes) as lane:
-        for prefetch, source in zip(prefetchers, sources, strict=True):
-            prefetch(source.at(row * FOLD).address, lane)
-        sizes = [1 << level for level in range(FOLD.bit_length() - 1)]
-        early = {size: p.early(lane, size) for size in sizes}
-        last = {size: p.carries[width * level + lane] for level, size in enumerate(sizes)}
+    work = Buffer(p, place + p.worker.offsets.work)
+    # A vector's lines are a multiple of FOLD elements, so these are the same for every vector.
+    sizes = [1 << level for level in range(FOLD.bit_length() - 1)]
+    early = {size: p.early(code.constant(0), size) for size in sizes}
+    with code.loop(rows, FOLD) as row:
+        here, carry = [source.at(row) for source in sources], Carry.at(done + row, FOLD)
+        with code.loop(width, p.lanes) as lane:
+            for prefetch, source in zip(prefetchers, here, strict=True):
+                prefetch(source.address, lane)
+            last = {size: p.carries[width * level + lane] for level, size in enumerate(sizes)}
 
-        def leaf(k: int) -> State:
-            at = row * FOLD + k
-            indices = code.builder.add(p.spread(index + at + lane * p.line), offsets)
-            return p.lift(p.fetch(sources, at, lane), indices)
+            def leaf(k: int) -> State:
+                indices = code.builder.add(p.spread(index + row + k + lane * p.line), offsets)
+                return p.lift(p.fetch(here, k, lane), indices)
 
-        def join(a: State, b: State, half: int) -> State:
-            before, last[half] = last[half], b
-            return p.pair(early[half], before, a, b, half)
+            def join(a: State, b: State, half: int) -> State:
+                before, last[half] = last[half], b
+                return p.pair(early[half], before, a, b, half)
 
-        Buffer(p, to)[row * width + lane] = depth_first(leaf, join, 0, FOLD)
-        for level, size in enumerate(sizes):
-            p.carries[width * level + lane] = last[size]
+            def merge(a: State, b: State, size: Int, _: Int) -> State:
+                at = width * size.trailing_zeros() + lane
+                before, p.carries[at] = p.carries[at], b
+                return p.pair(p.early(lane, size), before, a, b, size)
+
+            state = depth_first(leaf, join, 0, FOLD)
+            for level, size in enumerate(sizes):
+                p.carries[width * level + lane] = last[size]
+            Counter(work, width, lane, merge).push(state, carry)
 
 
-def skew(code: Code, place: Int, width: Int, position: Int, size: Int) -> None:
-    """Halve a window's skewed rows of states of `size` elements, in the work buffer."""
-    p = _Skewed(code, place, position)
-    states, carry = Buffer(p, place + p.worker.offsets.work), size.log2() * width
-    rows = p.worker.tiling.prefold >> size.log2() + 1
-    with code.loop(rows * width, width) as row, code.loop(width, p.lanes) as lane:
-        before = p.carries[carry + lane]
-        a, b = states[row * 2 + lane], states[row * 2 + width + lane]
-        states[row + lane] = p.pair(p.early(lane, size), before, a, b, size)
-        p.carries[carry + lane] = b
+def keep_blocks(
+    code: Code, place: Int, to: Int, lanes: Int, position: Int, window: Int, stop: Int
+) -> None:
+    """Copy the block that each lane has finished, if it begins in its line and ends by `stop`."""
+    p = _Pass(code, place)
+    block, line = p.worker.tiling.prefold, p.worker.tiling.line
+    work, level = Buffer(p, place + p.worker.offsets.work), block.log2()
+    top = level * lanes.round_up(p.lanes)
+    with code.loop(lanes) as lane:
+        line_start = position + lane * line
+        start = (line_start & -block) + window * block
+        with code.when(
+            (start >= line_start) & (start < line_start + line) & (start + block <= stop)
+        ):
+            Buffer(p, to).copy(start >> level, work, top + lane)

@@ -87,7 +87,7 @@ class Passes(NamedTuple):
     resume: int
     move: int
     fold_skewed: int
-    skew: int
+    keep_blocks: int
 
 
 class Operand(NamedTuple):

@@ -47,7 +47,7 @@ def prefold(code: Code, worker: Int, task: Int, call: Int) -> None:
     first = (sheet * w.tiling.lines + band * w.tiling.band) * line
     lanes = code.min(w.tiling.band, w.tiling.lines - band * w.tiling.band)
     width = lanes.round_up(w.vector)
-    work, carries = place + w.offsets.work, place + w.offsets.carries
+    carries = place + w.offsets.carries
     begin = part * w.tiling.windows
     end = code.min(begin + w.tiling.windows, _windows(w.tiling))
 
@@ -56,16 +56,8 @@ def prefold(code: Code, worker: Int, task: Int, call: Int) -> None:
     # The window before the first only fills the carries.
     with code.loop(end, start=code.max(begin - 1, 0)) as window:
         code.call(fold_window, place, first, first + window * block, sheet_end, lanes)
-        size = code.var(FOLD)
-        with code.while_(lambda: size < block):
-            w.run("skew", width, first, size)
-            size.set(size * 2)
-        with code.when(window >= begin), code.loop(lanes) as lane:
-            line_start = first + lane * line
-            start = (line_start & -block) + window * block
-            in_line = (start >= line_start) & (start < line_start + line)
-            with code.when(in_line & (start + block <= sheet_end)):
-                w.run("move", states, start >> block.log2(), work, lane)
+        with code.when(window >= begin):
+            w.run("keep_blocks", states, lanes, first, window, sheet_end)
 
     # No lane is beside the last line of a sheet, so the block across its end is gathered.
     across = sheet_end & -block
@@ -91,8 +83,7 @@ def fold_window(code: Code, place: Int, first: Int, start: Int, sheet_end: Int, 
         with code.when(rows == 0):
             rows.set(FOLD)
             code.call(copy_rows, place, at, sheet_end, lanes)
-        target = place + w.offsets.work + (at - start) // FOLD * width * table.state_bytes
-        w.run("fold_skewed", target, rows // FOLD, width, first, table.index_base + at)
+        w.run("fold_skewed", at - start, rows, width, first, table.index_base + at)
         at.set(at + rows)
 
 
