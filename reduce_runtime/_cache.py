@@ -20,7 +20,13 @@ def entry(*key: Hashable) -> list[Any]:
     return []
 
 
-clear = entry.cache_clear
+#: The entry that each public reduction used last, which it tries before it makes a key.
+latest: dict[Hashable, Any] = {}
+
+
+def clear() -> None:
+    entry.cache_clear()
+    latest.clear()
 
 
 def memoized(function: Function) -> Function:

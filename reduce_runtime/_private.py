@@ -63,6 +63,10 @@ PATHS = {
     "view_base": "torch:Tensor._base",
     "view_again": "torch:Tensor._view_func_unsafe",
     "new_dtensor": "torch.distributed.tensor._api:_dtensor_init_helper",
+    # A map in a compiled function.
+    "Translator": "torch._dynamo.symbolic_convert:InstructionTranslator",
+    "install_guard": "torch._dynamo.guards:install_guard",
+    "GlobalStateSource": "torch._dynamo.source:GlobalStateSource",
     # The override.
     "operator_names": "torch:_C._dispatch_get_all_op_names",
     "has_kernel": "torch:_C._dispatch_has_kernel_for_dispatch_key",
@@ -91,6 +95,7 @@ PATHS = {
     "eval_frame_module": "torch._dynamo.eval_frame:",
     "callback_from_stance": "torch._dynamo.eval_frame:_callback_from_stance",
     "saved_tensors_hooks": "torch:_C._autograd._top_saved_tensors_default_hooks",
+    "DispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "dispatch_mode_stack": "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
     "attention_choice": "torch:_fused_sdp_choice",
     "tree_map_only": "torch.utils._pytree:tree_map_only",
@@ -177,6 +182,25 @@ def process_identity() -> tuple[int, ...]:
 def when_initialized(device_module: Any, function: Any) -> None:
     """Call it now, or when the device is first used and before its generators get their seeds."""
     device_module._lazy_call(function)
+
+
+def recompile_unless(holds: Any, name: str, value: Any) -> None:
+    """Run the code that dynamo is compiling only if `holds` is true of this local variable.
+
+    If it was made within that code, and so cannot be looked up, `holds` is given `value`.
+    """
+    this = sys.modules[__name__]
+    source = this.Translator.current_tx().output.current_tx.symbolic_locals[name].source
+    check = holds if source else lambda _: holds(value)
+
+    def add(builder: Any, guard: Any) -> None:
+        add_guard, why = builder.get_guard_manager(guard).add_lambda_guard, [f"{name} changed"]
+        try:
+            add_guard(check, why, None)
+        except TypeError:  # older releases take no stack
+            add_guard(check, why)
+
+    this.install_guard((source or this.GlobalStateSource()).make_guard(add))
 
 
 def constant_while_compiling(function: Any) -> Any:

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -11,6 +12,9 @@ import reduce_runtime as rr
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 # For workers and subprocesses, which share the cores: an idle thread that spins starves the others.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# Tracing and beginning an override make many objects. At Python's default of 700, the collector
+# takes up to two fifths of their time.
+gc.set_threshold(100_000)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -12,12 +12,12 @@ import functools
 import hashlib
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from reduce_conformance import bits
 from reduce_conformance.cases import corpus
-from reduce_conformance.cases.case import Case
+from reduce_conformance.cases.case import Case, for_each
 from reduce_conformance.cases.operations import OPERATIONS
 
 PATH = Path(__file__).with_name("digests.txt")
@@ -42,15 +42,18 @@ def moved(case: Case, digest: str) -> bool:
     return not digest.startswith(read(PATH).get(_key(case), ""))
 
 
-def changes(cases: Iterable[Case], path: Path) -> tuple[dict[_Key, str], list[str], list[str]]:
+def _digest(case: Case) -> str:
+    return bits.digest(OPERATIONS[case.operation].expected(case.inputs(), case.dims))[:_DIGEST]
+
+
+def changes(cases: Sequence[Case], path: Path) -> tuple[dict[_Key, str], list[str], list[str]]:
     """Today's digests, the ids that have none on record, and what has moved or gone."""
     recorded, today, new, broken = read(path), dict[_Key, str](), [], []
-    for case in cases:
+    for case, digest in for_each(cases, _digest).items():
         key = _key(case)
         if key in today:
             raise ValueError(f"the hash of {case.id} is another case's too; change its shape")
-        expected = OPERATIONS[case.operation].expected(case.inputs(), case.dims)
-        today[key] = bits.digest(expected)[:_DIGEST]
+        today[key] = digest
         if key not in recorded:
             new.append(case.id)
         elif recorded[key] != today[key]:

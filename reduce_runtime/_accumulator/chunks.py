@@ -30,8 +30,7 @@ def check_data(name: str, tensor: Any) -> Tensor:
     if isinstance(tensor, np.ndarray):
         return as_tensor(tensor)
     check_tensor(name, "the input", tensor)
-    wraps = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    if wraps or tensor.is_meta or not memory.has_storage(tensor):
+    if memory.runs_own_operators(tensor) or tensor.is_meta or not memory.has_storage(tensor):
         raise TypeError(
             f"{name}(): needs a tensor with data of its own, not a meta, fake, batched or wrapped "
             f"one (got {type(tensor).__name__} on {tensor.device}); of a DTensor, pass .to_local()"

@@ -15,8 +15,8 @@ from reduce_runtime._compiler.derived import state_mapping
 from reduce_runtime._compiler.program import Program
 from reduce_runtime._compiler.specialize import Source, specialize, widening
 from reduce_runtime._ops.core.arguments import (
+    check_bool,
     check_dtype,
-    check_keepdim,
     list_dims,
     resolve_aliases,
 )
@@ -67,7 +67,7 @@ def parse(reduction: Any, dims: Any, keepdim: Any, dtype: Any, options: dict[str
         dims = None
     dims, keepdim = resolve_aliases(name, dims, keepdim, options)
     listed = None if dims is None else list_dims(name, dims)
-    check_keepdim(name, keepdim)
+    check_bool(name, "keepdim", keepdim)
     dtype = check_dtype(name, dtype)
     shown = "".join(f", {k}={v}" for k, v in (*values, ("dtype", dtype)) if v is not None)
     return Request(

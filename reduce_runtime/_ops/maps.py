@@ -62,12 +62,13 @@ def map(
     numbers = tuple([check_number("map", name, value) for name, value in params.items()])
     wanted = tuple(result_dtype) if isinstance(result_dtype, (tuple, list)) else result_dtype
     rank = max([x.ndim for x in inputs])
-    key = _key(function, tuple(params), wanted, rank, *[x.dtype for x in inputs])
+    described: Any = tuple(params), wanted, rank, *[x.dtype for x in inputs]
     if is_dynamo_compiling():
-        call = Call(_Named(key), (), True, None, numbers, backend)
+        call = Call(_Named(_guarded_key(function, *described)), (), True, None, numbers, backend)
         results = _torch.run(call, inputs, None if out is None else as_list(out))
     else:
-        results = apply(formula_of(key), inputs, (), True, None, numbers, out, backend)
+        formula = formula_of(_key(function, *described))
+        results = apply(formula, inputs, (), True, None, numbers, out, backend)
     return results[0] if len(results) == 1 else results
 
 
@@ -142,6 +143,13 @@ class MapTrace:
 
 
 @_private.constant_while_compiling
+def _guarded_key(function: Callable[..., Any], *described: Any) -> str:
+    """Dynamo cannot see which variables the function reads, so each call traces it again."""
+    key = _key(function, *described)
+    _private.recompile_unless(lambda now: _key(now, *described) == key, "function", function)
+    return key
+
+
 def _key(
     function: Callable[..., Any], names: tuple[str, ...], wanted: Any, rank: int, *dtypes: Any
 ) -> str:

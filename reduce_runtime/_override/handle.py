@@ -53,7 +53,7 @@ class Override:
 
     def _note_ending(self, error: BaseException | None) -> None:
         """What a run would have called after an error is unknown."""
-        if error is not None and not (isinstance(error, SystemExit) and not error.code):
+        if is_failure(error):
             self._ledger.doubt(f"it ended early, with {type(error).__name__}")
 
     @property
@@ -137,6 +137,11 @@ def override(
     """
     check_torch()
     return Override(strict, audit, ops, allow)
+
+
+def is_failure(error: BaseException | None) -> bool:
+    """Whether a program that ended with this has failed, which `sys.exit(0)` has not."""
+    return bool(error.code) if isinstance(error, SystemExit) else error is not None
 
 
 def check_torch() -> None:

@@ -77,6 +77,17 @@ class Operator:
         """Each argument's type, by its name."""
         return {argument.name: str(argument.real_type) for argument in self.arguments}
 
+    @functools.cached_property
+    def written(self) -> frozenset[str]:
+        """The arguments that it writes. The norms' schemas omit their running statistics."""
+        declared = {x.name for x in self.arguments if x.alias_info and x.alias_info.is_write}
+        omitted = () if "backward" in self.family else ("running_mean", "running_var")
+        return frozenset(declared.union(omitted))
+
+    def by_name(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """A call's arguments, with the positional ones first."""
+        return dict(zip(self.types, args, strict=False), **kwargs)
+
     def has_kernel(self, key: str) -> bool:
         return _private.has_kernel(self.qualified, key)
 

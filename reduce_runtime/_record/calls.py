@@ -28,17 +28,16 @@ from reduce_runtime._record.file import DEFAULT_DTYPE, RANDOM_KEY, place_in_word
 from reduce_runtime._record.kinds import Kind
 from reduce_runtime._record.places import Places, here
 from reduce_runtime._record.values import (
-    PLAIN,
     Noted,
     Origin,
     Taken,
+    call_unwatched,
     fills_storage,
     named,
     take,
     tensors,
-    unseen,
 )
-from reduce_runtime._runtime.memory import has_storage
+from reduce_runtime._runtime.memory import PLAIN_TYPES, has_storage, runs_own_operators
 from reduce_runtime._runtime.registry import chosen
 
 _AS_TEXT = (int, float, complex, str, list, tuple, torch.dtype)
@@ -63,13 +62,13 @@ class Watcher:
     def __init__(self, add: Callable[[Noted, Repeat | None], Origin], repeats: bool) -> None:
         self._add, self._repeats, self.is_on, self.places = add, repeats, False, Places()
 
-    def turn(self, on: bool) -> None:
+    def set_enabled(self, on: bool) -> None:
         """Steps without detail meet none of its kernels."""
         if on != (dispatch.watcher is self):
             self.is_on, dispatch.watcher, self.places = on, self if on else None, Places()
             self._routes = routes_of(set(GROUPS) - {"collectives"})
             self._above = [f"Autograd{key}" for key in install.device_keys()]
-            unseen(install.put_on_top, *[self._kernels] * on)
+            call_unwatched(install.put_on_top, *[self._kernels] * on)
 
     def is_idle(self) -> bool:
         return self.is_on and not (here.busy or thread.serving or self.places.in_noted_node())
@@ -92,7 +91,7 @@ class Watcher:
             if not (self.is_idle() and (sys._getframe().f_back or _private.autograd_node())):
                 return below(keyset, *args, **kwargs)
             known[:] = known or [kinds.kind_of(operator)]
-            given = dict(zip(operator.types, args, strict=False), **kwargs)
+            given = operator.by_name(args, kwargs)
             run = functools.partial(below, keyset, *args, **kwargs)
             draws = known[0].draws and operator.may_draw(args) and not serves_random()
             return self._note(known[0], given, run, key != BELOW_AUTOGRAD, draws)
@@ -119,15 +118,15 @@ class Watcher:
         copies: bool = False,
     ) -> Any:
         """`draws` is for torch's own random numbers. Ours tell their keys as they are drawn."""
-        noted = Noted(kind.label, *self.places.of_call(), kind.judged, [], [])
+        noted = Noted(kind.label, *self.places.module_and_line(), kind.judged, [], [])
         here.busy, thread.keys = True, []
         try:
-            if (origin := unseen(self._passed_on, kind, given, noted)) is not None:
+            if (origin := call_unwatched(self._passed_on, kind, given, noted)) is not None:
                 result = run()
                 self.places.claim_nodes(_private.next_node_number(), *noted[1:3], False)
-                unseen(self._overwrote, tensors("", result), origin)
+                call_unwatched(self._overwrote, tensors("", result), origin)
                 return result
-            if (noted := unseen(self._before, kind, given, noted, draws)) is None:
+            if (noted := call_unwatched(self._before, kind, given, noted, draws)) is None:
                 here.busy, here.known, thread.keys = False, None, None
                 return run()
             repeat = None
@@ -137,11 +136,11 @@ class Watcher:
             first = _private.next_node_number()
             result = run()
             self.places.claim_nodes(first, noted.module, noted.line, whole)
-            unseen(self._after, kind, given, result, noted, repeat)
+            call_unwatched(self._after, kind, given, result, noted, repeat)
             if whole and here.node > first:
                 if repeat and _private.saved_tensors_hooks(False):
                     repeat = repeat._replace(inputs={})  # checkpointing means to free them
-                unseen(self._follow_gradients, noted, given, result, first, repeat)
+                call_unwatched(self._follow_gradients, noted, given, result, first, repeat)
             return result
         finally:
             here.busy, thread.keys = False, None
@@ -244,7 +243,7 @@ class Watcher:
         nodes, leaving = list[Any](), list[tuple[Any, int, str]]()
         for name, y in tensors("result", result):
             if is_own(node := y.grad_fn):
-                node.register_prehook(functools.partial(unseen, arrive, name, y.output_nr))  # type: ignore[union-attr]
+                node.register_prehook(functools.partial(call_unwatched, arrive, name, y.output_nr))  # type: ignore[union-attr]
                 nodes += [node] * (node not in nodes)
         for node in nodes:  # which grows
             for k, (after, number) in enumerate(node.next_functions):
@@ -258,14 +257,14 @@ class Watcher:
             exits.setdefault(node, {})[k] = f"{name}, term {term}" if terms[name] > 1 else name
         left = len(exits)
         for node, names in exits.items():
-            node.register_hook(functools.partial(unseen, leave, names))
+            node.register_hook(functools.partial(call_unwatched, leave, names))
 
 
 def _is_wrapper(x: Tensor) -> bool:
     """A DTensor's calls on its shard may be hidden within our own, so it stands for that."""
-    if type(x) in PLAIN:
+    if type(x) in PLAIN_TYPES:
         return x.layout is torch.strided and not has_storage(x)
-    return type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not is_dtensor(x)
+    return runs_own_operators(x) and not is_dtensor(x)
 
 
 def _kept(value: Any, changes: bool) -> Any:
@@ -273,4 +272,4 @@ def _kept(value: Any, changes: bool) -> Any:
         return [_kept(x, changes) for x in value]
     if not isinstance(value, Tensor):
         return value
-    return unseen(torch.clone if changes else torch.detach, value)
+    return call_unwatched(torch.clone if changes else torch.detach, value)

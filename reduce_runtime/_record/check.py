@@ -23,7 +23,7 @@ from reduce_runtime._record.values import fills_storage
 from reduce_runtime._runtime.memory import reach_of
 
 
-def _alone(x: Tensor) -> Tensor:
+def _compacted(x: Tensor) -> Tensor:
     """A view would be saved with all of its storage. It keeps its strides unless they are wide."""
     if type(x) is not Tensor or x.layout is not torch.strided or fills_storage(x):
         return x
@@ -107,7 +107,7 @@ class Checker:
                 suffix=".pt", prefix=prefix, dir=".", delete=False
             ) as f:
                 torch.save(
-                    _private.tree_map_only(Tensor, _alone, (inputs, [*gradients.values()])), f
+                    _private.tree_map_only(Tensor, _compacted, (inputs, [*gradients.values()])), f
                 )
         except OSError as error:
             return [f"Its inputs could not be saved in the current folder: {error.strerror}."]

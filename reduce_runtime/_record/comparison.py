@@ -38,7 +38,7 @@ def facts_in_words(facts: dict[str, Any]) -> dict[str, str]:
 
 def _how_to_detail(facts: dict[str, Any], step: int, record: str | None) -> str:
     """For a run that is being checked, `record` names the file that will have that step."""
-    path = str(file.of_process(Path(facts["file"]), f"step{step}"))
+    path = str(file.path_with_label(Path(facts["file"]), f"step{step}"))
     if facts["flags"] is None:
         return f"rr.record({path!r}, detail={step})"
     options = [*(["--check", record] if record else ["--record", path]), "--detail", str(step)]
@@ -60,7 +60,7 @@ class Comparison:
         self._kinds, self._equal, self._logged = set[str](), 0, 0
 
     @classmethod
-    def of(cls, readers: Sequence[Reader], names: Sequence[str]) -> Comparison:
+    def from_readers(cls, readers: Sequence[Reader], names: Sequence[str]) -> Comparison:
         comparison = cls(names, [reader.facts for reader in readers])
         all(map(comparison.add, *readers))
         comparison.conclude([reader.ending for reader in readers])
@@ -135,7 +135,9 @@ class Comparison:
         lacking = self._lacking(step)
         if lacking and difference.around:
             lines.append("To find the operator, run that step in detail:")
-            again = file.of_process(Path(self.facts[0]["file"]), f"step{step}" * (0 in lacking))
+            again = file.path_with_label(
+                Path(self.facts[0]["file"]), f"step{step}" * (0 in lacking)
+            )
             for k in sorted({*lacking, *[1] * self._checks}):
                 record = str(again) if k and self._checks else None
                 lines.append(f"    {self.names[k]}: {_how_to_detail(self.facts[k], step, record)}")

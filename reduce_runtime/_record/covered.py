@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reduce_runtime._override.operators import tensors_in
+from reduce_runtime._override.audit.moves import nodes_behind
 from reduce_runtime._record.places import Places
 from reduce_runtime._record.values import Taken, named
 
@@ -42,13 +42,7 @@ def results(result: Any, name: str = "result", depth: int = 3) -> list[tuple[str
 
 def leaves(roots: Any) -> list[Tensor]:
     """Those that a backward pass from these tensors reaches."""
-    nodes = [x.grad_fn for x in tensors_in(roots) if x.grad_fn is not None]
-    seen = set(nodes)
-    for node in nodes:  # which grows
-        new = {after for after, _ in node.next_functions if after is not None} - seen
-        nodes += new
-        seen |= new
-    return [node.variable for node in nodes if hasattr(node, "variable")]
+    return [node.variable for node in nodes_behind(roots) if hasattr(node, "variable")]
 
 
 def weights(optimizer: torch.optim.Optimizer, places: Places, detailed: bool) -> Iterator[Taken]:

@@ -1,4 +1,4 @@
-"""A record's file. docs/records.md has the format."""
+"""A record's file. docs/digests.md has the format."""
 
 from __future__ import annotations
 
@@ -104,9 +104,9 @@ class Detail:
         return any(first <= step <= last for first, last in self._spans)
 
 
-def of_process(path: Path, process: str) -> Path:
+def path_with_label(path: Path, label: str) -> Path:
     """`run.rank0.rec` for `run.rec`."""
-    return path.with_name(f"{path.stem}.{process}{path.suffix}") if process else path
+    return path.with_name(f"{path.stem}.{label}{path.suffix}") if label else path
 
 
 def processes(path: Path) -> list[str]:
@@ -131,8 +131,8 @@ class Writer:
     checks = False
 
     def __init__(self, path: Path, process: str, facts: dict[str, Any], overwrite: bool) -> None:
-        own, others = of_process(path, process), [] if process else processes(path)
-        for old in [own, *[of_process(path, other) for other in others]]:
+        own, others = path_with_label(path, process), [] if process else processes(path)
+        for old in [own, *[path_with_label(path, other) for other in others]]:
             if old.exists() and not overwrite:
                 raise FileExistsError(
                     f"{old} exists already; to replace it, pass overwrite=True (--overwrite)"

@@ -60,11 +60,8 @@ class Kind(NamedTuple):
 
 def kind_of(operator: Operator) -> Kind:
     arguments, family = operator.arguments, operator.family
-    writes = {x.name for x in arguments if x.alias_info and x.alias_info.is_write}
-    if "backward" not in family:  # the norms' schemas do not tell
-        writes |= {"running_mean", "running_var"}
-    ignores = set(operator.outs)
-    if family == "fsdp::all_gather_copy_in":  # nor does this one
+    writes, ignores = set(operator.written), set(operator.outs)
+    if family == "fsdp::all_gather_copy_in":  # its schema does not tell
         writes.add("all_gather_output")
     if family.startswith("fsdp::"):  # they only copy
         ignores |= writes

@@ -122,8 +122,8 @@ class Places:
     def in_noted_node(self) -> bool:
         return self._backward()[1][2]
 
-    def of_call(self) -> tuple[str, str]:
-        """The module and the line. In a backward pass, those of the call that it belongs to."""
+    def module_and_line(self) -> tuple[str, str]:
+        """Of the current call. In a backward pass, of the forward call that it belongs to."""
         node, (module, line, _) = self._backward()
         if node is not None:
             module = f"{node.name()}{module and f' of {module}'}"

@@ -19,14 +19,14 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 import reduce_runtime
 from reduce_runtime import _private
-from reduce_runtime._override.audit import watch
-from reduce_runtime._override.handle import check_torch
+from reduce_runtime._override.audit import ledger, watch
+from reduce_runtime._override.handle import check_torch, is_failure
 from reduce_runtime._record import covered, file
 from reduce_runtime._record.check import Checker
 from reduce_runtime._record.file import Detail
 from reduce_runtime._record.places import here
 from reduce_runtime._record.steps import Steps
-from reduce_runtime._record.values import unseen
+from reduce_runtime._record.values import call_unwatched
 
 #: The variables in which launchers give a process its rank, and the number of ranks.
 _RANKS = (
@@ -107,6 +107,8 @@ class Recording:
             undo.callback(register_optimizer_step_post_hook(self._on_step).remove)
             watch.wrap(undo, multiprocessing.spawn, "get_preparation_data", self._pass_down)
             watch.wrap(undo, multiprocessing.process.BaseProcess, "_bootstrap", self._run_child)
+            ledger.recordings.append(self)
+            undo.callback(ledger.recordings.remove, self)
             self._undo, current = undo.pop_all(), self
         return self
 
@@ -115,7 +117,7 @@ class Recording:
         facts = {"command": command or sys.argv, "flags": flags, "file": path.name}
         facts |= {"ranks": _rank()[1], "launched": bool(process and not self._parent)}  # type: ignore[dict-item]
         if checks:
-            sink: Any = Checker(file.of_process(path, process), facts, detail)
+            sink: Any = Checker(file.path_with_label(path, process), facts, detail)
             detail = sink.detail
         else:
             detail = detail or Detail(None)
@@ -151,7 +153,7 @@ class Recording:
             return call(module, *args, **kw)
         outermost = not here.modules and _private.autograd_node() is None
         if outermost and steps.watcher.is_on:
-            unseen(steps.watcher.places.enter, module, args, kw)
+            call_unwatched(steps.watcher.places.enter, module, args, kw)
         if vars(module).get("track_running_stats") and module.training:
             steps.norms[id(module)] = module
         here.modules.append(module)
@@ -162,7 +164,7 @@ class Recording:
             here.arguments = {} if outermost else here.arguments
         if outermost and self._steps:
             with steps.lock:
-                unseen(steps.module_returned, module, result)
+                call_unwatched(steps.module_returned, module, result)
         return result
 
     def _on_backward(self, run: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
@@ -176,7 +178,7 @@ class Recording:
             gradients = [(x, x.grad) for x in leaves] + [
                 (x, x) for x in results or () if x is not None
             ]
-            unseen(steps.backward_ended, gradients)
+            call_unwatched(steps.backward_ended, gradients)
         return results
 
     def _on_new_optimizer(self, init: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
@@ -191,7 +193,7 @@ class Recording:
             codes = [frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(1))]
             if codes.count(codes[0]) == 1:
                 with steps.lock:
-                    unseen(steps.optimizer_stepped, optimizer)
+                    call_unwatched(steps.optimizer_stepped, optimizer)
 
     def __exit__(self, kind: object, error: BaseException | None, frames: object) -> None:
         global current
@@ -199,10 +201,10 @@ class Recording:
         current, steps, self._steps = None if current is self else current, self._steps, None
         if steps is None:
             return
-        failed = error is not None and not (isinstance(error, SystemExit) and not error.code)
+        failed = is_failure(error)
         # A check has its verdict by now, and a device may be what has failed.
         with steps.lock, contextlib.suppress(SystemExit, *[RuntimeError] * failed):
-            unseen(steps.finish, failed)
+            call_unwatched(steps.finish, failed)
         children = {}
         while not self._parent and self._from_children.poll():
             identity, process, agrees = self._from_children.recv()

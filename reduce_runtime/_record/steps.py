@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reduce_runtime._ops.reductions.digests import of_texts
+from reduce_runtime._ops.reductions.digests import digest_texts
 from reduce_runtime._override.audit import ledger
 from reduce_runtime._record import covered, file
 from reduce_runtime._record.calls import Repeat, Watcher
@@ -32,7 +32,7 @@ class _Sum:
     total: int = 0
 
     def add(self, texts: Sequence[object]) -> None:
-        self.total = (self.total + int(of_texts(texts), 16)) % 2**64
+        self.total = (self.total + int(digest_texts(texts), 16)) % 2**64
 
 
 def _device_in_words(device: torch.device) -> str:
@@ -43,7 +43,7 @@ def _device_in_words(device: torch.device) -> str:
 
 
 class Steps:
-    """Call its methods `unseen`, and with its lock."""
+    """Call its methods through `call_unwatched`, and with its lock."""
 
     def __init__(self, sink: Any, detail: Detail, trains: bool) -> None:
         self.sink, self._detail, self.lock = sink, detail, threading.RLock()
@@ -53,7 +53,7 @@ class Steps:
         self._run, self._covers = hashlib.sha256(), False
         self._facts, self._devices = dict[str, Any](), set[torch.device]()
         #: Other threads' results count in the last step, since their timing is chance.
-        self._thread, self._late, self._of_calls = threading.current_thread(), _Sum(), _Sum()
+        self._thread, self._late, self._calls_sum = threading.current_thread(), _Sum(), _Sum()
         self._begin()
 
     def _begin(self) -> None:
@@ -64,7 +64,7 @@ class Steps:
         self.norms: dict[int, torch.nn.Module] = {}
         self._detailed = self.ended + 1 in self._detail
         # The first step may be the only one, and then its digest is made of its calls.
-        self.watcher.turn(self._detailed or not (self.ended or self.trains))
+        self.watcher.set_enabled(self._detailed or not (self.ended or self.trains))
 
     @property
     def digest(self) -> str | None:
@@ -94,7 +94,7 @@ class Steps:
         try:
             self._flush() if failed else self._end(REST)
         finally:
-            self.watcher.turn(False)
+            self.watcher.set_enabled(False)
 
     def _statistics(self) -> list[tuple[str, Tensor]]:
         norms, self.norms = self.norms, {}
@@ -108,7 +108,7 @@ class Steps:
         self._mark(file.RESULTS, module, [x for group in taken for x in group])
 
     def _mark(self, what: str, module: str, values: list[Taken]) -> None:
-        line = self.watcher.places.of_call()[1] if self._detailed else ""
+        line = self.watcher.places.module_and_line()[1] if self._detailed else ""
         self._add(Noted(what, module, line, True, values, []), None)
 
     def _add(self, call: Noted, repeat: Repeat | None) -> Origin:
@@ -135,8 +135,8 @@ class Steps:
             read = [x.digest for x in call.results if x.digest]
             read = read or [x.digest or x.outline for x in call.inputs if x.digest is not None]
             if call.results and read:
-                self._of_calls.count += 1
-                self._of_calls.add(read)
+                self._calls_sum.count += 1
+                self._calls_sum.add(read)
         if self._detailed and calls:
             self._note_facts()
             self.sink.calls([call.stored(self.ended + 1) for call in calls], repeat)
@@ -163,11 +163,11 @@ class Steps:
     ) -> None:
         self._flush()
         digests = [*[x.digest for x in taken], *sorted(str(x.digest) for x in in_no_order)]
-        weights, results = of_texts(digests) if digests else NOTHING, self._results
+        weights, results = digest_texts(digests) if digests else NOTHING, self._results
         if kind == REST:
             results = _Sum(results.count + self._late.count, results.total + self._late.total)
             if not (self.ended or results.count):
-                kind, results, self._covers = CALLS, self._of_calls, bool(self._of_calls.count)
+                kind, results, self._covers = CALLS, self._calls_sum, bool(self._calls_sum.count)
         step = Step(self.ended + 1, kind, weights, results.count, f"{results.total % 2**64:016x}")
         self._run.update(f"{weights if digests else step.results} ".encode())
         self._note_facts()

@@ -18,10 +18,9 @@ from reduce_runtime._override.dispatch.dtensors import is_dtensor
 from reduce_runtime._override.operators import NUMBERS
 from reduce_runtime._record.file import Call, Value
 from reduce_runtime._runtime.capture import is_capturing
-from reduce_runtime._runtime.memory import has_memory, has_storage
+from reduce_runtime._runtime.memory import PLAIN_TYPES, has_memory, has_storage, runs_own_operators
 from reduce_runtime._runtime.registry import chosen
 
-PLAIN = (Tensor, torch.nn.Parameter)
 _WATCHING = functools.reduce(
     lambda keys, name: keys.add(getattr(DispatchKey, name)),
     ["PythonTLSSnapshot", "FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode"],
@@ -93,7 +92,7 @@ def tensors(name: str, value: Any) -> list[tuple[str, Tensor]]:
 
 
 def storage_of(x: Tensor) -> Any:
-    if type(x) not in PLAIN and type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    if type(x) not in PLAIN_TYPES and runs_own_operators(x):
         return storage_of(x.to_local()) if is_dtensor(x) else None  # type: ignore[attr-defined]
     if x.is_nested:
         return None
@@ -107,7 +106,7 @@ def fills_storage(x: Tensor) -> bool:
     return (storage := storage_of(x)) is not None and storage.nbytes() == x.nbytes
 
 
-def unseen(function: Callable[..., Any], *args: Any) -> Any:
+def call_unwatched(function: Callable[..., Any], *args: Any) -> Any:
     """Call it where no override, mode, transform or choice of a backend applies."""
     serving, grad, token = thread.serving, torch.is_grad_enabled(), chosen.set(None)
     thread.serving = True
@@ -121,14 +120,14 @@ def unseen(function: Callable[..., Any], *args: Any) -> Any:
         chosen.reset(token)
 
 
-def parts(x: Tensor) -> list[Tensor]:
+def dense_parts(x: Tensor) -> list[Tensor]:
     """The dense tensors that hold its values in this process. There are none if it has none."""
-    if type(x) in PLAIN and x.is_cpu and storage_of(x) is not None and not x.is_quantized:
+    if type(x) in PLAIN_TYPES and x.is_cpu and storage_of(x) is not None and not x.is_quantized:
         return [x] if has_memory(x) or _private.is_zero_tensor(x) else []
-    if type(x) not in PLAIN and hasattr(x, "__tensor_flatten__"):
+    if type(x) not in PLAIN_TYPES and hasattr(x, "__tensor_flatten__"):
         inner = [getattr(x, name) for name in x.__tensor_flatten__()[0]]
         inner = [x.wait()] if hasattr(x, "trigger_wait") else inner  # type: ignore[attr-defined]
-        return [part for y in inner if isinstance(y, Tensor) for part in parts(y)]
+        return [part for y in inner if isinstance(y, Tensor) for part in dense_parts(y)]
     if x.is_nested or x.is_quantized or x.is_mkldnn:
         return [*x.unbind()] if x.is_nested else [x.int_repr() if x.is_quantized else x.to_dense()]
     if x.is_sparse:
@@ -138,24 +137,24 @@ def parts(x: Tensor) -> list[Tensor]:
     if x.layout is not torch.strided:
         return [x.ccol_indices(), x.row_indices(), x.values()]
     if not has_storage(x):
-        return parts(inner) if (inner := torch.func.debug_unwrap(x)) is not x else []  # type: ignore[arg-type,assignment]
-    if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__ or x.is_meta:
+        return dense_parts(inner) if (inner := torch.func.debug_unwrap(x)) is not x else []  # type: ignore[arg-type,assignment]
+    if runs_own_operators(x) or x.is_meta:
         return []
     readable = has_memory(x) or _private.is_zero_tensor(x)
     return [x] if readable and not is_capturing(x.device) else []
 
 
 def take(name: str, x: Tensor, reads: bool = True) -> Taken:
-    """Call it `unseen`."""
-    sums = list(map(digests.sum_of, parts(x))) if reads else None
+    """Call it through `call_unwatched`."""
+    sums = list(map(digests.sum_of, dense_parts(x))) if reads else None
     # A tensor with no values may have symbolic sizes.
-    has_shape = type(x) in PLAIN or sums
+    has_shape = type(x) in PLAIN_TYPES or sums
     outline = digests.outline(x.dtype, x.shape) if has_shape and not x.is_nested else "a tensor"
     return Taken(name, outline, None, sums)
 
 
 def settle(values: Iterable[Taken]) -> set[torch.device]:
-    """Give them their digests, with one wait for each device. Call it `unseen`."""
+    """Give them their digests, with one wait for each device. Call it through `call_unwatched`."""
     waiting = [(value, value.sums) for value in values if value.sums]
     places = defaultdict(list)
     for _, sums in waiting:
@@ -167,5 +166,5 @@ def settle(values: Iterable[Taken]) -> set[torch.device]:
         for (sums, k, _), number in zip(some, numbers, strict=True):
             sums[k] = number
     for value, sums in waiting:
-        value.digest, value.sums = digests.of_texts([value.outline, *sums]), None
+        value.digest, value.sums = digests.digest_texts([value.outline, *sums]), None
     return set(places)

@@ -25,7 +25,10 @@ def guard(number: int, model: Tensor, backend: str | None) -> Guard:
 
 
 def _is_like(model: Tensor) -> Callable[[Any], bool]:
-    """Whether a tensor has this one's type, layout and flags, and torch is in the same modes."""
+    """Whether a tensor has this one's type, layout and flags, and torch is in the same modes.
+
+    It must not be given a nested tensor, on which torch's guard ends the process.
+    """
     if _private.has("TensorGuards"):
         return _private.TensorGuards(
             model, dynamic_dims_sizes=None, dynamic_dims_strides=None

@@ -12,6 +12,8 @@ from reduce_runtime import _private
 from reduce_runtime._runtime.launch import Tensors
 from reduce_runtime.scalar._ir import BITS_DTYPES
 
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     """How many elements of storage a view reaches over."""
@@ -49,6 +51,11 @@ def has_storage(tensor: Tensor) -> bool:
     except RuntimeError:
         return False
     return True
+
+
+def runs_own_operators(tensor: Tensor) -> bool:
+    """Whether its class takes over torch's operators, as a DTensor's or a fake tensor's does."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def operands(tensors: Tensors) -> list[Tensor]:

@@ -9,9 +9,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function_unary
 
 from reduce_runtime import _private
-from reduce_runtime._runtime.memory import has_storage
+from reduce_runtime._runtime.memory import PLAIN_TYPES, has_storage
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 #: A torch that cannot be asked sees every call, which is slower and gives the same bits.
 CAN_TELL = _private.has("dispatch_modes", "transforms_active", "current_dual_level", "is_tracing")
 #: How many dispatch modes are active. Without `CAN_TELL` no call is cached, so 0 will do.
@@ -21,7 +20,7 @@ dispatch_modes = _private.dispatch_modes if CAN_TELL else int
 def is_unwatched(tensor: Any) -> bool:
     """Whether it is an ordinary tensor, and no mode, tracer or transform is active."""
     return (
-        type(tensor) in _PLAIN_TYPES
+        type(tensor) in PLAIN_TYPES
         and CAN_TELL
         and not (
             is_dynamo_compiling()

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from reduce_runtime import _private
 from reduce_runtime._cache import entry
@@ -19,11 +20,12 @@ from reduce_runtime._runtime import out as rules_of_out
 from reduce_runtime._runtime.call import Call, Outline
 from reduce_runtime._runtime.execute import warn_of_fallback
 from reduce_runtime._runtime.launch import Kernel, Tensors
-from reduce_runtime._runtime.memory import has_memory, is_addressed, on_cpu
+from reduce_runtime._runtime.memory import has_memory, is_addressed, on_cpu, reach_of
 from reduce_runtime._runtime.ranges import in_range
 from reduce_runtime._runtime.registry import Unsupported
 
 _CAN_ALLOCATE = _private.has("empty_strided_cpu")
+_address = Tensor.data_ptr
 
 
 def signature(inputs: Tensors) -> Hashable:
@@ -112,8 +114,8 @@ class Prepared:
     #: What autograd remembers of it, once a gradient has been recorded.
     recording: Any = None
     _outlines: list[Outline] | None = None
-    #: The kernel of a call in place. Its `out` is an input, so the checks of that hold each time.
-    _over_first: Kernel | None = None
+    #: Of the last call in place: which inputs it wrote, its kernel, and each input's bytes.
+    _in_place: tuple[list[int], Kernel, list[int]] | None = None
 
     def __init__(self, checked: Checked, call: Call) -> None:
         self.checked, self.call = checked, call
@@ -134,16 +136,34 @@ class Prepared:
 
     def write(self, inputs: Tensors, out: Tensors, *params: float) -> tuple[Tensor, ...]:
         """Run into `out`. An error leaves it as it was."""
-        over_first = len(out) == 1 and out[0] is inputs[0] and not out[0].is_inference()
-        if (kernel := self._over_first if over_first else None) is None:
-            kernel = self._kernel_into(inputs, out)
-            self._over_first = kernel if over_first else self._over_first
+        kernel = self._kernel_into(inputs, out)
         if kernel is None or rules_of_out.overlaps(out, inputs, bool(self.checked.in_place)):
             return rules_of_out.fill(self.call.operation.name, out, self.run(inputs, *params))
+        places = [k for y in out for k, x in enumerate(inputs) if x is y]
+        if [id(inputs[k]) for k in places] == list(map(id, out)):
+            self._in_place = places, kernel, [reach_of(x) * x.element_size() for x in inputs]
         kernel(inputs, out, *params)
         for tensor in out:
-            torch.autograd.graph.increment_version(tensor)
+            increment_version(tensor)
         return tuple(out)
+
+    def write_in_place(self, inputs: Tensors, out: Tensors, params: tuple[float, ...]) -> bool:
+        """Repeat the last call in place, if this is like it. Inputs need few of `out`'s checks."""
+        if self._in_place is None or len(out) != len(self._in_place[0]):
+            return False
+        places, kernel, sizes = self._in_place
+        starts = list(map(_address, inputs))
+        for k, y in zip(places, out, strict=True):
+            if y is not inputs[k] or y.is_inference():
+                return False
+            first, stop = starts[k], starts[k] + sizes[k]
+            for other, start in enumerate(starts):
+                if start < stop and first < start + sizes[other] and other != k:
+                    return False
+        kernel(inputs, out, *params)
+        for tensor in out:
+            increment_version(tensor)
+        return True
 
     def _kernel_into(self, inputs: Tensors, out: Tensors) -> Kernel | None:
         """Check `out`. It is None if the results must be made first, and then copied."""

@@ -30,7 +30,10 @@ def in_range(call: Call, inputs: Tensors) -> tuple[Callable[..., Any], Callable[
             nonlocal whole
             before = errors[0]
             if not (in_place and inputs[0].data_ptr() == results[0].data_ptr()):
-                attempt(inputs, results, *params)
+                if params:
+                    attempt(inputs, results, *params)
+                else:  # spelled out, since unpacking adds a twentieth to a small call
+                    attempt(inputs, results)
                 if errors[0] == before:
                     return
                 if least is not None and _trusted(results, least(*params or call.params)):

@@ -13,6 +13,7 @@ from reduce_runtime import _private
 from reduce_runtime._runtime import prepared
 from reduce_runtime._runtime.call import Call, operation_of
 from reduce_runtime._runtime.launch import Tensors
+from reduce_runtime._runtime.memory import runs_own_operators
 from reduce_runtime._runtime.registry import chosen
 
 #: A `Call` in a schema. Exported programs store it, so it may only gain defaulted arguments. A
@@ -123,7 +124,7 @@ def _real(*arguments: Any) -> list[Tensor]:
     with _private.DisableTorchFunction():
         call, tensors = parse(*arguments)
         for tensor in tensors:
-            if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            if runs_own_operators(tensor):
                 raise NotImplementedError(
                     f"{call.operation.name}(): a {type(tensor).__name__} did not unwrap itself "
                     "for the operator reduce_runtime::reduce; pass the plain tensor that it "

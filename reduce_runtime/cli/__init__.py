@@ -20,7 +20,7 @@ import reduce_runtime
 COMMANDS = {
     "devices": "list the backends, and why any is unavailable",
     "plan": "show how a shape would be reduced",
-    "demo": "show torch's bits moving and ours staying, and both speeds",
+    "demo": "show torch's bits moving and ours staying, in a sum, a model and a training run",
     "conform": "hold backends to the reference's bits",
     "compare": "tell whether two records of a run, or conformance reports, agree",
     "bench": "time reductions beside torch and NumPy",

@@ -8,9 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
-from reduce_conformance.report import results
+from reduce_conformance.report import render, results
 from reduce_runtime._record import difference, file
 from reduce_runtime._record.comparison import Comparison, facts_in_words, printable
 from reduce_runtime.cli import Parser, UsageError, check_writable, usage_errors, write
@@ -39,15 +37,13 @@ def run(arguments: argparse.Namespace) -> int:
         records = any(map(file.is_record, paths))
         parts = _records(paths) if records else [_reports(paths, arguments.all)]
     if page:
-        environment = jinja2.Environment(
-            loader=jinja2.PackageLoader(__package__, "."),
-            autoescape=True,
-            finalize=lambda x: printable(x) if type(x) is str else x,
-            trim_blocks=True,
-            lstrip_blocks=True,
-        )
-        write(page, environment.get_template("compare.html").render(parts=parts, words=difference))
+        template = render.template(__package__, "compare.html", finalize=_printable_if_text)
+        write(page, template.render(parts=parts, words=difference))
     return int(not all(part["agrees"] for part in parts))
+
+
+def _printable_if_text(x: Any) -> Any:
+    return printable(x) if type(x) is str else x
 
 
 def _say(line: str) -> None:
@@ -64,14 +60,14 @@ def _records(paths: list[Path]) -> list[dict[str, Any]]:
     parts: list[dict[str, Any]] = []
     pending = list(processes)
     for process in pending:  # which grows
-        readers = [file.Reader(file.of_process(path, process)) for path in paths]
+        readers = [file.Reader(file.path_with_label(path, process)) for path in paths]
         for reader in readers:
             ranks = range(reader.facts["ranks"] if process.startswith("rank") else 0)
             wanted = [*(reader.ending or {}).get("processes", []), *[f"rank{k}" for k in ranks]]
             pending += [name for name in dict.fromkeys(wanted) if name not in pending]
         for number, reader in enumerate(readers[1:], 2):
             pair, names = [readers[0], reader], ["[1]", f"[{number}]"]
-            comparison = Comparison.of(pair, names)
+            comparison = Comparison.from_readers(pair, names)
             runs = {
                 f"{n} {x.path}": facts_in_words(x.facts) for n, x in zip(names, pair, strict=True)
             }

@@ -20,7 +20,7 @@ import reduce_runtime
 from reduce_runtime import _private
 from reduce_runtime._override.audit import watch
 from reduce_runtime._override.audit.ledger import GROUPS
-from reduce_runtime._override.handle import check_torch
+from reduce_runtime._override.handle import check_torch, is_failure
 from reduce_runtime.cli import UsageError
 
 
@@ -121,8 +121,7 @@ def run(arguments: argparse.Namespace) -> int:
             runpy.run_path(os.path.abspath(target), run_name="__main__")
     except BaseException as error:
         session.note_ending(error)
-        succeeded = isinstance(error, SystemExit) and not error.code
-        if not (arguments.check and (succeeded or session.was_stopped)):
+        if not arguments.check or (is_failure(error) and not session.was_stopped):
             raise
     if not arguments.check:
         return 0

@@ -10,7 +10,7 @@ from reduce_runtime.scalar import _coefficients as fits
 from reduce_runtime.scalar._ir import Type
 from reduce_runtime.scalar._math import horner, log, log1p, pow, with_sign_of
 from reduce_runtime.scalar._rounding import rint
-from reduce_runtime.scalar._trig import of_half_turns
+from reduce_runtime.scalar._trig import cos_sin_pi
 from reduce_runtime.scalar._value import Operand, Scalar, where
 
 #: log x - digamma(x) in falling powers of 1 / x, and from where on that is exact enough.
@@ -72,7 +72,7 @@ def lgamma(x: Scalar) -> Scalar:
     inverse = 1 / z
     series = inverse * horner(terms[::-1], inverse * inverse)
     y = where(is_far, (z - 0.5) * (logarithm - 1) + (_LOG_ROOT_TAU_OVER_E + series), near)
-    mirrored = -log(z * of_half_turns(abs(z - rint(z)))[1] * (1 / math.pi)) - y
+    mirrored = -log(z * cos_sin_pi(abs(z - rint(z)))[1] * (1 / math.pi)) - y
     return where(reflected, where(abs(t) > 0, mirrored, math.inf), y)
 
 
@@ -81,7 +81,7 @@ def digamma(x: Scalar) -> Scalar:
     z, t, shift = where(x < 0, 1 - x, x), x - rint(x), _SHIFT[x.type]
     inverse = 1 / (z + shift)
     steps = sum((1 / (z + k) for k in range(shift - 1, 0, -1)), inverse * horner(_SERIES, inverse))
-    cos, sin = of_half_turns(abs(t))
+    cos, sin = cos_sin_pi(abs(t))
     mirror = where(t == 0, math.nan, with_sign_of(t, math.pi * cos / sin))
     return (log(z + shift) - steps) - 1 / z - where(x < 0, mirror, 0)
 

@@ -154,7 +154,7 @@ def near_zero(r: Any, type: Type) -> tuple[Any, Any]:
     return cosine, r + r * (square * horner(fits.SINE[type], square))
 
 
-def of_half_turns(t: Scalar) -> tuple[Scalar, Scalar]:
+def cos_sin_pi(t: Scalar) -> tuple[Scalar, Scalar]:
     """The cosine and sine of pi t, for 0 <= t <= 1/2."""
     steep = t > 0.25
     cosine, sine = near_zero(where(steep, 0.5 - t, t) * math.pi, t.type)

@@ -7,7 +7,7 @@ import torch
 
 from helpers import HAS_OVERRIDE
 from reduce_conformance.cases import corpus
-from reduce_conformance.cases.case import Case
+from reduce_conformance.cases.case import Case, for_each
 from reduce_conformance.cases.operations import COMPOSED
 from reduce_conformance.reference import ReferenceBackend
 from reduce_conformance.run import checks
@@ -25,15 +25,13 @@ def usual(operation):
 
 @pytest.mark.slow
 def test_the_digests_pin_what_torch_computes():
-    for operation in (operation for operation in COMPOSED if operation.native):
-        if operation.overrides and not HAS_OVERRIDE:
-            continue
-        trial = Trial.from_case(usual(operation))
-        expected = trial.expected()
+    cases = [usual(x) for x in COMPOSED if x.native and (HAS_OVERRIDE or not x.overrides)]
+    for case, expected in for_each(cases, lambda case: Trial.from_case(case).expected()).items():
+        trial = Trial.from_case(case)
         for ours, theirs in zip(expected, trial.run(Target(None, "cpu"), expected), strict=True):
             share = 8 * torch.finfo(ours.dtype).eps + 1e-4 if ours.is_floating_point() else 0
             bound = share * theirs.nan_to_num(0, 0, 0).abs().max().item()
-            assert ours.allclose(theirs, 0, bound, equal_nan=True), operation.name
+            assert ours.allclose(theirs, 0, bound, equal_nan=True), case.id
 
 
 @pytest.mark.parametrize("method", [name for name in vars(Backend) if name.startswith("prepare_")])

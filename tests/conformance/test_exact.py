@@ -75,10 +75,13 @@ def test_each_exact_operator_has_a_case_or_a_reason_for_none():
 
 @pytest.mark.slow
 def test_each_call_reaches_its_operator_in_a_form_that_the_override_trusts():
+    # The routes of these two take the NaNs out of the signs, and then trust torch's kernel.
+    rules = exact.SOMETIMES | dict.fromkeys(["signbit", "copysign"], lambda *a: a[-1].equal(a[-1]))
+
     class Seen(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args, kwargs=None):
             family = operator.name().removeprefix("aten::").partition(".")[0].removesuffix("_")
-            if exact.SOMETIMES.get(family, lambda *a, **k: True)(*args, **kwargs or {}):
+            if rules.get(family, lambda *a, **k: True)(*args, **kwargs or {}):
                 trusted.add(family.removeprefix("_foreach_"))
             return operator(*args, **kwargs or {})
 

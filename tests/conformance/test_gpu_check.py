@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 
+import reduce_runtime as rr
 from reduce_backends.cuda.sim import process as interpreter
 from reduce_conformance.cases import corpus
 from reduce_conformance.gpu import behaviour, races, ranks, speed
@@ -115,7 +116,8 @@ def test_the_checks_of_the_override_pass_on_a_sound_device(device):
 @on_stand_in("cuda")
 def test_a_device_draws_the_recorded_random_numbers(device):
     cases = corpus.select(corpus.cases(), ["random"], ["float32"], ["random.*"])
-    with mock.patch.object(corpus, "cases", lambda: cases):
+    # An override is slow to begin, unless another is in force.
+    with mock.patch.object(corpus, "cases", lambda: cases), rr.override():
         (finding,) = on_this_process("random").values()
     assert (finding.outcome, len(finding.data["digests"])) == ("pass", len(cases)), finding.detail
 

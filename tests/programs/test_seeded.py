@@ -31,7 +31,9 @@ def run(device, *arguments, machine=(), script=programs):
     command = [sys.executable, *program] if device == "cpu" else stand_ins.command(device, *program)
     variables = os.environ | dict(zip(VARIABLES, machine, strict=False))
     done = subprocess.run(command, env=variables, capture_output=True, text=True)
-    assert not done.returncode and "has the same bits on any machine." in done.stderr, done.stderr
+    assert not done.returncode and "has the same bits on any machine with" in done.stderr, (
+        done.stderr
+    )
     return done.stdout
 
 

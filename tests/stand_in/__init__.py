@@ -1,6 +1,6 @@
 """A stand-in for a CUDA, Ascend or MUSA card, on a CPU build of torch.
 
-It proves dispatch and counts, and no card's arithmetic or speed. See docs/contributing.md.
+It proves dispatch and counts, and no card's arithmetic or speed. See docs/stand-in.md.
 """
 
 import importlib

@@ -1,6 +1,7 @@
 """Run a script or a module in a process that has a stand-in device."""
 
 import argparse
+import gc
 import os
 import runpy
 import sys
@@ -20,6 +21,7 @@ def main():
     parser.add_argument("arguments", metavar="ARGS", nargs=argparse.REMAINDER)
     options = parser.parse_args()
 
+    gc.set_threshold(100_000)  # as in conftest.py
     first = os.getcwd() if options.is_module else str(Path(options.program).resolve().parent)
     others = [path for path in sys.path if path != str(HERE)]
     sys.path[:] = [*others, str(HERE.parent), str(HERE.parent / "support")]

@@ -27,6 +27,7 @@ import sys
 import time
 import warnings
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -77,6 +78,12 @@ EXCLUSIONS = [
         CLOSENESS,
         has_ties,
         "equal values keep their order, unlike in torch",
+    ),
+    (
+        r"signbit|copysign",
+        CLOSENESS,
+        lambda case: (case.tensors[-1].isnan() & case.tensors[-1].signbit()).any(),
+        "a NaN counts as positive, since its sign depends on the processor that made it",
     ),
     (
         r"fft\..*|stft",
@@ -413,6 +420,9 @@ def stretched(case, rng, large):
     return None
 
 
+# torch seeds each sample, and to do so walks the whole stack for notes that nobody reads.
+@mock.patch("traceback.format_stack", list)
+@mock.patch("inspect.stack", list)
 def samples(op, dtype):
     if dtype not in op.supported_dtypes("cpu"):
         return []

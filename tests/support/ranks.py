@@ -1,6 +1,7 @@
 """Real gloo processes on the loopback interface, which run many checks each."""
 
 import functools
+import gc
 import inspect
 import multiprocessing
 import os
@@ -64,6 +65,7 @@ class Ranks:
 def _serve(pipe, rank, size, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    gc.set_threshold(100_000)  # as in conftest.py
     dist.init_process_group("gloo", store.as_uri(), world_size=size, rank=rank)
     groups = {n: dist.new_group(list(range(size - n, size))) for n in range(1, size)}
     load = functools.cache(runpy.run_path)

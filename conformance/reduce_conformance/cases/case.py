@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from reduce_conformance.cases.layouts import LAYOUTS, SHARING, representable
 from reduce_conformance.cases.operations import OPERATIONS
-from reduce_conformance.cases.operations.operation import Dims
+from reduce_conformance.cases.operations.operation import Dims, overriding
 from reduce_conformance.cases.values import RECIPES, generate
 from reduce_runtime._catalogue import dtype_name
 
@@ -86,3 +88,12 @@ class Case:
                 representable(logical.contiguous(), self.layout)[tuple(part)].contiguous()
             )
         return tuple(inputs)
+
+
+def for_each(cases: Sequence[Case], function: Callable[[Case], Any]) -> dict[Case, Any]:
+    """Its result for each case. Those that need an override share one, which is slow to begin."""
+    results = {case: function(case) for case in cases if not OPERATIONS[case.operation].overrides}
+    if rest := [case for case in cases if case not in results]:
+        with overriding("all"):
+            results |= {case: function(case) for case in rest}
+    return results

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import Any
 
 import jinja2
 from rich import box
@@ -20,6 +21,7 @@ _MARKS = {
     "fail": ("X", "bold red"),
 }
 _LISTED = 5
+_PACKAGE = "reduce_conformance.report"
 
 
 def plain_console() -> Console:
@@ -86,13 +88,15 @@ def show(run: Run, console: Console) -> None:
     console.print(f"{run.backend}: {summary.verdict(run)} ({run.seconds:.1f} s)", style=style)
 
 
-def to_html(report: Report) -> str:
-    """One file that loads nothing."""
+def template(package: str, name: str, **options: Any) -> jinja2.Template:
+    """A package's page. It extends base.html, and so is one file that loads nothing."""
+    loader = jinja2.ChoiceLoader([jinja2.PackageLoader(x, ".") for x in (package, _PACKAGE)])
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("reduce_conformance.report", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
+        loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True, **options
     )
-    return environment.get_template("page.html").render(report=report, summary=summary)
+    return environment.get_template(name)
+
+
+def to_html(report: Report) -> str:
+    page = template(_PACKAGE, "page.html", undefined=jinja2.StrictUndefined)
+    return page.render(report=report, summary=summary)

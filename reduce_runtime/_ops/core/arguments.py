@@ -94,9 +94,9 @@ def check_number(name: str, argument: str, value: Any) -> float:
     return float(value)
 
 
-def check_keepdim(name: str, keepdim: Any) -> None:
-    if not isinstance(keepdim, bool):
-        raise TypeError(f"{name}(): keepdim must be True or False, got {keepdim!r}")
+def check_bool(name: str, argument: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name}(): {argument} must be True or False, got {value!r}")
 
 
 def list_dims(name: str, dims: Any) -> tuple[int, ...]:

@@ -13,7 +13,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.overrides import has_torch_function_unary
 
 from reduce_runtime import _private, _torch
-from reduce_runtime._cache import entry
+from reduce_runtime._cache import entry, latest
 from reduce_runtime._ops.core.arguments import check_number, check_tensors
 from reduce_runtime._ops.core.arrays import NotATensor, call_on_arrays, has_arrays
 from reduce_runtime._private import in_dual_level
@@ -59,8 +59,12 @@ def apply(
     out: Any = None,
     backend: str | None = None,
     where: Any = None,
+    remembers: bool = False,
 ) -> tuple[Tensor, ...]:
-    """Check and run a call, as its user wrote it. One seen before skips to its kernel."""
+    """Check and run a call, as its user wrote it. One seen before skips to its kernel.
+
+    If it `remembers`, it leaves that way for `apply_plain`.
+    """
     if where is not None:
         inputs = (*inputs, where)
     shortcuts = arguments = spelled = None
@@ -91,13 +95,16 @@ def apply(
         pass  # the checks will tell what is wrong, if anything is
     for shortcut in shortcuts or ():
         for k, is_like, stores, width, reach in shortcut.guards:
-            if not (is_like(inputs[k]) and stores(inputs[k], width, reach)):
+            x = inputs[k]
+            if x.is_nested or not (is_like(x) and stores(x, width, reach)):
                 break
         else:
             if spelled != shortcut.spelled:
                 return _run(shortcut.prepared, inputs, out, _numbers(operation, params))
             if out is not None or not shortcut.allocate:
                 return _run(shortcut.prepared, inputs, out, shortcut.params)
+            if remembers and (type(dims) is int or _is_immutable(dims)):
+                latest[operation] = dims, keepdim, backend, *shortcut.guards[0][1:], shortcut
             results = (shortcut.allocate(),)
             shortcut.kernel(inputs, results)
             return results
@@ -106,6 +113,33 @@ def apply(
     if shortcuts is None or not all(map(_is_ordinary, inputs)):
         return _without_shortcut(Call(*written), inputs, out)
     return _on_new_layout(written, inputs, out, arguments, spelled, shortcuts)
+
+
+def apply_plain(operation: Operation, x: Tensor, dims: Any, keepdim: Any) -> Tensor:
+    """`apply` for one input, one result and no other argument.
+
+    It first tries the operation's last shortcut, since finding one takes a quarter of a small call.
+    """
+    if not is_dynamo_compiling() and (last := latest.get(operation)):
+        same_dims, same_keepdim, backend, is_like, stores, width, reach, shortcut = last
+        if (
+            dims is same_dims
+            and keepdim is same_keepdim
+            and not (has_torch_function_unary(x) or dispatch_modes() or in_dual_level() or watcher)
+            and type(x) is Tensor
+            and not x.is_nested
+            and is_like(x)
+            and stores(x, width, reach)
+            and backend is _chosen()
+        ):
+            result = shortcut.allocate()
+            shortcut.kernel((x,), (result,))
+            return result
+    return apply(operation, (x,), dims, keepdim, None, (), None, None, None, True)[0]
+
+
+def _is_immutable(dims: Any) -> bool:
+    return dims is None or (type(dims) is tuple and {int}.issuperset(map(type, dims)))
 
 
 def _is_ordinary(x: Any) -> bool:
@@ -222,6 +256,8 @@ def _run(
     if out is None:
         return record(prepared, params, *inputs) if records else prepared.run(inputs, *params)
     out = _listed(out)
+    if not records and prepared.write_in_place(inputs, out, params):
+        return out
     if records or not all(
         is_plain(x) and x.layout is torch.strided and not x.is_nested for x in out
     ):

@@ -15,7 +15,7 @@ from reduce_runtime import _private
 from reduce_runtime._compiler.formula import is_integral
 from reduce_runtime._ops.core import arguments
 from reduce_runtime._ops.core.arguments import Dims, check_number, resolve_aliases
-from reduce_runtime._ops.core.dispatch import apply
+from reduce_runtime._ops.core.dispatch import apply, apply_plain
 from reduce_runtime._runtime.call import OPERATIONS, Call
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ def check_call(
 ) -> Call:
     """The call's normal form, for inputs of this shape and dtype, and an `out` of that dtype."""
     name, dims, dtype, choose = record.name, call.dims, call.dtype, record.interface.choose
-    arguments.check_keepdim(name, call.keepdim)
+    arguments.check_bool(name, "keepdim", call.keepdim)
     params = tuple([check_number(name, "a parameter", value) for value in call.params])
     record = (choose and choose(dims, params)) or record
     rules = record.interface
@@ -173,6 +173,8 @@ def function_of(record: Reduce, doc: str) -> Reducer:
             dims = dim
         elif aliases or dim is not None:
             dims, keepdim = resolve_aliases(name, dims, keepdim, aliases, dim)
+        if dtype is None and where is None and out is None and backend is None:
+            return apply_plain(record, input, dims, keepdim)
         return apply(record, (input,), dims, keepdim, dtype, (), out, backend, where)[0]
 
     def without_dtype(
@@ -190,6 +192,8 @@ def function_of(record: Reduce, doc: str) -> Reducer:
             dims = dim
         elif aliases or dim is not None:
             dims, keepdim = resolve_aliases(name, dims, keepdim, aliases, dim)
+        if where is None and out is None and backend is None:
+            return apply_plain(record, input, dims, keepdim)
         return apply(record, (input,), dims, keepdim, None, (), out, backend, where)[0]
 
     return published(with_dtype if record.interface.takes_dtype else without_dtype, name, doc)

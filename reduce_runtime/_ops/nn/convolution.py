@@ -14,8 +14,15 @@ from torch import Tensor
 from reduce_runtime._ops.core.arguments import check_floating, check_tensor
 from reduce_runtime._ops.core.arrays import takes_arrays
 from reduce_runtime._ops.core.dispatch import apply, ending_in, reshaped, run
-from reduce_runtime._ops.nn.matmul import PRODUCT, broadcast, check_one_dtype, launch, sum_to
-from reduce_runtime._ops.nn.windows import Sweep, last_dims, slab_size, slabs, windows
+from reduce_runtime._ops.nn.matmul import (
+    PRODUCT,
+    broadcast,
+    check_one_dtype,
+    launch,
+    stored_whole,
+    sum_to,
+)
+from reduce_runtime._ops.nn.windows import Sweep, last_dims, new_images, slab_size, slabs, windows
 from reduce_runtime._runtime.call import OPERATIONS, Call, Operation, Saved
 from reduce_runtime._runtime.launch import Kernel, Tensors
 
@@ -25,7 +32,9 @@ Sizes: TypeAlias = int | Sequence[int]
 INPUT, WEIGHT, OUTPUT = range(3)
 #: The fewest channels whose weights' gradients are worth a launch.
 _LEAST_CHANNELS = 8
-_CHANNELS_LAST = {2: torch.channels_last, 3: torch.channels_last_3d}
+#: The fewest elements of an axis that keep a CPU's vectors busy.
+_LONG_AXIS = 32
+CHANNELS_LAST = {2: torch.channels_last, 3: torch.channels_last_3d}
 
 
 def _contract(call: Call, operands: Tensors, result: Tensor) -> None:
@@ -45,12 +54,46 @@ def _convolve(
     """The weight's dims end in (group, output, input, *taps)."""
     n = len(sweeps) + 1
     groups = (weight.shape[-n - 2], -1)
+    if x.is_cpu and weight.shape[-n - 1 : 1 - n] == (1, 1):
+        return _depthwise(call, x, weight.flatten(-n - 2, -n), bias, sweeps, y)
     # The launch's dims end in (image, group, output, *sides, input, *taps).
     weight = _widened(weight.unsqueeze(-n - 3), n - 1, n)
     bias = [_widened(b.unflatten(-n, groups), n, 0) for b in bias]
     for some, part in slabs(x, sweeps, y):
         some = some.unflatten(1 - 2 * n, groups).movedim(1 - 2 * n, -n).unsqueeze(-2 * n)
         _contract(call, (some, weight, *bias), part.unflatten(-n, groups))
+
+
+def _depthwise(
+    call: Call, x: Tensor, weight: Tensor, bias: Tensors, sweeps: Sequence[Sweep], y: Tensor
+) -> None:
+    """With one input and one output in each group, a CPU's vectors need a long and dense axis.
+
+    That is the channels, or else the rows of a padded image end to end, whose results between the
+    rows are thrown away. The weight's dims end in (channel, *taps).
+    """
+    rank, channel = len(sweeps), -len(sweeps) - 1
+    dense = x.stride(-1) == sweeps[-2].stride == sweeps[-1].stride == 1
+    long_rows = dense and math.prod(y.shape[-2:]) > 2 * _LONG_AXIS
+    last = y.shape[channel] >= _LONG_AXIS and not long_rows
+    if last:
+        weight = new_images(weight, weight.shape[-rank:], last).copy_(weight)
+    weight = _widened(weight.unsqueeze(channel - 1), rank, rank)
+    bias = [_widened(b, rank, 0) for b in bias]
+    for some, part in slabs(x, sweeps, y, last):
+        *sides, height, width = part.shape[-rank:]
+        pitch = some.stride(-rank - 2)
+        if long_rows and height > 1 and width <= pitch <= 2 * width:
+            whole, length = new_images(part, (*sides, height, pitch)), (height - 1) * pitch + width
+            sums = whole.flatten(-2)[..., None, :length]
+            some = some.as_strided((*sums.shape, *some.shape[-rank:]), some.stride())
+        elif last and part.stride(channel) != 1:
+            whole = sums = new_images(part, part.shape[-rank:], last)
+        else:
+            whole = sums = part
+        _contract(call, (some, weight, *bias), sums)
+        if whole is not part:
+            part.copy_(whole[..., :width])
 
 
 def _input_gradient(call: Call, weight: Tensor, g: Tensor, sweeps: list[Sweep], x: Tensor) -> None:
@@ -82,7 +125,7 @@ def _weight_gradient(call: Call, x: Tensor, g: Tensor, sweeps: list[Sweep], weig
         _contract(call, (grads, seen.unsqueeze(-2 * n - 1)), part)
 
 
-def _is_channels_last(x: Tensor) -> bool:
+def is_channels_last(x: Tensor) -> bool:
     return x.shape[1] > 1 and x.stride(1) == 1 and not x.is_contiguous()
 
 
@@ -124,8 +167,8 @@ class _Convolution(Operation):
             shape, models = [x.shape[first], outputs, *counts], inputs[:2]
         else:
             shape, models = list(inputs[self.wanted].shape[first:]), inputs[1:]
-        last = not batch and any(map(_is_channels_last, models))
-        layout = _CHANNELS_LAST[rank] if last else torch.contiguous_format
+        last = not batch and any(map(is_channels_last, models))
+        layout = CHANNELS_LAST[rank] if last else torch.contiguous_format
         dtype = call.dtype or weight.dtype
         return (torch.empty(batch + shape, dtype=dtype, device=x.device, memory_format=layout),)
 
@@ -138,6 +181,8 @@ class _Convolution(Operation):
             if not all(tensor.numel() for tensor in (*inputs, y)):
                 y.zero_()
                 return
+            if self.wanted != OUTPUT:
+                inputs = (*inputs[:OUTPUT], stored_whole(inputs[OUTPUT]))
             x, weight, *rest = (t.expand(*y.shape[:first], *t.shape[first:]) for t in inputs)
             if self.wanted == OUTPUT:
                 _convolve(call, x, weight.unflatten(first, groups), rest, sweeps, y)
@@ -221,8 +266,8 @@ def _padding(
 
 
 def _check_tensors(name: str, rank: int, tensors: Sequence[Tensor], groups: Any) -> None:
-    for argument, tensor in zip(("input", "weight", "bias"), tensors, strict=False):
-        check_tensor(name, argument, tensor)
+    for k, tensor in enumerate(tensors):  # torch 2.5 cannot compile a `zip` of unequal lengths
+        check_tensor(name, ("input", "weight", "bias")[k], tensor)
     x, weight, *bias = tensors
     check_one_dtype(name, tensors)
     check_floating(name, x.dtype)

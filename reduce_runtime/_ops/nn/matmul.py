@@ -17,7 +17,7 @@ from reduce_runtime._ops.core.arrays import takes_arrays
 from reduce_runtime._ops.core.dispatch import apply, run
 from reduce_runtime._ops.core.formula_op import Formula
 from reduce_runtime._ops.reductions.linalg import EUCLIDEAN
-from reduce_runtime._runtime.call import Call
+from reduce_runtime._runtime.call import Call, Saved
 from reduce_runtime._runtime.launch import Kernel, Tensors
 
 
@@ -41,6 +41,11 @@ def check_one_dtype(name: str, tensors: Tensors) -> None:
             raise RuntimeError(
                 f"{name}(): the operands must have one dtype, got {tensors[0].dtype} and {x.dtype}"
             )
+
+
+def stored_whole(gradient: Tensor) -> Tensor:
+    """The gradient of a sum is one number, expanded. Kernels would not tile that as a matrix."""
+    return gradient.contiguous() if 0 in gradient.stride() else gradient
 
 
 class _Product(Formula):
@@ -75,6 +80,11 @@ class _Product(Formula):
         dim = call.dims[0] - max([x.ndim for x in inputs])
         self._check_lengths(inputs[0].shape[dim], inputs[1].shape[dim])
         return super().shape_of(call, inputs)
+
+    def gradients(
+        self, saved: Saved, grads: Sequence[Any], needed: Sequence[bool]
+    ) -> Sequence[Tensor | None]:
+        return super().gradients(saved, [stored_whole(grads[0])], needed)
 
 
 def _product(name: str, key: str, function: Any, *params: str) -> Formula:

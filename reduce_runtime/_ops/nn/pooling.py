@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +21,9 @@ from reduce_runtime._reduction import accumulator
 from reduce_runtime._runtime.call import OPERATIONS, Call, Operation, Saved
 from reduce_runtime._runtime.launch import Kernel, Tensors
 from reduce_runtime._runtime.prepared import execute
+
+#: Adaptive pooling keeps its indices between calls for images of up to this many elements.
+_KEPT_ELEMENTS = 1 << 14
 
 _DIVIDE = Formula(
     "avg_pool2d",
@@ -129,17 +133,21 @@ class _AdaptiveSum(Operation):
         (x, _), (y,), rank = inputs, results, self.rank
         kinds = [_by_length(x.shape[dim], y.shape[dim], x.device) for dim in range(-rank, 0)]
         summing = Call(_TOTAL, (x.ndim - rank + 1,), False, None, (), call.backend)
+        sides = y.shape[-rank:], x.shape[-rank:]
+
+        def indices() -> Iterator[tuple[Tensor, ...]]:
+            """For the windows of each shape, their places in a flat result, and their elements."""
+            for kind in itertools.product(*kinds):
+                yield tuple(map(flat_windows, zip(*kind, strict=True), sides))
+
+        kept = list(indices()) if max(map(math.prod, sides)) <= _KEPT_ELEMENTS else None
 
         def kernel(inputs: Tensors, results: Tensors) -> None:
-            x, y = inputs[0], results[0]
-            planes, totals = x.flatten(-rank), y.flatten(-rank)
-            for kind in itertools.product(*kinds):
-                places, elements = zip(*kind, strict=True)
-                index = flat_windows(elements, x.shape[-rank:])
+            planes, totals = inputs[0].flatten(-rank), results[0].flatten(-rank)
+            for places, index in kept or indices():
                 seen = planes.gather(-1, index.flatten().expand(*planes.shape[:-1], -1))
-                (sums,) = execute(summing, [seen.unflatten(-1, index.shape), y.new_empty(())])
-                index = flat_windows(places, y.shape[-rank:])
-                totals.scatter_(-1, index.flatten().expand(sums.shape), sums)
+                (sums,) = execute(summing, [seen.unflatten(-1, index.shape), totals.new_empty(())])
+                totals.scatter_(-1, places.flatten().expand(sums.shape), sums)
 
         return kernel
 

@@ -54,16 +54,26 @@ def slab_size(x: Tensor) -> int:
     return _CPU_SLAB if x.is_cpu else _DEVICE_SLAB
 
 
-def windows(x: Tensor, sweeps: Sequence[Sweep], counts: Sequence[int]) -> Tensor:
-    """Dims end in (image, channel, *counts, *taps). It copies only to pad."""
+def new_images(x: Tensor, sides: Sequence[int], channels_last: bool = False) -> Tensor:
+    """An empty tensor like `x`, but with these sides."""
+    *batch, channels = x.shape[: -len(sides)]
+    if channels_last:
+        return x.new_empty(*batch, *sides, channels).movedim(-1, -len(sides) - 1)
+    return x.new_empty(*batch, channels, *sides)
+
+
+def windows(
+    x: Tensor, sweeps: Sequence[Sweep], counts: Sequence[int], channels_last: bool = False
+) -> Tensor:
+    """Dims end in (image, channel, *counts, *taps). It copies only to pad or to lay out."""
     rank, sizes = len(sweeps), [s.reach(count) for s, count in zip(sweeps, counts, strict=True)]
     inside = [
         slice(max(-sweep.before, 0), max(size - sweep.before, 0))
         for sweep, size in zip(sweeps, sizes, strict=True)
     ]
     x = x[last_dims(*inside)]
-    if list(x.shape[-rank:]) != sizes:
-        padded = x.new_zeros((*x.shape[:-rank], *sizes))
+    if list(x.shape[-rank:]) != sizes or (channels_last and x.stride(-rank - 1) != 1):
+        padded = new_images(x, sizes, channels_last).zero_()
         starts = zip([max(sweep.before, 0) for sweep in sweeps], x.shape[-rank:], strict=True)
         padded[last_dims(*[slice(start, start + size) for start, size in starts])] = x
         x = padded
@@ -87,7 +97,9 @@ def flat_windows(elements: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
     return places
 
 
-def slabs(x: Tensor, sweeps: Sequence[Sweep], y: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def slabs(
+    x: Tensor, sweeps: Sequence[Sweep], y: Tensor, channels_last: bool = False
+) -> Iterator[tuple[Tensor, Tensor]]:
     """The windows of some images or of some rows of one, and the part of `y` that they give."""
     (down, *across), rank = sweeps, len(sweeps)
     images, _, height, *widths = y.shape[-rank - 2 :]
@@ -99,4 +111,4 @@ def slabs(x: Tensor, sweeps: Sequence[Sweep], y: Tensor) -> Iterator[tuple[Tenso
         for top in range(0, height, rows):
             part = results.narrow(-rank, top, min(rows, height - top))
             moved = down._replace(before=down.before - top * down.stride)
-            yield windows(some, (moved, *across), part.shape[-rank:]), part
+            yield windows(some, (moved, *across), part.shape[-rank:], channels_last), part

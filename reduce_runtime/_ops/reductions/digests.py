@@ -80,7 +80,7 @@ def outline(dtype: torch.dtype, shape: Sequence[int]) -> str:
     return f"{str(dtype).removeprefix('torch.')}{list(shape)}"
 
 
-def of_texts(texts: Sequence[object]) -> str:
+def digest_texts(texts: Sequence[object]) -> str:
     return hashlib.sha256(" ".join(map(str, texts)).encode(errors="replace")).hexdigest()[:16]
 
 
@@ -98,4 +98,4 @@ def digest(tensor: Tensor, *, backend: str | None = None) -> str:
         if getattr(tensor, f"is_{kind}"):
             raise NotImplementedError(f"digest(): takes no {kind} tensor")
     x = tensor.detach() if tensor.layout is torch.strided else tensor.detach().to_dense()
-    return of_texts([outline(x.dtype, x.shape), int(sum_of(x, backend))])
+    return digest_texts([outline(x.dtype, x.shape), int(sum_of(x, backend))])

@@ -250,7 +250,7 @@ def _max_or_min(search: Reduction, doc: str) -> Any:
                 raise TypeError(
                     f"{name}(): takes either another tensor or dims and keepdim, not both"
                 )
-            return _of_two(name, input, other, out=out, backend=backend)[0]
+            return _elementwise(name, input, other, out=out, backend=backend)[0]
         if keepdim is ...:
             keepdim = False
         if aliases:
@@ -274,7 +274,7 @@ def _is_other(input: Any, second: Any) -> bool:
 
 
 @takes_arrays
-def _of_two(name: str, input: Tensor, other: Tensor, out: Any, backend: str | None) -> Any:
+def _elementwise(name: str, input: Tensor, other: Tensor, out: Any, backend: str | None) -> Any:
     """Both tensors along a new dim: torch.maximum's zeros and NaNs differ between devices."""
     check_tensor(name, "input", input)
     check_tensor(name, "other", other)

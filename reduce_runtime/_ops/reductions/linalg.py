@@ -168,7 +168,7 @@ _LARGEST = _norm(NORM_MAX, "inf", _extreme_rule, needs_elements=lambda ord: True
 _SMALLEST = _norm(NORM_MIN, "-inf", _extreme_rule, needs_elements=lambda ord: True)
 
 
-def _of_order(dims: Any, params: Sequence[float]) -> Reduce | None:
+def _norm_of_order(dims: Any, params: Sequence[float]) -> Reduce | None:
     """The orders that have a definition of their own. Dynamo cannot guard on a dict key of inf."""
     (ord,) = params
     if abs(ord) == math.inf:
@@ -182,7 +182,7 @@ _NORMS = _norm(
     _power_rule,
     aten=(),
     defaults={"ord": 2},
-    choose=_of_order,
+    choose=_norm_of_order,
     needs_elements=lambda ord: ord < 0,
 )
 _VECDOTS = built_in(

@@ -30,12 +30,12 @@ COUNT_NONZERO = Reduction(
 )
 
 
-def _truth(reduction: Reduction) -> Reduce:
+def _boolean_record(reduction: Reduction) -> Reduce:
     by_out = {f"out={d}": replace(reduction, result_dtype=d) for d in (torch.bool, torch.uint8)}
     return built_in(reduction, empty_dims_mean_all=False, variants=by_out)
 
 
-_ANYS, _ALLS, _COUNTS = _truth(ANY), _truth(ALL), built_in(COUNT_NONZERO)
+_ANYS, _ALLS, _COUNTS = _boolean_record(ANY), _boolean_record(ALL), built_in(COUNT_NONZERO)
 
 
 any = function_of(_ANYS, "Whether any element is nonzero.")

@@ -17,7 +17,7 @@ from torch.compiler import is_compiling
 from reduce_runtime._compiler.formula import Value
 from reduce_runtime._compiler.specialize import parts_of
 from reduce_runtime._ops.core import ranges
-from reduce_runtime._ops.core.arguments import Dims, check_number, resolve_aliases
+from reduce_runtime._ops.core.arguments import Dims, check_bool, check_number, resolve_aliases
 from reduce_runtime._ops.core.dispatch import apply
 from reduce_runtime._ops.core.ranges import SAFELY_LARGE, alarming, by_part, ranged, scaled
 from reduce_runtime._ops.core.reduction_interface import Returned, floating, published
@@ -226,8 +226,7 @@ def _function_of(definition: Reduction, rules: Sequence[Rule], doc: str) -> Any:
         if aliases:
             dims, keepdim = resolve_aliases(name, dims, keepdim, aliases)
         if unbiased is not None:
-            if not isinstance(unbiased, bool):
-                raise TypeError(f"{name}(): unbiased must be True or False, got {unbiased!r}")
+            check_bool(name, "unbiased", unbiased)
             if correction is not None:
                 raise TypeError(f"{name}(): give only one of unbiased and correction")
             correction = int(unbiased)

@@ -109,12 +109,13 @@ def _nansum_rule(row: Row, g: Value) -> Value:
 def _prod_rule(row: Row, g: Value) -> Value:
     """The product of the other elements is that of the nonzero ones, times that of the zeros.
 
-    One zero is its exponent sum, which keeps its derivative. Two have a zero derivative.
+    The product of one zero or two is written in sums, which keep its derivatives.
     """
     zero = row.x == 0
     nonzero, zeros = where(zero, 1, row.x), where(zero, row.x, 0)
     others, lone = row.count(zero) - zero, row.reduce(SUMS, zeros) - zeros
-    of_zeros = where(others == 0, 1, where(others == 1, lone, 0))
+    pair = (lone * lone - (row.reduce(SUMS, zeros * zeros) - zeros * zeros)) * 0.5
+    of_zeros = where(others == 0, 1, where(others == 1, lone, where(others == 2, pair, 0)))
     if isinstance(row.x, Complex) or row.is_plain():
         return g * conjugate(quotient(row.reduce(PRODS, nonzero), nonzero) * of_zeros)
     exponent = exponent_of(nonzero)

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from reduce_runtime._ops.core.arguments import as_inputs
+from reduce_runtime._ops.core.arguments import as_inputs, check_bool
 from reduce_runtime._ops.core.dispatch import apply, run
 from reduce_runtime._ops.core.reduction_interface import ordered
 from reduce_runtime._ops.core.reduction_op import REDUCTIONS, Reduce, built_in
@@ -119,8 +119,7 @@ def scan(
 
     With `reverse` it is the scan of the flipped input, flipped back. Indices count in the input.
     """
-    if not isinstance(reverse, bool):
-        raise TypeError(f"scan(): reverse must be True or False, got {reverse!r}")
+    check_bool("scan", "reverse", reverse)
     record = record_of(reduction)
     inputs, numbers = as_inputs("scan", input), only_params("scan", record, params)
     operation = (_Reversed if reverse else _Scan).of_record(record, "scan")

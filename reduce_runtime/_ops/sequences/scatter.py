@@ -7,6 +7,7 @@ autograd, and each waits for the device to check its index. `out` may be the inp
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -149,6 +150,8 @@ def _combined(
     scatter = _SCATTERS[kind, include_self]
     groups = x.shape[dim] * keys.numel() // max(keys.shape[dim], 1)
     if groups > 4 * source.numel() + _FEW_GROUPS and (out is None or out is x):
+        if out is x:
+            rules_of_out.check(scatter.name, [x], [x.dtype], x.device)
         return _where_touched(scatter, x if out is x else x.clone(), dim, keys, source)
     return apply(scatter, (x, source, keys), (dim,), out=out)[0]
 
@@ -284,6 +287,17 @@ def index_put(
     source = values.to(x.device).expand(shape).reshape(*before, keys.numel(), *after)
     if len(dims) == 1:
         return index_add(x, at, keys.flatten(), source, out=out)
+    untouched = math.prod([x.shape[dim] for dim in dims]) - 4 * keys.numel()
+    if out is x and untouched * math.prod([*before, *after]) > _FEW_GROUPS:
+        rules_of_out.check("index_put", [x], [x.dtype], x.device)
+        # Only the touched elements are taken out, since flattening a large table may copy it.
+        ascending, order = keys.flatten().sort()
+        places = [index.expand(keys.shape).flatten() for index in by_dim.values()]
+        whole: list[Any] = [slice(None)] * at
+        ranks = torch.searchsorted(ascending, keys.flatten())
+        added = index_add(moved[(*whole, *[y[order] for y in places])], at, ranks, source)
+        moved[(*whole, *places)] = added.index_select(at, ranks)  # equal keys write equal values
+        return x
     added = index_add(moved.flatten(at, together[-1]), at, keys.flatten(), source)
     result = added.view(moved.shape).movedim(together, dims)
     return torch.empty_like(x).copy_(result) if out is None else _into(out, result)

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from reduce_runtime._compiler.formula import is_integral
 from reduce_runtime._override.operators import names
 
 _VIEWS = """
@@ -49,13 +50,11 @@ _CONSTANTS = """
     _efficientzerotensor _new_zeros_with_same_feature_meta
 """
 _COMPARISONS = """
-    eq ne lt le gt ge equal isnan isinf isposinf isneginf signbit isin logical_and logical_or
+    eq ne lt le gt ge equal isnan isinf isposinf isneginf isin logical_and logical_or
     logical_xor logical_not any all count_nonzero nonzero nonzero_static argmax argmin searchsorted
     bucketize hardshrink heaviside nan_to_num adaptive_max_pool2d adaptive_max_pool3d
 """
-_ONE_OPERATION = (
-    "neg sign copysign floor ceil trunc nextafter frexp _prelu_kernel _prelu_kernel_backward"
-)
+_ONE_OPERATION = "neg sign floor ceil trunc nextafter frexp _prelu_kernel _prelu_kernel_backward"
 _NO_VALUES = """
     is_same_size is_set_to is_pinned is_coalesced _nnz sparse_dim dense_dim record_stream
     _has_same_storage_numel _assert_async _assert_tensor_metadata _is_all_true _is_any_true
@@ -72,7 +71,8 @@ ALWAYS = names(
 )
 WITHOUT_NEW_VALUES = names(_VIEWS, _NO_VALUES, "_local_scalar_dense equal")
 # x86 and CUDA round float64 to float32 on its way to float16, which makes this value a tie that
-# goes down to 1. Arm rounds once. Copies are too common to be watched where there is no need.
+# goes down to 1. Arm rounds once, and also differs on floats that an integer cannot hold. Copies
+# are too common to be watched where there is no need.
 if (torch.full((67,), 1 + 2**-11 + 2**-30, dtype=torch.float64, device="cpu").half() > 1).any():
     ALWAYS -= {"copy"}
 #: The thread's floating-point mode reaches these, since they compare, round or convert values.
@@ -139,12 +139,26 @@ def division(a: Any, b: Any, rounding_mode: str | None = None, out: Any = None) 
     )
 
 
+#: x86 converts a float to each key by way of its value, and gives that dtype's least number for a
+#: float that it cannot hold. Arm and GPUs saturate.
+INTEGER_BY_WAY_OF = dict.fromkeys([torch.int8, torch.int16, torch.int32], torch.int32)
+INTEGER_BY_WAY_OF |= dict.fromkeys([torch.uint8, torch.int64], torch.int64)
+
+
+def may_leave_range(x: Any, dtype: torch.dtype) -> bool:
+    """Whether this is a conversion of dense floats to one of those integers."""
+    floats = dtype in INTEGER_BY_WAY_OF and isinstance(x, Tensor) and x.is_floating_point()
+    return floats and x.layout is torch.strided
+
+
+def _converts_alike(x: Tensor, source: Any, *args: Any, **outs: Any) -> bool:
+    to_half = x.dtype is torch.float16 and getattr(source, "dtype", None) is torch.float64
+    return not (to_half or may_leave_range(source, x.dtype))
+
+
 def integers(x: Tensor, *args: Any, dtype: Any = None, out: Any = None, **kwargs: Any) -> bool:
     """Whether it computes in integers, whose sums and products have no order."""
-    if x.dtype.is_floating_point or x.dtype.is_complex:
-        return False
-    result = dtype or getattr(out, "dtype", x.dtype)
-    return not (result.is_floating_point or result.is_complex)
+    return is_integral(x.dtype) and is_integral(dtype or getattr(out, "dtype", x.dtype))
 
 
 def _real(x: Tensor, **outs: Any) -> bool:
@@ -243,9 +257,10 @@ SOMETIMES: dict[str, Callable[..., bool]] = {
     **dict.fromkeys(["hardtanh", "addcmul"], _no_floats),
     "threshold": _bound_holds,
     "threshold_backward": lambda grad, x, bound, **outs: _bound_holds(x, bound),
-    "copy": lambda x, y, *args, **outs: (
-        x.dtype is not torch.float16 or getattr(y, "dtype", None) is not torch.float64
-    ),
+    "copy": _converts_alike,
+    # The sign of a NaN that an operation makes depends on the processor.
+    "signbit": integers,
+    "copysign": lambda x, y, **outs: not y.is_floating_point() if isinstance(y, Tensor) else y == y,
     **{f"max_pool{n}d_with_indices": partial(_finds_its_window, n) for n in (2, 3)},
     "round": lambda x, decimals=0, **outs: decimals == 0,
     "sparse_mask": lambda x, mask, **outs: not x.is_sparse or x.is_coalesced(),

@@ -116,6 +116,8 @@ class _Thread(threading.local):
 
 thread = _Thread()
 active: list[Ledger] = []
+#: The records being made or checked. One may list a backward pass, and not its forward pass.
+recordings: list[Any] = []
 
 
 def stem(name: str) -> str:
@@ -179,6 +181,12 @@ def _let_through(name: str, why: str, watching: list[Ledger], outside: bool) -> 
             is_new = True
     if is_new:
         warn(f"{name} runs on torch's kernel, so its bits may differ on another machine: {why}")
+
+
+def count_served(*names: str) -> None:
+    for ledger in active:
+        for name in names:
+            ledger.served[name] += 1
 
 
 def count_passed_on(name: str, why: str) -> None:

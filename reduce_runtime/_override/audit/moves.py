@@ -47,17 +47,23 @@ def origin(x: Tensor) -> Tensor:
     return x
 
 
-def look_at_graph(roots: Any) -> None:
-    """Before a backward pass. Two terms have one sum in any order, so it takes three."""
-    pending: list[Any] = [x.grad_fn for x in tensors_in(roots) if x.grad_fn and _any_moved]
-    seen, uses, copies = set(pending), Counter[Any](), list[Any]()
-    while pending:
-        node = pending.pop()
-        edges = [edge for edge in node.next_functions if edge[0] is not None]
-        uses.update(edges)
-        copies += [(node, edge) for edge in edges if node.name() == _COPY]
-        pending += (new := {edge[0] for edge in edges} - seen)
+def nodes_behind(roots: Any) -> list[Any]:
+    """The steps of a backward pass from these tensors."""
+    nodes: list[Any] = [x.grad_fn for x in tensors_in(roots) if x.grad_fn is not None]
+    seen = set(nodes)
+    for node in nodes:  # which grows
+        new = {after for after, _ in node.next_functions if after is not None} - seen
+        nodes += new
         seen |= new
+    return nodes
+
+
+def doubt_if_regrouped(roots: Any) -> None:
+    """Before a backward pass. Two terms have one sum in any order, so it takes three."""
+    nodes = nodes_behind(roots) if _any_moved else []
+    edges = [(node, edge) for node in nodes for edge in node.next_functions if edge[0] is not None]
+    uses = Counter(edge for _, edge in edges)
+    copies = [(node, edge) for node, edge in edges if node.name() == _COPY]
     for node, edge in copies:
         if uses[edge] > 1 and uses[edge] + uses[node, 0] > 3 and _was_moved(edge[0]):
             ledger.doubt(_REGROUPED)

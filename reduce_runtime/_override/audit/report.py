@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
+import torch
+
 from reduce_runtime._override.audit.ledger import RANDOM, Ledger
 
 _BY_HAND = (
@@ -48,7 +50,9 @@ def report(ledger: Ledger) -> str:
         verdict = f"This run may not have the same bits on another machine: {'; '.join(why)}."
     else:
         proviso = " that also draws its random numbers on the CPU" * bool(random)
-        verdict = f"This run has the same bits on any machine{proviso}."
+        # Many derivatives and composites are torch's formulas, which its releases change.
+        release = ".".join(torch.__version__.split(".")[:2])
+        verdict = f"This run has the same bits on any machine with torch {release}{proviso}."
     dependent = [*ledger.batch_dependent, *[_BY_HAND] * bool(ledger.attention_by_hand)]
     if dependent:
         batch = f"Some results depend on the batch or on padding. {' '.join(dependent)}"

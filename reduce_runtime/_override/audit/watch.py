@@ -55,6 +55,8 @@ def begin(undo: contextlib.ExitStack) -> None:
     wrap(undo, torch.autocast, "__enter__", _on_enter_autocast)
     wrap(undo, multiprocessing.spawn, "get_preparation_data", _on_spawn)
     wrap(undo, torch.export.ExportedProgram, "run_decompositions", _on_decomposition)
+    for module in (torch, torch.random):
+        wrap(undo, module, "seed", _on_system_seed)
     wrap(undo, os, "system", _on_command)
     wrap(undo, subprocess.Popen, "__init__", _on_command)
 
@@ -77,7 +79,7 @@ def _on_compiled(callback_from_stance: Callable[..., Any], callback: Any) -> Any
 
 def _on_backward(run_backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     ledger.depends_on_batch(_GRADIENTS)
-    moves.look_at_graph(args[0])
+    moves.doubt_if_regrouped(args[0])
     # With a thread for each device, a gradient's terms are added as they happen to arrive.
     with torch.autograd.set_multithreading_enabled(False):
         return run_backward(*args, **kwargs)
@@ -104,6 +106,11 @@ def _on_enter_autocast(enter: Callable[..., Any], region: Any) -> Any:
 def _on_decomposition(decompose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     ledger.doubt("run_decompositions took a program apart, in a way that depends on the device")
     return decompose(*args, **kwargs)
+
+
+def _on_system_seed(seed: Callable[[], int]) -> int:
+    ledger.doubt("torch.seed() took a seed from the system; write torch.manual_seed(0)")
+    return seed()
 
 
 def _on_spawn(preparation_data: Callable[..., Any], name: str) -> Any:

@@ -135,7 +135,7 @@ def _casting(operator: Operator, device: str, keys: Any) -> Kernel:
             if thread.serving:  # a route chooses its own dtypes
                 return operator.call(*args, **kwargs)
             if name in _FLOAT32_RESULT:
-                if dict(zip(operator.types, args, strict=False), **kwargs).get("dtype") is None:
+                if operator.by_name(args, kwargs).get("dtype") is None:
                     kwargs["dtype"] = torch.float32 if is_eligible(args[0]) else None
                 return operator.call(*args, **kwargs)
             dtype = torch.get_autocast_dtype(device) if name in _LOWER else torch.float32

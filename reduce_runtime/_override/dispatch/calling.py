@@ -20,7 +20,7 @@ from reduce_runtime._override.routes.route import Check, Route, Serve
 from reduce_runtime._runtime import out as rules_of_out
 from reduce_runtime._runtime import registry
 from reduce_runtime._runtime.capture import is_capturing
-from reduce_runtime._runtime.memory import reach_of
+from reduce_runtime._runtime.memory import PLAIN_TYPES, reach_of
 
 
 class CannotWrite(RuntimeError):
@@ -34,7 +34,6 @@ PROPAGATING = (
     ledger.Refused,
     getattr(torch.distributed, "DistError", NoStream),
 )
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 @functools.cache
@@ -69,9 +68,13 @@ def with_outputs(operator: Operator, route: Route, function: Serve) -> Serve:
             out = args[0]
         else:
             out = kwargs.pop(names[0]) if len(names) == 1 else tuple(map(kwargs.pop, names))
-        if (route.prepares or route.indexed) and type(out) in _PLAIN:
+        if (route.prepares or route.indexed) and type(out) in PLAIN_TYPES:
             for x in tensors_in(*args[1:]) if route.indexed else args:
-                if (x is not out or route.indexed) and type(x) in _PLAIN and is_alias_of(x, out):
+                if (
+                    (x is not out or route.indexed)
+                    and type(x) in PLAIN_TYPES
+                    and is_alias_of(x, out)
+                ):
                     _refuse_overlap(label, out, x, same_is_safe=not route.indexed)
         if takes_out:
             return function(*args, **kwargs, out=out)

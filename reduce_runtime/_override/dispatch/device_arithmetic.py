@@ -23,7 +23,7 @@ from reduce_runtime._out_of_memory import suppress_unless_out_of_memory
 from reduce_runtime._override.audit import exact, ledger, moves
 from reduce_runtime._override.dispatch import calling, serving, subnormals
 from reduce_runtime._override.operators import Kernel, Operator, device_of, tensors_in
-from reduce_runtime._override.routes import elementwise
+from reduce_runtime._override.routes import elementwise, ranges
 from reduce_runtime._runtime.capture import is_capturing
 from reduce_runtime._runtime.registry import BackendError
 
@@ -83,6 +83,8 @@ def _conversion(operator: Operator, torch_kernel: Kernel) -> Kernel:
     def source(x: Any, dtype: torch.dtype | None, target: Any) -> Any:
         if dtype is None or getattr(x, "dtype", dtype) is dtype:
             return x
+        if exact.may_leave_range(x, dtype) and not (ledger.thread.serving or _thread.bypassing):
+            return ledger.with_serving(True, ranges.rounded, x, dtype)
         device = device_of([x], {"device": target})
         if _trusts(_CONVERSION, device, x.dtype.to_real(), dtype.to_real()):
             return x
@@ -112,8 +114,7 @@ def _convert(label: str, x: Tensor, dtype: torch.dtype) -> Tensor:
     except (BackendError, NotImplementedError, TypeError) as error:
         ledger.count_passed_on(label, str(error).partition("\n")[0].split("(): ", 1)[-1])
         return x
-    for counts in ledger.active:
-        counts.served[label] += 1
+    ledger.count_served(label)
     return result
 
 

@@ -229,6 +229,8 @@ def _interceptor(groups: frozenset[str], audited: bool) -> Interceptor:
             layers.setdefault("Python", []).insert(
                 0, functools.partial(dtensors.writing_back, operator)
             )
+        if (audited or RANDOM in groups) and operator.label in dtensors.VIEWS:
+            layers["Python"] = [functools.partial(dtensors.noting_views, operator)]
         parts = "elementwise" in groups and operator.name.startswith("_foreach_")
         if any(map(operator.has_kernel, vendors)) and not operator.has_kernel("CPU"):
             parts = auditor.only_calls_others(operator)

@@ -117,7 +117,7 @@ class Miniature:
 
     def __init__(self, operator: Operator, args: Any, kwargs: Any, fit: Fit | None) -> None:
         self.operator, self._positional = operator, len(args)
-        self._real = dict(zip(operator.types, args, strict=False), **kwargs)
+        self._real = operator.by_name(args, kwargs)
         self._small = small = dict(self._real)
         #: Lists of sizes, which are replaced in place once all are known.
         shapes: list[list[int]] = []

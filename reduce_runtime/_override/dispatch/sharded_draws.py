@@ -39,7 +39,7 @@ def server(operator: Operator, torch_kernel: Kernel, otherwise: Kernel) -> Kerne
         tensors = tensors_in(args, kwargs)
         if ledger.thread.serving or not any(map(is_dtensor, tensors)):
             return torch_kernel(keyset, *args, **kwargs)
-        given = dict(zip(operator.types, args, strict=False)) | kwargs
+        given = operator.by_name(args, kwargs)
         if given.get("train") is False and operator.has_kernel(IMPLICIT):  # in inference mode
             return operator.run_generic(*args, **kwargs)
         written = [given[x.name] for x in operator.arguments if x.is_write]

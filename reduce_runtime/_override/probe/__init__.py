@@ -215,13 +215,10 @@ class Probe:
 
 def _on_copies(operator: Operator, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Call a function so that the program cannot tell: it writes to copies and records nothing."""
-    named = dict(zip(operator.types, args, strict=False), **kwargs)
+    named = operator.by_name(args, kwargs)
     with torch.no_grad():
-        for argument in operator.arguments:
-            name, written = argument.name, argument.alias_info and argument.alias_info.is_write
-            # Batch norm updates its statistics, though its schema does not say so.
-            if name in named and (written or name in ("running_mean", "running_var")):
-                named[name] = _private.tree_map_only(torch.Tensor, torch.clone, named[name])
+        for name in operator.written.intersection(named):
+            named[name] = _private.tree_map_only(torch.Tensor, torch.clone, named[name])
         return function(*list(named.values())[: len(args)], **{k: named[k] for k in kwargs})
 
 

@@ -27,6 +27,7 @@ from reduce_runtime._override.routes.route import MEAN, NONE, from_parts
 from reduce_runtime._reduction import accumulator
 from reduce_runtime._runtime.call import Saved
 from reduce_runtime.scalar import Scalar, maximum, where
+from reduce_runtime.scalar._normal import log_ndtr
 
 _NLL_LOSS = Operator("aten::nll_loss_nd")
 _WITH_LOGITS = Operator("aten::binary_cross_entropy_with_logits")
@@ -90,8 +91,13 @@ def _xlogy_slope(plus_one: bool, k: int, g: Tensor, x: Tensor, y: Tensor) -> Ten
     return scaled / (y + 1 if plus_one else y).masked_fill(absent, 1)
 
 
-#: Each function of two inputs, and `slope(k, g, *inputs)`: g times the derivative by input k.
-_OF_TWO: dict[str, tuple[Function, Function]] = {
+def _log_ndtr_slope(k: int, g: Tensor, x: Tensor) -> Tensor:
+    """No term is absent here, but torch's releases round this formula differently."""
+    return g / math.sqrt(2 * math.pi) * (torch.special.log_ndtr(x) + x.pow(2) / 2).neg().exp()
+
+
+#: Each function, and `slope(k, g, *inputs)`: g times the derivative by input k.
+_SLOPES: dict[str, tuple[Function, Function]] = {
     "logaddexp": (_logaddexp, partial(_share, torch.exp)),
     "logaddexp2": (
         lambda a, b: _logaddexp(a, b, s.exp2, math.log2(math.e)),
@@ -99,22 +105,24 @@ _OF_TWO: dict[str, tuple[Function, Function]] = {
     ),
     "xlogy": (FLOATING["xlogy"], partial(_xlogy_slope, False)),
     "special_xlog1py": (FLOATING["special_xlog1py"], partial(_xlogy_slope, True)),
+    "special_log_ndtr": (log_ndtr, _log_ndtr_slope),
 }
 
 
 class _WithSlopes(Formula):
     """Its derivatives are calls of torch's operators, which are served in their turn."""
 
-    def saves(self, *call: Any) -> tuple[int, int]:
-        return 0, 1
+    def saves(self, call: Any, inputs: Sequence[Tensor], results: Any) -> range:
+        return range(len(inputs))
 
     def gradients(self, saved: Saved, grads: Sequence[Any], needed: Sequence[bool]) -> list[Any]:
-        slope, inputs = _OF_TWO[self.name][1], saved.tensors()[0]
+        slope, inputs = _SLOPES[self.name][1], saved.tensors()[0]
         # torch's order, which is that of the sums in a second derivative.
-        return [slope(k, grads[0], *inputs) if needed[k] else None for k in (1, 0)][::-1]
+        order = reversed(range(len(inputs)))
+        return [slope(k, grads[0], *inputs) if needed[k] else None for k in order][::-1]
 
     def tangents(self, saved: Saved, tangents: Sequence[Any]) -> list[Tensor]:
-        slope = partial(with_serving, False, _OF_TWO[self.name][1])
+        slope = partial(with_serving, False, _SLOPES[self.name][1])
         inputs, (result,) = saved.tensors()
         terms = [slope(k, t, *inputs) for k, t in enumerate(tangents) if t is not None]
         return [sum(terms[1:], terms[0]).to(result.dtype)]
@@ -123,12 +131,12 @@ class _WithSlopes(Formula):
 @functools.cache
 def _formula(name: str, dtype: torch.dtype) -> Formula:
     key = f"aten::{name} {dtype}"
-    return _WithSlopes(name, _OF_TWO[name][0], key, result_dtype=lambda *_: dtype, whole=True)
+    return _WithSlopes(name, _SLOPES[name][0], key, result_dtype=lambda *_: dtype, whole=True)
 
 
-def _prepare_of_two(name: str, *args: Any) -> Serve:
-    plain = prepare(name, _OF_TWO[name][0], False, *args)
-    dtype, device = torch.result_type(*args), device_of(args, {})
+def _prepare_with_slopes(name: str, *args: Any) -> Serve:
+    plain = prepare(name, _SLOPES[name][0], False, *args)
+    dtype, device = torch.result_type(args[0], args[-1]), device_of(args, {})
 
     def serve(*args: Any, out: Any = None) -> Tensor:
         if out is not None:
@@ -145,7 +153,7 @@ def _prepare_of_two(name: str, *args: Any) -> Serve:
 
 
 ROUTES = {
-    **{n: prepared_route(partial(_prepare_of_two, n), above_autograd=True) for n in _OF_TWO},
+    **{n: prepared_route(partial(_prepare_with_slopes, n), above_autograd=True) for n in _SLOPES},
     "kl_div": from_parts(_kl_div, above_autograd=True, above_vmap=True),
     "nll_loss_nd": from_parts(_nll_loss, above_autograd=True, above_vmap=True),
     _WITH_LOGITS.name: from_parts(_with_logits),

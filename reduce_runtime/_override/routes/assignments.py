@@ -13,8 +13,10 @@ from torch import Tensor
 
 from reduce_runtime._ops.nn.matmul import broadcast
 from reduce_runtime._ops.sequences import scatter
+from reduce_runtime._ops.sequences.groups import check_range
 from reduce_runtime._override.audit import exact
 from reduce_runtime._override.routes.route import Route, edited
+from reduce_runtime._runtime.planner import contiguous_strides
 
 aten = torch.ops.aten
 
@@ -55,11 +57,16 @@ def _index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor, out: Any = N
 def _put(x: Tensor, index: Tensor, source: Tensor, adds: bool = False, out: Any = None) -> Any:
     if source.numel() != index.numel():
         raise IndexError(f"put(): there are {source.numel()} values for {index.numel()} indices")
+    if adds and out is x and not x.is_contiguous():  # flattening it would copy it
+        check_range("index_put", index, -x.numel(), x.numel())
+        steps = zip(contiguous_strides(x.shape), x.shape, strict=True)
+        places = [index.flatten() // step % size for step, size in steps]
+        return scatter.index_put(x, places, source.flatten(), out=x)
     if adds:
         flat = x.flatten()
-        in_place = flat if out is x and x.is_contiguous() else None
+        in_place = flat if out is x else None
         total = scatter.index_put(flat, [index.flatten()], source.flatten(), out=in_place)
-        return x if in_place is not None else edited(x, out, aten.copy_, total.view(x.shape))
+        return x if out is x else edited(x, out, aten.copy_, total.view(x.shape))
     last = source.flatten()[_last_equal(index.flatten() % max(x.numel(), 1))]
     return edited(x, out, aten.put_, index, last)
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -35,6 +37,7 @@ _SLICE_SUMS = Formula(
     slices=2,
     listed=False,
 )
+_ORDERED_SUMS = replace(_SLICE_SUMS, slices=3)
 
 
 def _check_offsets(name: str, offsets: Tensor, size: int) -> None:
@@ -49,25 +52,49 @@ def _run_of_each(offsets: Tensor, size: int) -> Tensor:
     return runs.masked_fill_(runs == offsets.shape[-1], 0)
 
 
+def _lengthened(x: Tensor, length: int) -> Tensor:
+    """Nothing reads or writes what is added."""
+    if len(x) == length:
+        return x
+    longer = x.new_empty(length, *x.shape[1:])
+    longer[: len(x)] = x
+    return longer
+
+
 def _wide_sums(table: Tensor, indices: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
-    """A CPU gathers some bags at a time, into its cache. A device's groups need no host."""
-    wide, bags = accumulator(table.dtype), len(offsets) - 1
+    """A CPU takes some bags at a time, as slices. A device's groups need no host.
+
+    With the indices as the order of those slices, the table is read where it lies. An order also
+    applies to weights, and is as long as the table, so otherwise the rows are gathered first.
+    """
+    wide, bags, (size, width) = accumulator(table.dtype), len(offsets) - 1, table.shape
     if not table.is_cpu:
         rows, keys = table.index_select(0, indices), _run_of_each(offsets, len(indices))
         terms = [rows] if weights is None else [weights.conj()[:, None].to(wide), rows.to(wide)]
         return rr.reduce_by("vecdot" if terms[1:] else "sum", terms, keys, bags + 1, dtype=wide)[1:]
-    sums, offsets = table.new_empty(bags, table.shape[1], dtype=wide), offsets.long().contiguous()
-    step, lengths = slab_size(table) // max(table.shape[1], 1) + 1, offsets.diff()
-    cuts = torch.searchsorted(offsets[:-1], torch.arange(0, len(indices), step, device="cpu"))
-    for first, stop in itertools.pairwise(sorted({*cuts.tolist(), bags})):
-        if (low := int(offsets[first])) < (high := int(offsets[stop])):
-            inputs = [table.index_select(0, indices[low:high]).expand(stop - first, -1, -1)]
-            inputs += [] if weights is None else [weights[low:high, None]]
-            # A slice may not be empty.
-            starts = (offsets[first:stop] - low).clamp_(max=high - low - 1)
-            inputs += [x.view(-1, 1, 1) for x in (starts, lengths[first:stop].clamp(min=1))]
-            apply(_SLICE_SUMS, tuple(inputs), 1, False, out=sums[first:stop])
-    return sums.index_fill_(0, (lengths == 0).nonzero()[:, 0], 0)
+    sums, offsets = table.new_empty(bags, width, dtype=wide), offsets.long().contiguous()
+    step, lengths = slab_size(table) // max(width, 1) + 1, offsets.diff()
+    ordered = weights is None and size <= 8 * len(indices)
+    step = max(4 * step, size) if ordered else step
+    marks = torch.arange(0, len(indices), step, device="cpu")
+    cuts = sorted({*torch.searchsorted(offsets[:-1], marks).tolist(), bags})
+    edges = offsets[cuts].tolist()
+    if ordered:
+        table = _lengthened(table, max([size, *map(operator.sub, edges[1:], edges)]))
+    # A slice may not be empty, so an empty bag takes one row for now.
+    sizes = lengths.clamp(min=1).view(-1, 1, 1)
+    starts = offsets[1:].view(-1, 1, 1) - sizes
+    for (first, low), (stop, high) in itertools.pairwise(zip(cuts, edges, strict=True)):
+        if low == high:
+            continue
+        some, bounds = indices[low:high], ((starts[first:stop] - low).relu_(), sizes[first:stop])
+        rows = (table if ordered else table.index_select(0, some)).expand(stop - first, -1, -1)
+        inputs = [rows, *bounds] if weights is None else [rows, weights[low:high, None], *bounds]
+        if ordered:
+            inputs.append(_lengthened(some.long().contiguous(), len(table)).view(1, -1, 1))
+        formula = _ORDERED_SUMS if ordered else _SLICE_SUMS
+        apply(formula, tuple(inputs), 1, False, out=sums[first:stop])
+    return sums if lengths.all() else sums.index_fill_(0, (lengths == 0).nonzero()[:, 0], 0)
 
 
 def weighted_sums(

@@ -141,6 +141,11 @@ def _are_integers(a: Any, b: Any, out: Any = None) -> bool:
     return not torch.result_type(a, b).is_floating_point
 
 
+def _copysign(x: Tensor, y: Tensor | float) -> Tensor:
+    """A NaN counts as positive. It is the only Python number that gets here."""
+    return x.copysign(y.nan_to_num() if isinstance(y, Tensor) else 0.0)
+
+
 def _polar(size: Tensor, angle: Tensor) -> Tensor:
     cos, sin = (_now(name, functions.ELEMENTARY[name], angle) for name in ("cos", "sin"))
     return torch.complex(size * cos, size * sin)
@@ -178,6 +183,8 @@ def _log_sigmoid_backward(grad: Tensor, x: Tensor, kept: Tensor) -> Tensor:
 
 def _shrink_backward(grad: Tensor, x: Tensor, bound: float) -> Tensor:
     """A NaN passes the gradient on, where torch's vector loop gives 0 and its tail does not."""
+    if grad.dtype is x.dtype is torch.float32 and abs(bound) < 1e38:  # the same, but vectorized
+        return aten.threshold_backward(grad, x.abs(), bound)
     return torch.where(x.abs() <= bound, 0, grad)
 
 
@@ -260,6 +267,8 @@ ROUTES = {
         name: _route(complex_numbers.SERVED[name], leaves=exact.SOMETIMES[name])
         for name in ("abs", "sgn", "reciprocal")
     },
+    "signbit": _route(lambda x: x.nan_to_num().signbit(), leaves=exact.SOMETIMES["signbit"]),
+    "copysign": _route(_copysign, leaves=exact.SOMETIMES["copysign"]),
     "polar": _route(_polar),
     "glu": _route(_glu),
     "glu_backward": _route(_glu_backward),

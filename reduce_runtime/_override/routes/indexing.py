@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import reduce_runtime as rr
+from reduce_runtime._ops import maps
 from reduce_runtime._ops.nn.windows import flat_windows
 from reduce_runtime._ops.sequences import scatter
 from reduce_runtime._ops.sequences.groups import check_range
@@ -18,8 +19,11 @@ from reduce_runtime._override.audit import exact
 from reduce_runtime._override.routes.route import Route, check_shape, from_parts
 from reduce_runtime._reduction import accumulator
 from reduce_runtime._runtime.capture import table_on
+from reduce_runtime._runtime.memory import as_bits
 
 aten = torch.ops.aten
+
+_SPARE_CANDIDATES = 24
 
 
 def sort(x: Tensor, dim: int = -1, descending: bool = False, stable: Any = None) -> Any:
@@ -32,16 +36,32 @@ def sort(x: Tensor, dim: int = -1, descending: bool = False, stable: Any = None)
     return x.gather(dim, indices), indices
 
 
+def _sorts_as(x: Tensor, value: Tensor) -> Tensor:
+    return (x == value) | (x.isnan() & value.isnan()) if value.isnan().any() else x == value
+
+
 def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, ordered: bool = True) -> Any:
     """Equal values keep their order, where each of torch's kernels has an order of its own."""
     if x.ndim == 0:
         return sort(x)
-    if x.is_cpu and k < x.shape[dim]:  # asking is free here, and most calls have no ties
-        values, indices = torch.topk(x, k + 1, dim, largest)
-        first, second = values.narrow(dim, 0, k), values.narrow(dim, 1, k)
-        if ((first < second) | (first > second)).all():
-            return first.clone(), indices.narrow(dim, 0, k).clone()
-    return tuple(y.narrow(dim, 0, k).clone() for y in sort(x, dim, largest))
+    if not (x.is_cpu and k < x.shape[dim]):  # only a CPU can be asked about ties for free
+        return tuple(y.narrow(dim, 0, k).clone() for y in sort(x, dim, largest))
+    # Narrow values often tie. In a long row, a few more candidates cost less than a second pass.
+    spare = min(x.shape[dim] // 512, _SPARE_CANDIDATES) if x.itemsize < 4 else 0
+    values, indices = torch.topk(x, min(k + 1 + spare, x.shape[dim]), dim, largest)
+    first, second = values.narrow(dim, 0, k), values.narrow(dim, 1, k)
+    if ((first < second) | (first > second)).all():
+        return values.narrow_copy(dim, 0, k), indices.narrow_copy(dim, 0, k)
+    last = values.narrow(dim, k - 1, 1)
+    tied = _sorts_as(values, last)
+    if tied.select(dim, -1).any():  # torch may have passed over earlier ones of the last value
+        marks, counts = (_sorts_as(x, last), tied), torch.int32 if x.numel() < 2**31 else None
+        seen, wanted = (y.movedim(dim, -1).cumsum(-1, dtype=counts) for y in marks)
+        earliest = torch.searchsorted(seen, wanted).movedim(-1, dim)
+        indices = earliest.where(tied, indices)
+    indices = indices.sort(dim)[0]
+    indices = indices.gather(dim, sort(x.gather(dim, indices), dim, largest)[1].narrow(dim, 0, k))
+    return x.gather(dim, indices), indices
 
 
 def _adds_no_floats(x: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> bool:
@@ -78,6 +98,15 @@ def _max_pool_backward(name: str, dims: int, grad: Tensor, x: Tensor, *rest: Any
         check_shape(f"{name}_backward(): the gradient", grad, (*x.shape[:-dims], *pooled))
     check_shape(f"{name}_backward(): indices", indices, grad.shape)
     planes, indices = x.new_zeros(x.shape).flatten(-dims), indices.flatten(-dims)
+    overlapping = window and window[1] and window[1] < window[0]  # the strides and the sizes
+    # Only a CPU can be asked for free whether indices repeat.
+    if x.is_cpu and grad.dtype is x.dtype and not overlapping:
+        check_range("scatter", indices, 0, planes.shape[-1])
+        chosen = torch.zeros_like(planes, dtype=torch.bool).scatter_(-1, indices, True)
+        if chosen.count_nonzero() == indices.numel():
+            sums = maps.map(lambda grad: grad + 0, grad.flatten(-dims))
+            as_bits(planes).scatter_(-1, indices, as_bits(sums))  # torch changes a bfloat16 NaN
+            return planes.view(x.shape)
     return scatter.scatter_add(planes, -1, indices, grad.flatten(-dims), out=planes).view(x.shape)
 
 

@@ -111,7 +111,7 @@ def _lu_solve(
     b = b.expand(*torch.broadcast_shapes(lu.shape[:-2], b.shape[:-2]), -1, -1)
     if not b.numel():
         return b.clone()
-    order = triangular.row_order(pivots).expand(b.shape)
+    order = triangular.row_order(pivots.long() - 1, pivots.shape[-1]).expand(b.shape)
     if adjoint:
         x = solve(lu.mT, solve(lu.mT, b), upper=True, unit=True)
         return _by_columns(x.scatter(-2, order, x))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from contextvars import Context
 from functools import partial
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from reduce_runtime._override.audit import exact
 from reduce_runtime._override.audit.ledger import with_serving
 from reduce_runtime._override.operators import Operator
 from reduce_runtime._override.routes.route import Check, Route, Serve
@@ -19,7 +21,11 @@ aten = torch.ops.aten
 
 
 def rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """To float16 by way of float32, as torch converts everywhere but on Arm."""
+    """`x.to(dtype)` as on x86. To float16 that is by way of float32, where Arm rounds once."""
+    if exact.may_leave_range(x, dtype):
+        between = exact.INTEGER_BY_WAY_OF[dtype]
+        least, x = float(torch.iinfo(between).min), x.detach() if x.itemsize > 2 else x.float()
+        x = torch.where(x.abs() < -least, x, least).to(between)
     return (x.float() if dtype is torch.float16 else x).to(dtype)
 
 
@@ -32,6 +38,10 @@ def _filled(result: Tensor, values: Tensor) -> Tensor:
     return result.copy_(table_on(result.device, rounded(values, result.dtype)).view(result.shape))
 
 
+def _places(count: int) -> Tensor:
+    return torch.arange(count, dtype=torch.float64, device="cpu")
+
+
 def _arange(*bounds: Any, **options: Any) -> Tensor:
     """Element i is start + i * step in float64, rounded once. The CPU always has float64."""
     result = aten.arange(*bounds, **options)
@@ -39,15 +49,15 @@ def _arange(*bounds: Any, **options: Any) -> Tensor:
         # float32 holds these, so the device needs no copy from the host, which would wait.
         return result.copy_(torch.arange(*bounds, device=result.device).view(result.shape))
     start, step = bounds[0] if bounds[1:] else 0, bounds[2] if bounds[2:] else 1
-    places = torch.arange(result.numel(), dtype=torch.int64, device="cpu").double()
-    return _filled(result, places * step + start)
+    return _filled(result, _places(result.numel()).mul_(step).add_(start))
 
 
 def _evenly(start: float, end: float, steps: int, half: float) -> Tensor:
     """Each half counts from its own end, so both ends are exact."""
-    step = (end - start) / max(steps - 1, 1)
-    places = torch.arange(steps, dtype=torch.int64, device="cpu").double()
-    return torch.where(places < half, places * step + start, (places - steps + 1) * step + end)
+    step, values = (end - start) / max(steps - 1, 1), _places(steps)
+    values[: math.ceil(half)].mul_(step).add_(start)
+    values[math.ceil(half) :].sub_(steps - 1).mul_(step).add_(end)
+    return values
 
 
 def _on_host(function: Callable[..., Tensor], *args: Any) -> Tensor:

@@ -18,7 +18,7 @@ from reduce_runtime._reduction import accumulator
 from reduce_runtime.scalar import Scalar, _gamma, _normal, where
 from reduce_runtime.scalar._bessel import bessel_i
 from reduce_runtime.scalar._rounding import rint
-from reduce_runtime.scalar._trig import of_half_turns
+from reduce_runtime.scalar._trig import cos_sin_pi
 
 #: Above this, n! overflows float64, and torch has no finite result.
 _HIGHEST_ORDER = 170
@@ -27,7 +27,7 @@ _HIGHEST_ORDER = 170
 def _sinc(x: Scalar) -> Scalar:
     """Whole turns are taken off exactly, so it is 0 at every other whole number than 0."""
     t = x - 2 * rint(x * 0.5)
-    sine = of_half_turns(where(abs(t) > 0.5, 1 - abs(t), abs(t)))[1]
+    sine = cos_sin_pi(where(abs(t) > 0.5, 1 - abs(t), abs(t)))[1]
     return where(abs(x) < 2.0**-40, 1, where(t < 0, -sine, sine) / (x * math.pi))
 
 
@@ -62,7 +62,6 @@ _FUNCTIONS: dict[str, Function] = {
     "special_i0e": partial(bessel_i, 0, True),
     "special_i1e": partial(bessel_i, 1, True),
     "special_erfcx": _normal.erfcx,
-    "special_log_ndtr": _normal.log_ndtr,
     "special_ndtri": _normal.ndtri,
     "special_entr": lambda x: where(x < 0, -math.inf, where(x == 0, 0, -x * s.log(x))),
     "sinc": _sinc,

@@ -49,7 +49,7 @@ def test_a_script_keeps_its_arguments_imports_children_and_status(tmp_path):
     assert (done.returncode, done.stdout) == (7, f"{arguments}\n4.0\n4.0\n"), done.stderr
     child, parent = (part.splitlines() for part in done.stderr.strip().split("\n\n"))
     assert child[0].startswith("reduce-runtime run, spawned process")
-    assert child[1] == "This run has the same bits on any machine."
+    assert child[1].startswith("This run has the same bits on any machine with torch 2.")
     assert parent[0] == "reduce-runtime run" and "ended early, with SystemExit" in parent[1]
     assert (
         child[3:5] == parent[3:5] == ["Served with reproducible bits: 1 call", "           1  sum"]

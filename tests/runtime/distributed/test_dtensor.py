@@ -235,7 +235,9 @@ def recorded_with_a_flipped_bit(group, folder):
             model(torch.eye(4)).square().sum().backward()
             optimizer.step()
         paths.append(folder / f"{len(paths)}.rank{dist.get_rank()}.rec")
-    same, other = (Comparison.of([Reader(paths[0]), Reader(path)], "ab") for path in paths[1:])
+    same, other = (
+        Comparison.from_readers([Reader(paths[0]), Reader(path)], "ab") for path in paths[1:]
+    )
     return same.agrees, other.difference.at_fault, "\n".join(other.lines)
 
 

@@ -175,6 +175,24 @@ def test_only_a_key_travels_and_dispatch_modes_change_nothing(ranks):
     ranks.run(2, draw_beside_modes)
 
 
+def write_through_views(group):
+    def write(x):
+        x[1].zero_()
+        x[2:].T[1].add_(5)
+        x.split(3)[1].mul_(2)
+        x.unsqueeze(0).narrow(1, 4, 1).fill_(7)
+        x.chunk(2, 1)[1].neg_()
+        return x
+
+    with strictly(), torch.inference_mode():
+        x = distribute_tensor(chances(5, 4), mesh_of(group), [Shard(0)])
+        assert_same_bits(write(x).full_tensor(), write(chances(5, 4)))
+
+
+def test_a_write_through_a_view_reaches_the_shards_in_inference_mode(ranks):
+    ranks.run(2, write_through_views)
+
+
 def model():
     return nn.Sequential(nn.Embedding(5, 7, 3), nn.Linear(7, 14), nn.Linear(14, 2), nn.Linear(2, 9))
 

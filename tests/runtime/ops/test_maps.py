@@ -66,6 +66,23 @@ def test_out_may_overlap_an_input(backend):
     assert_same_bits(x[1:], expected[:-1] * 2)
 
 
+def test_a_repeated_call_in_place_still_notices_shared_memory():
+    def step(a, b):
+        return a + b, a - b
+
+    x = values((300,))
+    for start in (200, 200, 200, 100, 0, 50):
+        a, b, version = x[:100], x[start : start + 100], x._version
+        expected = step(a, b)
+        if start < 100:
+            with pytest.raises(RuntimeError, match="share memory"):
+                rr.map(step, a, b, out=(a, b), backend="cpu")
+        else:
+            rr.map(step, a, b, out=(a, b), backend="cpu")
+            assert_same_bits((a, b), expected)
+            assert x._version > version
+
+
 def test_a_lambda_in_a_loop_is_prepared_once_and_sees_changed_variables(launches):
     x = values((7, 13))
     for scale in (2.0, 2.0, 2.0, 3.0, 2.0, -0.0, 0.0):
@@ -201,6 +218,25 @@ def test_a_compiled_map_keeps_its_bits():
     for rows in (4, 7):
         inputs = normal(rows, 9, dtype=torch.float32), normal(9, dtype=torch.float32)
         assert_same_bits(with_gradients(compiled, *inputs), with_gradients(gated, *inputs))
+
+
+def test_a_compiled_map_notices_a_changed_variable_and_another_closure():
+    graphs, settings = [], {"scale": 2.0}
+
+    def scaling(by):
+        return lambda x: x * by["scale"]
+
+    def count(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    compiled = torch.compile(lambda f: rr.map(f, torch.ones(())), backend=count, fullgraph=True)
+    function = scaling(settings)
+    assert compiled(function) == 2
+    settings["scale"] = 3.0
+    assert compiled(function) == 3
+    assert [compiled(scaling({"scale": scale})) for scale in (4.0, 3.0, 2.0)] == [4, 3, 2]
+    assert len(graphs) == 3
 
 
 @pytest.mark.parametrize("strict", [False, True])

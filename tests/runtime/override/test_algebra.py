@@ -91,6 +91,34 @@ def test_derivatives_read_the_factors_that_were_made(function):
     assert_close(tangent(), by_stock_torch(tangent)(), atol=1e-4, rtol=1e-4)
 
 
+@by_stock_torch
+def eliminated(a):
+    """Gauss's elimination, a step at a time."""
+    a, pivots = a.clone(), []
+    for j in range(a.shape[1]):
+        pivots.append(p := j + int(a[j:, j].abs().argmax()))
+        a[[j, p]] = a[[p, j]]
+        a[j + 1 :, j] /= a[j, j] if a[j, j] else 1
+        a[j + 1 :, j + 1 :] -= a[j + 1 :, j, None] * a[j, j + 1 :]
+    return a, torch.tensor(pivots, dtype=torch.int32) + 1
+
+
+@pytest.mark.parametrize("shape", [(9, 4, 4), (2, 40, 19)])
+def test_a_panel_has_the_bits_of_plain_elimination(shape):
+    a = normal(*shape).round()  # with ties and zeros
+    a[0, :, 1] = 0
+    for k, (lu, pivots, _) in enumerate(zip(*linalg.lu_factor_ex(a), strict=True)):
+        assert_same_bits((lu, pivots), eliminated(a[k]))
+
+
+@pytest.mark.parametrize("size", [1, 7, 32, 45])
+def test_a_solve_follows_any_pivots(size):
+    pivots = (normal(3, size).abs() * 1000).int() % size + 1
+    b, identity = normal(3, size, 2), torch.eye(size).expand(3, -1, -1)
+    expected = by_stock_torch(linalg.lu_solve)(identity, pivots, b)
+    assert torch.equal(linalg.lu_solve(identity, pivots, b), expected)
+
+
 def test_q_is_orthogonal_for_a_matrix_of_rank_one():
     """What is left of each column shrinks until it is subnormal."""
     q = linalg.qr(normal(40, 1).expand(40, 40)).Q

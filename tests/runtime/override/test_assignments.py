@@ -89,3 +89,18 @@ def test_without_the_group_the_audit_lists_a_repeat():
         x[torch.tensor([4, -1])] = torch.tensor([1, 2])
         x.index_copy_(0, torch.tensor([1, 1]), torch.tensor([1, 2]))
     assert {name for _, name in handle.outside} == {"_index_put_impl_", "index_copy_"}
+
+
+@pytest.mark.parametrize(
+    "add",
+    [
+        lambda x, i, ones: x.index_put_((i, i.flip(0)), ones, accumulate=True),
+        lambda x, i, ones: x.put_(i * 999 + 1, ones, accumulate=True),
+        lambda x, i, ones: x.index_add_(0, i, ones[:, None].expand(2, 1000)),
+    ],
+)
+def test_no_term_is_lost_in_a_large_view_that_overlaps_itself(add):
+    table = torch.zeros(200_000)
+    with rr.override(), pytest.raises((rr.BackendError, RuntimeError), match="memory location"):
+        add(table.unfold(0, 1000, 1), torch.arange(2), torch.ones(2))
+    assert not table.any()

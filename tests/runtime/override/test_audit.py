@@ -153,6 +153,9 @@ def test_a_composite_with_a_device_kernel_is_served_or_counted(library, name, ke
         COMPOSITES[name]()
     if name in ("l1_loss", "kl_div"):
         assert not ran and handle.served
+    elif (name, late) == ("matmul", True) and torch.version.cuda:
+        # There we watch autocast above autograd, and keep the kernel that takes the call apart.
+        assert not ran and [found for _, found in handle.outside] == ["mm"]
     else:
         assert ran and [found for _, found in handle.outside] == [name]
 

@@ -44,7 +44,8 @@ def test_the_table_has_cudas_lists(macro, ours):
     listed = header.partition(f"#define AT_FORALL_{macro}(_)")[2].partition("\n\n")[0]
     theirs = set(re.findall(r"_\((\w+)", listed))
     assert theirs and theirs <= getattr(table, ours)
-    assert all(hasattr(torch.ops.aten, name) for name in getattr(table, ours))
+    absent = {name for name in getattr(table, ours) if not hasattr(torch.ops.aten, name)}
+    assert absent <= ({"cholesky", "qr"} if torch.__version__ >= "2.14" else set())  # since dropped
 
 
 @pytest.mark.parametrize(
@@ -118,6 +119,7 @@ def test_the_cache_ends_with_the_outermost_block():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_torchscript_still_compiles_autocast():
     def product(x):
         with torch.autocast("cpu", dtype=torch.bfloat16):

@@ -71,6 +71,39 @@ def test_what_fails_is_served_in_every_form(device, dtype):
 
 
 @on_stand_in("cuda")
+def test_a_device_never_converts_a_float_that_the_integer_cannot_hold(device):
+    import stand_in
+
+    x = torch.tensor([torch.nan, torch.inf, -3e9, 3e9, 1e19, -1.5, 300])
+    expected = {
+        torch.int32: [-(2**31)] * 5 + [-1, 300],
+        torch.int64: [-(2**63), -(2**63), -3 * 10**9, 3 * 10**9, -(2**63), -1, 300],
+        torch.int8: [0] * 5 + [-1, 44],
+        torch.uint8: [0] * 5 + [255, 44],
+    }
+    with rr.override() as handle:
+        for dtype, integers in expected.items():
+            there = x.to(device)
+            with stand_in.counting() as counts:
+                converted = there.to(dtype)
+            assert any("where" in name for name in counts.launched)
+            copied = torch.empty_like(converted).copy_(there)
+            assert x.to(dtype).tolist() == converted.tolist() == copied.tolist() == integers
+    assert handle.reproducible
+
+
+def test_a_nan_has_no_sign():
+    with rr.override() as handle:
+        nan = torch.zeros(2) / torch.zeros(2)
+        x = torch.cat([nan[:1], -nan[1:], torch.tensor([-0.0, -torch.inf, 1])])
+        assert x.signbit().tolist() == [False, False, True, True, False]
+        assert torch.ones(5).copysign(x).tolist() == [1, 1, -1, -1, 1]
+        assert torch.ones(1).copysign(-torch.nan).item() == 1
+        assert x.to_sparse().signbit().to_dense().tolist() == [False, False, False, True, False]
+    assert handle.reproducible
+
+
+@on_stand_in("cuda")
 def test_what_passes_is_left_to_the_device_and_tested_once(device):
     import stand_in
 

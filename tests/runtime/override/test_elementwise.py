@@ -126,6 +126,14 @@ def test_a_nan_passes_the_gradient_on_at_every_position(function, length, dtype)
     assert torch.autograd.grad(function(x).sum(), x)[0].tolist() == [1] * length
 
 
+@pytest.mark.parametrize("bound", [0.0, 0.1])
+def test_a_shrink_passes_its_gradient_on_beyond_the_rounded_bound(bound):
+    x = torch.tensor([-0.0, 1e-45, 0.1, -0.1, 0.10000001, -3, math.inf] * 5)
+    grad = torch.tensor([-1, -0.0, 1e-45, math.inf, 2] * 7)
+    expected = torch.where(x.abs() <= bound, 0, grad)
+    assert_same_bits(torch.ops.aten.hardshrink_backward(grad, x, bound), expected)
+
+
 def test_the_bound_of_threshold_is_not_rounded_to_16_bits(handle):
     """CUDA's kernel rounds it, and so would replace these values, which lie just above it."""
     x = torch.full((67,), 0.1, dtype=torch.bfloat16, requires_grad=True)

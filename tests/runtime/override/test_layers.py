@@ -253,6 +253,31 @@ def test_the_other_recurrent_layers_are_torchs_and_refuse_a_state_that_would_bro
             assert_same_bits(torch.vmap(lambda x: layer(x)[0])(x)[1], layer(x[1])[0])
 
 
+@pytest.mark.parametrize("options", [{"bidirectional": True}, {"proj_size": 3}])
+def test_an_lstms_fused_steps_have_the_bits_of_its_operators(options):
+    torch.manual_seed(0)
+    lstm, (x,) = torch.nn.LSTM(4, 6, **options), normal((4, 3, 4), dtype=torch.float32)
+    leaves = [x, *lstm.parameters()]
+
+    def run():
+        packed = pack_padded_sequence(x, [4, 3, 1])
+        y, (_, (_, c)) = lstm(x)[0], lstm(packed)
+        loss = y.square().sum() + c.sum()
+        plain = torch.autograd.grad(loss, leaves, retain_graph=True)
+        first = torch.autograd.grad(loss, leaves, create_graph=True)
+        second = torch.autograd.grad(sum([g.square().sum() for g in first], loss), leaves)
+        last = c.grad_fn.next_functions[0][0].next_functions[0][0].name()
+        return [t.detach() for t in (y, c, *plain, *first, *second)], "Fused" in last
+
+    with rr.override() as handle:
+        (fused, is_fused), counts = run(), handle.served
+        with torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach):
+            composed, is_fused_too = run()
+    assert_same_bits(fused, composed)
+    assert is_fused and not is_fused_too
+    assert handle.served == {name: 2 * count for name, count in counts.items()}
+
+
 def test_an_lstm_refuses_states_of_more_layers():
     lstm, states = torch.nn.LSTM(4, 6), [torch.zeros(2, 3, 6)] * 2
     weights = [lstm.weight_ih_l0, lstm.weight_hh_l0]

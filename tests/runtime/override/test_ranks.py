@@ -1,5 +1,6 @@
 """Medians, modes, unique values and histograms."""
 
+import itertools
 import math
 
 import numpy as np
@@ -72,6 +73,17 @@ def test_a_histogram_counts_by_its_own_edges(handle):
         x.histogram(30)
     with pytest.raises(RuntimeError, match="shape"):
         x.histogram(30, range=(-1, 1), weight=x[1:])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8])
+@pytest.mark.parametrize("largest", [True, False])
+def test_topk_is_the_start_of_a_stable_sort(handle, dtype, largest):
+    coarse = (values([3, 2000]) / 4).round()
+    special = [tied(3, 2000), tied(3, 2000, nan=False), tied(5, 9)] * dtype.is_floating_point
+    for rows, k in itertools.product([coarse, values([3, 2000]), *special], [1, 4, 8]):
+        for x, dim in (rows.to(dtype), -1), (rows.to(dtype).T, 0):
+            expected = [y.narrow(dim, 0, k) for y in x.sort(dim, largest)]
+            assert_same_bits(x.topk(k, dim, largest), expected)
 
 
 def test_put_adds_in_the_order_of_the_tree(handle):

@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from torch.testing import assert_close
 
 import reduce_runtime as rr
 from helpers import assert_same_bits, needs_override, values
+from reduce_runtime._ops.nn import windows
+from reduce_runtime._override.routes import resampling
 
 pytestmark = [needs_override, pytest.mark.usefixtures("on_the_reference")]
 
@@ -122,3 +125,45 @@ def test_linear_blends_infinities_and_the_largest_numbers_as_the_kernel_does():
     with override():
         result = F.interpolate(x, size=8, mode="linear")
     assert_close(result, expected, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("mode", "shape", "size", "last"),
+    [
+        ("linear", (2, 3, 9), (20,), False),
+        ("bilinear", (2, 9, 5, 6), (11, 9), True),
+        ("bilinear", (2, 9, 5, 6), (5, 13), False),
+        ("bilinear", (1, 3, 20, 17), (4, 3), True),
+        ("bicubic", (1, 18, 4, 5), (9, 5), False),
+        ("bicubic", (1, 2, 21, 9), (3, 7), False),
+        ("trilinear", (1, 2, 3, 14, 4), (5, 3, 7), False),
+    ],
+)
+def test_a_cpu_mixes_side_by_side_with_the_bits_of_the_corners(
+    mode, shape, size, last, monkeypatch
+):
+    monkeypatch.setattr(windows, "_CPU_SLAB", 300)
+    x, seed, other = values(shape), values((*shape[:2], *size), seed=1), values(shape, seed=2)
+    x = x.to(memory_format=torch.channels_last) if last else x
+
+    def derivatives():
+        """The input has a second use, whose gradient comes before those of the corners."""
+        y = F.interpolate(x.requires_grad_(), size, mode=mode)
+        both = [y, x * other], x, [seed.requires_grad_(), other]
+        (first,) = torch.autograd.grad(*both, retain_graph=True)
+        (recorded,) = torch.autograd.grad(*both, create_graph=True)
+        pull = partial(torch.autograd.grad, y, x, retain_graph=True)
+        return (
+            y,
+            first,
+            recorded,
+            *torch.vmap(pull)(seed[None]),
+            *torch.autograd.grad(recorded, seed, other),
+        )
+
+    with override():
+        quick = derivatives()
+        monkeypatch.setattr(resampling, "_goes_by_sides", lambda x: False)
+        plain = derivatives()
+    assert_same_bits(quick, plain)
+    assert quick[0].stride() == plain[0].stride()

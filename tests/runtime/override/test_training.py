@@ -1,13 +1,17 @@
 """Fused optimizers and `GradScaler`."""
 
 import math
+from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
 from torch.optim import SGD, Adagrad, Adam, AdamW
+from torch.overrides import BaseTorchFunctionMode
 
 import reduce_runtime as rr
 from helpers import assert_same_bits, needs_override, values
+from reduce_runtime._override.routes import training
 
 pytestmark = needs_override
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -53,7 +57,25 @@ def train(kind, dtypes=DTYPES, scaler=None, **options):
     ],
 )
 def test_a_fused_optimizer_has_the_bits_of_the_loop(kind, options, handle):
-    assert_same_bits(train(kind, fused=True, **options), train(kind, foreach=False, **options))
+    def run(**form):
+        before = Counter(handle.served)
+        return train(kind, **options, **form), Counter(handle.served) - before
+
+    # A mode must see the operators, so the loop itself runs.
+    with BaseTorchFunctionMode(), mock.patch.object(training, "adam", None):
+        loop, served = run(foreach=False)
+    (fused, _), (default, counts) = run(fused=True), run()
+    assert_same_bits(fused, loop)
+    assert_same_bits(default, loop)
+    assert counts == served
+
+
+def test_adam_is_fused_unasked_unless_weights_share_memory(handle):
+    for x, y, calls in [(torch.ones(3), torch.ones(2), 1), (whole := torch.ones(3), whole[1:], 0)]:
+        x.grad, y.grad = torch.ones(3), torch.ones(2)
+        with mock.patch.object(training, "adam", wraps=training.adam) as fused:
+            AdamW([x, y]).step()
+        assert fused.call_count == calls and x[0] < 1
 
 
 @pytest.mark.parametrize(("kind", "options"), [(AdamW, {}), (SGD, {"momentum": 0.9})])

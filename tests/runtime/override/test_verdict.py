@@ -72,9 +72,11 @@ def train(optimizer=torch.optim.AdamW, **options):
 @nested
 def test_an_ordinary_training_script_is_clean():
     clean, first, second = verdicts(train)
-    assert clean and first.endswith("on any machine.") and "accumulate_gradients" in second
+    release = ".".join(torch.__version__.split(".")[:2])
+    everywhere = f"This run has the same bits on any machine with torch {release}."
+    assert clean and first == everywhere and "accumulate_gradients" in second
     assert verdicts(lambda: X @ X.T)[1:] == (
-        "This run has the same bits on any machine.",
+        everywhere,
         "Nothing seen depends on the batch or on padding, unless the program sums over them.",
     )
 
@@ -221,6 +223,7 @@ SPOILED = {
         lambda _: torch.rand(1, generator=torch.Generator())
     ),
     "a seed of its own": lambda: (torch.cuda.manual_seed(1), torch.rand(1), torch.manual_seed(0)),
+    "torch.seed() took": lambda: (torch.seed(), torch.manual_seed(0)),
     "run_decompositions": lambda: torch.export.export(nn.ReLU(), (X,)).run_decompositions(),
     "autocast": under_autocast,
     "no dtype=": autocast_by_hand,
@@ -312,6 +315,7 @@ def test_another_python_program_spoils_the_verdict_and_a_tool_does_not():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_torchscript_cannot_turn_its_fusion_back_on():
     model, x = nn.Sequential(nn.Linear(784, 33), nn.GELU()).eval(), values((8, 784))
     with rr.override(), torch.no_grad():

@@ -108,6 +108,16 @@ def test_it_is_as_accurate_as_torch_and_ignores_the_batch(name, monkeypatch):
         assert_same_bits(function(*inputs), ours[0].detach())
 
 
+@pytest.mark.parametrize(("dtype", "last"), [(torch.float32, 1), (torch.bfloat16, math.nan)])
+@pytest.mark.parametrize("indices", [[0, 3, 9, 14], [5, 5, 5, 5]])
+def test_a_max_pools_gradient_is_a_sum_whether_or_not_indices_repeat(indices, dtype, last):
+    grad, indices = torch.tensor([[[-0.0, 2.0**24], [1, last]]], dtype=dtype), torch.tensor(indices)
+    window = [2, 2], [2, 2], [0, 0], [1, 1], False
+    backward = torch.ops.aten.max_pool2d_with_indices_backward
+    sums = backward(grad, grad.new_zeros(1, 4, 4), *window, indices.view(1, 2, 2))
+    assert_same_bits(sums.flatten(), rr.reduce_by("sum", grad.flatten(), indices, 16))
+
+
 def test_a_convolution_is_the_tree_over_its_window():
     x, w = normal((3, 2, 3, 4), (1, 3, 2, 3, 4), dtype=torch.float32)
     assert F.conv3d(x, w).item() == rr.sum(x * w).item()

@@ -184,7 +184,7 @@ def test_a_device_agrees_with_the_cpu_and_is_waited_for_once_a_step(device, tmp_
     with rr.override():
         with rr.record(path := tmp_path / "a.rec", detail=1):
             recorded_program.train(device)
-        comparison = Comparison.of([Reader(STORED), Reader(path)], "ab")
+        comparison = Comparison.from_readers([Reader(STORED), Reader(path)], "ab")
         assert comparison.agrees, comparison.lines
         with stand_in.counting() as plain:
             recorded_program.train(device)
@@ -203,5 +203,5 @@ def test_a_devices_own_kernel_is_blamed(device, tmp_path):
         return Reader(tmp_path / place)
 
     with stand_in.misrounding("mul"):
-        lines = Comparison.of([record("cpu"), record(device)], "ab").lines
+        lines = Comparison.from_readers([record("cpu"), record(device)], "ab").lines
     assert lines[1].startswith("mul is at fault"), lines

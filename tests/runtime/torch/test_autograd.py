@@ -102,6 +102,15 @@ def test_second_derivatives_of_prod_at_zeros(row):
     assert_close(hessian(rr.prod)(torch.tensor(row, dtype=torch.float64)), expected)
 
 
+@pytest.mark.parametrize("row", [[0, 0, 0, 2], [0, 0, 3, 2], [0, 0, 0, 0]])
+def test_third_derivatives_of_prod_at_zeros(row):
+    x = torch.tensor(row, dtype=torch.float64, requires_grad=True)
+    y = rr.prod(x)
+    for k in range(3):
+        y = torch.autograd.grad(y, x, create_graph=True)[0][k]
+    assert y == row[3]
+
+
 @pytest.mark.parametrize("name", ["sum", "mean", "var", "prod", "logsumexp", "amax", "vector_norm"])
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 def test_gradients_of_scalars_and_empty_tensors(name):

@@ -18,7 +18,7 @@ from reduce_runtime._ops.nn.attention.backward import prepare_backward
 from reduce_runtime._ops.nn.attention.blocks import Operands, Options
 from reduce_runtime._ops.nn.attention.dense import Dense
 from reduce_runtime._ops.nn.attention.forward import prepare_forward
-from reduce_runtime._ops.nn.matmul import broadcast, check_one_dtype, sum_to
+from reduce_runtime._ops.nn.matmul import broadcast, check_one_dtype, stored_whole, sum_to
 from reduce_runtime._reduction import accumulator
 from reduce_runtime._runtime.call import OPERATIONS, Call, Operation, Saved
 from reduce_runtime._runtime.launch import Kernel, Tensors
@@ -235,7 +235,8 @@ class _Gradient(_Attention):
             gradient = inputs[-1].expand(*results[0].shape[:-1], -1)
             return self._views(call, inputs[:-1], [gradient, *results])
 
-        return prepare_backward(views, self._options(call), inputs, results)
+        kernel = prepare_backward(views, self._options(call), inputs, results)
+        return lambda inputs, results: kernel([*inputs[:-1], stored_whole(inputs[-1])], results)
 
     def gradients(
         self, saved: Saved, grads: Sequence[Any], needed: Sequence[bool]

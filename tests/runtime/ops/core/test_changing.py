@@ -99,8 +99,12 @@ def test_numbers_that_are_equal_but_not_the_same():
         assert_same_bits(WITH_A_NUMBER["map"](x, k), x * k)
 
 
+def plus(x, k):
+    return x + k
+
+
 def add(x, k):
-    return rr.map(lambda x, k: x + k, x, k=k)
+    return rr.map(plus, x, k=k)
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,31 @@ import torch
 import reduce_runtime as rr
 
 
-@pytest.fixture
-def x():
+@pytest.fixture(params=[2, 3], ids=["by its key", "as the latest"])
+def x(request):
+    """The second call leaves a shortcut, and the third makes it the one that is tried first."""
+    rr._cache.clear()
     x = torch.arange(6.0).view(2, 3).clone()
-    for dims in (1, (0, 1)):
-        rr.sum(x, dims, True)
+    for dims in [(0, 1), 1]:
+        for _ in range(request.param):
+            rr.sum(x, dims, True)
     return x
+
+
+def test_dims_that_were_edited_in_place(x):
+    dims = [1]
+    for _ in range(4):
+        rr.sum(x, dims)
+    dims[0] = 0
+    assert rr.sum(x, dims).tolist() == [3, 5, 7]
+
+
+def test_another_backend_or_a_mode(x):
+    with pytest.raises(rr.BackendError, match="cuda"), rr.use_backend("cuda"):
+        rr.sum(x, 1, True)
+    with torch.autograd.forward_ad.dual_level():
+        dual = rr.sum(torch.autograd.forward_ad.make_dual(x, torch.ones(2, 3)), 1, True)
+        assert torch.autograd.forward_ad.unpack_dual(dual).tangent.tolist() == [[3], [3]]
 
 
 @pytest.mark.parametrize(
@@ -48,6 +67,12 @@ def test_storage_must_reach_from_the_offset_to_the_last_element(backend):
 
 def test_a_zero_tensor_has_no_memory_to_read(x):
     assert rr.sum(torch._efficientzerotensor(2, 3), 1, True).tolist() == [[0], [0]]
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_nested_tensor_of_as_many_elements(x):
+    with pytest.raises(NotImplementedError, match="nested"):
+        rr.sum(torch.nested.nested_tensor([x[:1], x[1:]]), 1, True)
 
 
 def test_a_sparse_tensor(x):

@@ -186,10 +186,11 @@ def test_second_and_forward_derivatives_are_torchs(shapes, options, on_the_refer
 
 def test_a_hessian_is_torchs(on_the_reference):
     (x,) = normal((2, 3, 2))
-    hessians = [
-        torch.func.hessian(lambda x, f=f: rr.sum(f(x, x, x, is_causal=True) ** 2))(x)
-        for f in (attention, F.scaled_dot_product_attention)
-    ]
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        hessians = [
+            torch.func.hessian(lambda x, f=f: rr.sum(f(x, x, x, is_causal=True) ** 2))(x)
+            for f in (attention, F.scaled_dot_product_attention)
+        ]
     assert_close(*hessians)
 
 

@@ -30,6 +30,7 @@ def test_under_the_override_the_logits_may_change_before_the_backward_pass(
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("target", [CLASSES, SHARES])
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_a_trace_refuses_a_target_or_weight_that_would_broadcast(target):
     def loss(x, target, weight):
         return rr.functional.cross_entropy(x, target, weight)

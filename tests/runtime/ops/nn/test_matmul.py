@@ -76,6 +76,23 @@ def _slabs(request, monkeypatch):
 
 
 @pytest.mark.usefixtures("_slabs")
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (rr.matmul, [(2, 5, 7), (7, 3)]),
+        (rr.functional.conv2d, [(2, 3, 5, 5), (4, 3, 2, 2)]),
+        (rr.functional.scaled_dot_product_attention, [(2, 5, 4)] * 3),
+    ],
+)
+@pytest.mark.usefixtures("on_the_reference")
+def test_an_expanded_gradient_gives_the_bits_of_a_dense_one(function, shapes):
+    inputs = [values(shape, seed=k).requires_grad_() for k, shape in enumerate(shapes)]
+    y = function(*inputs)
+    for seed in torch.tensor(0.3), values(y.shape[-1:]):
+        seeds = seed.expand(y.shape), seed.expand(y.shape).contiguous()
+        assert_same_bits(*(torch.autograd.grad(y, inputs, g, retain_graph=True) for g in seeds))
+
+
 def test_a_convolution_is_the_tree_over_its_padded_window():
     x, weight = normal((3, 10, 9, 11), (20, 10, 3, 2), dtype=torch.float32)
     y, _, weight_gradient = with_gradients(rr.functional.conv2d, [x, weight], None, (2, 1), 1)
@@ -86,6 +103,21 @@ def test_a_convolution_is_the_tree_over_its_padded_window():
     last = rr.functional.conv2d(x.to(memory_format=torch.channels_last), weight, None, (2, 1), 1)
     assert last.is_contiguous(memory_format=torch.channels_last)
     assert_same_bits(last, y)
+
+
+@pytest.mark.usefixtures("_slabs")
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(
+    ("shape", "taps", "stride"),
+    [((2, 35, 13, 10), (7, 7), 1), ((2, 35, 5, 6), (3, 5), 1), ((1, 35, 12, 11), (4, 2), 2)],
+)
+def test_a_depthwise_convolution_is_the_tree_over_its_window(shape, taps, stride, layout):
+    x, weight, bias = normal(shape, (35, 1, *taps), (35,), dtype=torch.float32)
+    options = stride, 2, 1, 35
+    y = rr.functional.conv2d(x.to(memory_format=layout), weight, bias, *options)
+    columns = F.unfold(x, taps, padding=2, stride=stride).unflatten(1, (35, -1))
+    sums = rr.sum(columns * weight.view(35, -1, 1), 2, backend="reference")
+    assert_same_bits(y.flatten(2), sums + bias[:, None])
 
 
 @pytest.mark.usefixtures("_slabs")
@@ -119,6 +151,13 @@ def test_pooling_and_its_gradient_are_torchs():
         size = (rng.randint(1, 11), rng.choice([None, 1, 3]))
         both = (adaptive_avg_pool2d, F.adaptive_avg_pool2d)
         assert_close(*(with_gradients(f, x, size) for f in both))
+
+
+@pytest.mark.parametrize("side", [9, 129])
+def test_adaptive_windows_with_indices_that_are_kept_or_made_for_each_call(side):
+    for x in normal((1, side, side), (1, side, side)):
+        last = rr.sum(x[:, side // 2 :, side // 2 :]) / (side // 2 + 1) ** 2
+        assert_same_bits(adaptive_avg_pool2d(x, 2)[0, 1, 1], last)
 
 
 def test_pooling_rounds_a_windows_sum_once():

@@ -237,6 +237,17 @@ def test_index_put_means_what_torch_s_does(indices, shape, backend):
         scatter.index_put(x, [ROWS, COLUMNS - 1], torch.tensor(1.0))
 
 
+@pytest.mark.parametrize("indices", [[ROWS, COLUMNS], [ROWS, None, COLUMNS], [None, ROWS, COLUMNS]])
+def test_a_few_values_are_added_to_a_large_table_in_place(indices):
+    x = values((60, 50, 40)).permute(2, 0, 1)
+    source = values(torch.ops.aten.index(x, indices).shape, seed=1)
+    expected = scatter.index_put(x, indices, source)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        assert scatter.index_put(x, indices, source, out=x) is x
+    assert max(event.cpu_memory_usage for event in profile.events()) < x.nbytes // 10
+    assert_same_bits(x, expected)
+
+
 def test_the_embedding_gradient_keeps_its_sum_wide(backend):
     ones, token = torch.ones(4096, 2, dtype=torch.bfloat16), torch.ones(4096, dtype=torch.int64)
     assert scatter.embedding_dense_backward(ones, token, 2, -1, False).tolist() == [
