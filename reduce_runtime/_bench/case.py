@@ -37,6 +37,20 @@ def equal_to_peer(case: Case, arguments: Sequence[Any]) -> bool:
     return all(torch.equal(*pair) for pair in zip(*case.results(arguments), strict=True))
 
 
+def distributed_alike(case: Case, arguments: Sequence[Any]) -> bool:
+    """The numbers are not torch's, so only their means, and those of their squares, can agree."""
+    for ours, theirs in zip(*case.results(arguments), strict=True):
+        if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+            return False
+        for power in (1, 2):
+            gaps = ours.float() ** power - theirs.float() ** power
+            # In 16 bits, torch's own means are off by up to a rounding.
+            rounding = torch.finfo(case.dtype).eps * (theirs.float().abs() ** power).mean()
+            if not gaps.mean().abs() <= 6 * gaps.std() / gaps.numel() ** 0.5 + 2 * rounding:
+                return False
+    return True
+
+
 @dataclass(frozen=True, eq=False)
 class Case:
     """One call, as we and our peers make it. Listing a case allocates nothing."""
@@ -58,6 +72,8 @@ class Case:
     backward: bool = False
     #: Entered around our calls, untimed, such as `rr.override`.
     context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    #: Share each entry of `context` with the next such cases, if entering takes longer than a call.
+    together: bool = False
     #: Whether our result is right. It runs before the timing.
     check: Callable[[Case, Sequence[Any]], bool] = close_to_peer
     #: The least that a call must read and write, in bytes. By default, its inputs' size.

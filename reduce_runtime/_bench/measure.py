@@ -9,6 +9,7 @@ import math
 import operator
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -29,6 +30,8 @@ FROM_MEMORY = 8 << 20
 POOL_BYTES = 512 << 20
 #: Short calls are timed in batches that take about this long, up to a number of calls.
 _BATCH_SECONDS, _MOST_CALLS = 2e-3, 300
+#: Cases that are timed together have inputs of about this many bytes in all, and few rounds.
+_GROUP_BYTES, _GROUP_ROUNDS = 96 << 20, 3
 
 _READ = rr.Reduction(identity=0, combine=lambda a, b: a | b, dtype=torch.int32, order_free=True)
 
@@ -66,9 +69,13 @@ def alternate(
                 if not host_only:
                     wait()
                 samples[name].append((time.perf_counter() - start) / calls)
-    first = next(iter(samples.values()))[1:]
+    return _medians({name: times[1:] for name, times in samples.items()})
+
+
+def _medians(samples: Mapping[str, Sequence[float]]) -> dict[str, float]:
+    first = next(iter(samples.values()))
     return {
-        name: statistics.median(first) * statistics.median(map(operator.truediv, times[1:], first))
+        name: statistics.median(first) * statistics.median(map(operator.truediv, times, first))
         for name, times in samples.items()
     }
 
@@ -156,7 +163,7 @@ class Bench:
     def inputs(self, case: Case) -> Iterator[Sequence[Any]]:
         """The arguments of one call after another."""
         size = case.input_bytes
-        copies = max(POOL_BYTES // size, 1) if size >= FROM_MEMORY else 1
+        copies = max(POOL_BYTES // size, 1) if size >= FROM_MEMORY and not case.together else 1
         counts = list(map(math.prod, case.shapes)) * copies
         # Every input is aligned as a new tensor is.
         starts = [0, *itertools.accumulate(count + -count % 64 for count in counts)]
@@ -169,10 +176,8 @@ class Bench:
             lists = [[a.detach().requires_grad_() if _is_float(a) else a for a in x] for x in lists]
         return case.vary(*lists[0]) if case.vary else itertools.cycle(lists)
 
-    def time(
-        self, case: Case, calls: int | None = None, host_only: bool = False
-    ) -> dict[str, float]:
-        """Check the case, and time it beside its peers."""
+    def _as_timed(self, case: Case) -> Case:
+        """With the chosen peers, and with its backward pass."""
         peers = dict(case.peers)
         if "numpy" not in self.peers or self.device.type != "cpu":
             peers.pop("numpy", None)
@@ -181,22 +186,73 @@ class Bench:
             peers["compile"] = torch.compile(peers["torch"], dynamic=False)
         if case.backward:
             peers = {name: _with_backward(peer) for name, peer in peers.items()}
-            case = replace(case, ours=_with_backward(case.ours), peers=peers)
-        functions, inputs = {"ours": case.ours, **peers}, self.inputs(case)
+            return replace(case, ours=_with_backward(case.ours), peers=peers)
+        return replace(case, peers=peers)
+
+    def _calls(self, function: Callable[..., Any], inputs: Iterator[Sequence[Any]]) -> int:
+        """How many calls to time as one batch."""
+        once = alternate({"once": function}, inputs, self.wait, 1)["once"]
+        return max(self._least_calls, min(int(_BATCH_SECONDS / once), _MOST_CALLS))
+
+    def time(
+        self, case: Case, calls: int | None = None, host_only: bool = False
+    ) -> dict[str, float]:
+        """Check the case, and time it beside its peers."""
+        case = self._as_timed(case)
+        functions, inputs = {"ours": case.ours, **case.peers}, self.inputs(case)
         if not case.check(case, next(inputs)):
             raise WrongResult(str(case))
         if self.reads(case):
             functions["read"] = self._read
         if calls is None:
             with case.context():
-                once = alternate({"ours": case.ours}, inputs, self.wait, 1)
-            calls = max(self._least_calls, min(int(_BATCH_SECONDS / once["ours"]), _MOST_CALLS))
+                calls = self._calls(case.ours, inputs)
         return alternate(functions, inputs, self.wait, self.rounds, calls, case.context, host_only)
 
+    def _time_together(self, group: Sequence[Case]) -> list[dict[str, float]]:
+        """In each round, our calls take their turns within one context, and then the peers'."""
+        cases = [(case, self.inputs(case)) for case in map(self._as_timed, group)]
+        with group[0].context():
+            # Copies, since the next call of an in-place operator changes its result.
+            results = [[y.clone() for y in tensors(c.ours(*next(inputs)))] for c, inputs in cases]
+            counts = [self._calls(case.ours, inputs) for case, inputs in cases]
+        for case, inputs in cases:
+            done = replace(case, ours=lambda *_: results.pop(0), context=contextlib.nullcontext)
+            if not case.check(done, next(inputs)):
+                raise WrongResult(str(case))
+        samples: list[dict[str, list[float]]] = [defaultdict(list) for _ in cases]
+        for _, ours in itertools.product(range(min(self.rounds, _GROUP_ROUNDS)), (True, False)):
+            with group[0].context() if ours else contextlib.nullcontext():
+                for (case, inputs), calls, times in zip(cases, counts, samples, strict=True):
+                    functions = {"ours": case.ours} if ours else case.peers
+                    for name, seconds in alternate(functions, inputs, self.wait, 1, calls).items():
+                        times[name].append(seconds)
+        return list(map(_medians, samples))
+
     def run(self, case: Case) -> Result:
-        chosen = rr.use_backend(self.backend) if self.backend else contextlib.nullcontext()
-        with chosen, np.errstate(all="ignore"):
-            seconds = (case.timer or Bench.time)(self, case)
-        if self.device.type != "cpu" and case.bytes >= FROM_MEMORY:
-            seconds["copy"] = case.bytes / self.bandwidth()[1] / 1e9
-        return Result(case, seconds)
+        return next(self.run_all([case]))
+
+    def run_all(self, cases: Sequence[Case]) -> Iterator[Result]:
+        for group in _groups(cases):
+            chosen = rr.use_backend(self.backend) if self.backend else contextlib.nullcontext()
+            with chosen, np.errstate(all="ignore"):
+                if group[0].together:
+                    timings = self._time_together(group)
+                else:
+                    timings = [(group[0].timer or Bench.time)(self, group[0])]
+            for case, seconds in zip(group, timings, strict=True):
+                if self.device.type != "cpu" and case.bytes >= FROM_MEMORY:
+                    seconds["copy"] = case.bytes / self.bandwidth()[1] / 1e9
+                yield Result(case, seconds)
+
+
+def _groups(cases: Sequence[Case]) -> list[list[Case]]:
+    groups: list[list[Case]] = []
+    for case in cases:
+        last = groups[-1] if groups else []
+        joins = last and last[0].together and case.together and last[0].context is case.context
+        if joins and sum(x.input_bytes for x in last) < _GROUP_BYTES:
+            last.append(case)
+        else:
+            groups.append([case])
+    return groups

@@ -101,6 +101,6 @@ def beside_torch(
 
 
 def share_of(peer: str, name: str, least: float, where: Callable[[Result], bool]) -> Target:
-    """The least share of the speed of a bare "read" or a "copy", where that was timed."""
+    """The least share of the speed of a bare "read", "copy" or "peak", where that was timed."""
     name = f"{name}: worst share of {peer}"
     return at_least(name, least, lambda r: peer in r.seconds and where(r), lambda r: r.ratio(peer))

@@ -75,10 +75,10 @@ def _time(bench: Bench, suite: str, cases: Sequence[Case]) -> list[Result]:
     widths = [max(map(len, column)) + 2 for column in zip(*names, strict=True)]
     print(f"\n{f'[{suite}]':<{sum(widths)}}{'MB':>9}{'us':>12}{'GB/s':>8}   speed beside")
     results = []
-    for case, name in zip(cases, names, strict=True):
-        results.append(result := bench.run(case))
+    for case, name, result in zip(cases, names, bench.run_all(cases), strict=True):
+        results.append(result)
         shares = (
-            f"{peer} {result.ratio(peer):{'4.0%' if peer in ('read', 'copy') else '5.2f'}}"
+            f"{peer} {result.ratio(peer):{'4.0%' if peer in ('read', 'copy', 'peak') else '5.2f'}}"
             for peer in list(result.seconds)[1:]
         )
         size, rate = (f"{case.bytes / 1e6:.4g}", f"{result.gbps:.1f}") if case.bytes else "--"

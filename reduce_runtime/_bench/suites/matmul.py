@@ -12,8 +12,9 @@ from torch import Tensor
 
 from reduce_runtime._bench.case import Case, from_catalogue
 from reduce_runtime._bench.measure import Bench
-from reduce_runtime._bench.suite import Target, at_most, beside_torch, having, suite
+from reduce_runtime._bench.suite import Target, at_most, beside_torch, having, share_of, suite
 from reduce_runtime._catalogue import FLOAT32
+from reduce_runtime._runtime import registry
 
 #: Channels in and out, the input's side, the kernel's side and the stride.
 _RESNET_18 = [(3, 64, 224, 7, 2), (64, 64, 56, 3, 1)] + [
@@ -98,12 +99,18 @@ def _is_rounded_once(case: Case, arguments: Sequence[Tensor]) -> bool:
     return torch.equal(case.ours(*arguments), wide.to(case.dtype))
 
 
+def _peak(a: Tensor, b: Tensor) -> None:
+    """As many separate multiplies and adds as `a @ b` has, with nothing to load or store."""
+    registry.find("cpu")._multiply_and_add(len(a) * b.numel())  # type: ignore[attr-defined]
+
+
 def _targets() -> Iterator[Target]:
     for name, least in _TARGETS.items():
         where = having(dtype=FLOAT32, details=[{"target": name}])
         yield beside_torch(name, where, **{"mean" if "conv" in name else "worst": least})
     half = having(dtype=(torch.bfloat16, torch.float16))
     yield at_most("16 bits, times our float32", 1.2, half, lambda r: 1 / r.ratio("float32"))
+    yield share_of("peak", "matmul of 2,048 cubed", 0.7, lambda r: True)
 
 
 @suite("matmul", "linear, matmul, convolutions and attention", *_targets())
@@ -114,3 +121,8 @@ def _cases(bench: Bench) -> Iterator[Case]:
         yield replace(case, dtype=torch.bfloat16, peers={**case.peers, **in_float32})
         # On many processors torch takes seconds for a product in float16.
         yield replace(case, dtype=torch.float16, peers=in_float32, check=_is_rounded_once)
+    if bench.device.type == "cpu":
+        case = _case("large matmul", "matmul", "a @ b, 2048 cubed", (2048, 2048), (2048, 2048))
+        yield replace(case, peers={**case.peers, "peak": _peak})
+        peers: dict[str, Any] = {"float32": partial(_run, case), "peak": _peak}
+        yield replace(case, dtype=torch.bfloat16, peers=peers, check=_is_rounded_once)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import reduce_runtime as rr
-from reduce_runtime._bench.case import Case
+from reduce_runtime._bench.case import Case, distributed_alike
 from reduce_runtime._bench.measure import Bench
 from reduce_runtime._bench.suite import beside_torch, having, suite
 from reduce_runtime._catalogue import MAIN
@@ -24,20 +24,6 @@ _DRAWS: dict[str, tuple[Callable[..., Any], list[tuple[int, int]], float]] = {
     "dropout": (partial(F.dropout, p=0.1), _ROWS, 3),
     "multinomial": (partial(torch.multinomial, num_samples=1), [(32, 50257), (64, 128256)], 1),
 }
-
-
-def _distributed_alike(case: Case, arguments: Sequence[Any]) -> bool:
-    """The numbers are not torch's, so only their means, and those of their squares, can agree."""
-    for ours, theirs in zip(*case.results(arguments), strict=True):
-        if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
-            return False
-        for power in (1, 2):
-            gaps = ours.float() ** power - theirs.float() ** power
-            # In 16 bits, torch's own means are off by up to a rounding.
-            rounding = torch.finfo(case.dtype).eps * (theirs.float().abs() ** power).mean()
-            if not gaps.mean().abs() <= 6 * gaps.std() / gaps.numel() ** 0.5 + 2 * rounding:
-                return False
-    return True
 
 
 @suite(
@@ -58,5 +44,5 @@ def _cases(bench: Bench) -> Iterator[Case]:
                 arrange=(lambda x: [x.softmax(-1)]) if name == "multinomial" else lambda x: [x],
                 backward=name == "dropout",
                 context=rr.override,
-                check=_distributed_alike,
+                check=distributed_alike,
             )

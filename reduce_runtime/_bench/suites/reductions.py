@@ -130,7 +130,7 @@ def _rest(bench: Bench) -> Iterator[Case]:
 @suite(
     "transposed",
     "views whose logical order differs from their order in memory",
-    beside_torch("transposed", worst=0.4),
+    beside_torch("transposed", mean=0.9, worst=0.4),
 )
 def _transposed(bench: Bench) -> Iterator[Case]:
     side = math.isqrt(bench.elements) | 1

@@ -59,7 +59,7 @@ def _calls(bench: Bench) -> Iterator[Case]:
 @suite(
     "cache",
     "sum, mean and amax of 1,000 to 1M elements",
-    beside_torch("in cache", mean=1.1, worst=0.7),
+    beside_torch("in cache", mean=1.3, worst=0.9),
 )
 def _in_cache(bench: Bench) -> Iterator[Case]:
     matrices: list[tuple[int, ...]]

@@ -9,7 +9,11 @@ from helpers import needs_override
 from reduce_runtime._bench import suites
 from reduce_runtime._bench.case import Case, Result
 from reduce_runtime._bench.measure import Bench, WrongResult
+from reduce_runtime._bench.schemas import overloads
+from reduce_runtime._bench.suites.operators import WITHOUT_PEER
 from reduce_runtime._catalogue import OURS, REDUCTIONS
+from reduce_runtime._override.audit.ledger import GROUPS
+from reduce_runtime._override.routes import routes_of
 from reduce_runtime.cli import main
 
 TINY = ["--elements", "3000", "--rounds", "1"]
@@ -33,7 +37,8 @@ def test_a_wrong_gradient_is_not_timed():
         bench().run(replace(case, ours=lambda x: x + x.detach(), backward=True))
 
 
-def test_the_context_surrounds_our_calls_alone():
+@pytest.mark.parametrize("together", [False, True])
+def test_the_context_surrounds_our_calls_alone(together):
     inside, seen = [], set()
 
     @contextlib.contextmanager
@@ -46,8 +51,48 @@ def test_the_context_surrounds_our_calls_alone():
         return lambda x: seen.add((name, len(inside))) or x
 
     peers = {"torch": call("torch")}
-    bench().run(Case("", torch.float32, "", call("ours"), peers, [(1,)], context=context))
+    case = Case("", torch.float32, "", call("ours"), peers, [(1,)], context=context)
+    bench().run(replace(case, together=together))
     assert seen == {("ours", 1), ("torch", 0)}
+
+
+def test_cases_that_are_timed_together_share_their_context_and_are_each_checked():
+    entries = []
+
+    def context():
+        entries.append(1)
+        return contextlib.nullcontext()
+
+    case = Case("", torch.float32, "", torch.neg, {"torch": torch.neg}, context=context)
+    cases = [replace(case, shapes=[(size,)], together=True) for size in range(1, 6)]
+    assert [result.case for result in bench().run_all(cases)] == cases
+    assert len(entries) == 2  # to check them, and for the one round
+    with pytest.raises(WrongResult, match="second"):
+        list(bench().run_all([cases[0], replace(cases[1], operation="second", ours=torch.exp)]))
+
+
+@needs_override
+def test_every_served_operator_has_a_case():
+    """A case calls the operator that it is named after. An `out=` form shares its route."""
+    timed = {case.operation for case in SUITES["operators"].cases(bench())}
+    families = {name.partition(".")[0] for name in timed}
+    for name in filter(overloads, routes_of(set(GROUPS) - {"collectives"}).keys() - timed):
+        family, _, overload = name.partition(".")
+        if WITHOUT_PEER.fullmatch(name):
+            assert name.startswith("_use_") or not any(x.has_kernel("CPU") for x in overloads(name))
+        else:
+            assert overload.endswith("out") or family.endswith("_"), name
+            assert family.removesuffix("_") in families, name
+
+
+@needs_override
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_torch_takes_the_arguments_of_every_operators_case():
+    runner = bench()
+    for case in SUITES["operators"].cases(runner):
+        if not case.backward and not case.operation.startswith("fused"):
+            assert case.peers["torch"](*next(runner.inputs(case))).isfinite().all(), str(case)
 
 
 def test_list_and_match(capsys):
@@ -88,7 +133,7 @@ def test_every_suite_meets_its_targets_when_fast_and_not_when_slow(name, backend
         results = [Result(c, {"ours": seconds(c), **p}) for c, p in zip(cases, peers, strict=True)]
         return {verdict.met for verdict in SUITES[name].judge(backend, results)}
 
-    assert met(lambda case: 1e-18 * (1 + case.bytes)) == {True}
+    assert met(lambda case: 1e-18) == {True}
     assert False in met(lambda case: 1e3 * (1 + case.bytes) ** 2)
 
 
