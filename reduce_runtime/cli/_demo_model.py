@@ -1,6 +1,12 @@
-"""The demo's transformer: a Llama-style model in plain torch, which knows nothing of us."""
+"""The demo's transformer: a Llama-style model in plain torch, which knows nothing of us.
+
+As a program, it trains on the given number of threads and prints a digest of its weights.
+"""
 
 from __future__ import annotations
+
+import hashlib
+import sys
 
 import torch
 import torch.nn.functional as F
@@ -49,3 +55,20 @@ def log_probs(model: Transformer, text: Tensor) -> dict[str, Tensor]:
         "decoded with a KV cache": torch.cat([model(x.view(1, 1), cache)[0] for x in text]),
     }
     return {way: rows[:-1].gather(1, text[1:, None])[:, 0] for way, rows in ways.items()}
+
+
+def train() -> str:
+    torch.manual_seed(0)
+    model = Transformer()
+    optimizer = torch.optim.AdamW(model.parameters())
+    for text in torch.randint(1, VOCABULARY, (5, 8, 41)):
+        optimizer.zero_grad()
+        F.nll_loss(model(text[:, :-1]).flatten(0, 1), text[:, 1:].flatten()).backward()
+        optimizer.step()
+    weights = nn.utils.parameters_to_vector(model.parameters()).detach()
+    return hashlib.sha256(weights.numpy().tobytes()).hexdigest()[:16]
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(int(sys.argv[1]))
+    print(train())

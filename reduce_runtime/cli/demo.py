@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import os
+import subprocess
+import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -11,6 +15,15 @@ import reduce_runtime as rr
 from reduce_runtime._bench.measure import ELEMENTS, Bench
 from reduce_runtime._bench.suites.reductions import layouts, reduction
 from reduce_runtime.cli._demo_model import VOCABULARY, Transformer, log_probs
+
+#: These make torch and its libraries take the code that they have for an old processor.
+_OLD_PROCESSOR = {
+    "ATEN_CPU_CAPABILITY": "default",
+    "ONEDNN_MAX_CPU_ISA": "SSE41",
+    "MKL_ENABLE_INSTRUCTIONS": "SSE4_2",
+    "MKL_CBWR": "COMPATIBLE",
+}
+_MACHINES = {"this one, on 1 thread": (1, {}), "an old one, on 3 threads": (3, _OLD_PROCESSOR)}
 
 
 def _with_threads(
@@ -86,9 +99,35 @@ def _show_speed() -> None:
         print(f"{result.case!s:<34}{ours / ratio:>7.1f} GB/s{ours:>13.1f} GB/s{ratio:>8.1f}x")
 
 
+def _train(launcher: list[str], threads: int, variables: dict[str, str]) -> str:
+    command = [sys.executable, *launcher, "-m", Transformer.__module__, str(threads)]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"The training run failed:\n{done.stderr}")
+    return done.stdout.strip()
+
+
+def _show_training() -> bool:
+    print("\nFive AdamW steps of that transformer from one seed, on two imitated machines.")
+    print("Each run is a process of its own. Shown: a digest of its weights.\n")
+    print(f"{'':<26}{'python':<26}reduce-runtime run", flush=True)
+    launchers, rows = [[], ["-m", "reduce_runtime", "run"]], []
+    with ThreadPoolExecutor() as pool:
+        for name, machine in _MACHINES.items():  # in turn, so that only the first compiles
+            runs = [pool.submit(_train, launcher, *machine) for launcher in launchers]
+            rows.append([one.result() for one in runs])
+            print(f"{name:<26}{rows[-1][0]:<26}{rows[-1][1]}", flush=True)
+    stock, ours = ("the same" if a == b else "different" for a, b in zip(*rows, strict=True))
+    print(f"{'':<26}{stock:<26}{ours}")
+    return ours == "the same"
+
+
 def run(arguments: argparse.Namespace) -> int:
     steady = _show_bits()
-    if hasattr(torch.library, "get_kernel"):  # the override needs torch 2.9
-        steady &= _show_model()
     _show_speed()
+    if hasattr(torch.library, "get_kernel"):
+        steady &= _show_model()
+        steady &= _show_training()
+    else:
+        print(f"\nThe demo's model and training run need torch 2.9. This is {torch.__version__}.")
     return 0 if steady else 1
