@@ -40,6 +40,7 @@ from reduce_runtime._runtime import execute
 from reduce_runtime._runtime import out as rules_of_out
 from reduce_runtime._runtime.call import OPERATIONS, Call, Operation, Outline, Plain
 from reduce_runtime._runtime.launch import Kernel, Tensors
+from reduce_runtime._runtime.memory import as_bits
 from reduce_runtime._runtime.registry import chosen
 from reduce_runtime.scalar import Complex, Scalar
 from reduce_runtime.scalar._ir import LOAD_TYPES, Function, Type
@@ -165,8 +166,11 @@ def _where_touched(scatter: _Scatter, x: Tensor, dim: int, keys: Tensor, source:
         t.movedim(-1, dim).expand(source.shape)
         for t in (rows, ascending, torch.searchsorted(ascending, rows))
     )
-    (new,) = apply(scatter, (x.gather(dim, ascending), source, ranks), (dim,))
-    return x.scatter_(dim, keys, new.gather(dim, ranks))  # equal keys write equal values
+    bits = as_bits(x) if x.dtype is torch.bfloat16 else x  # torch would change a NaN
+    old = bits.gather(dim, ascending).view(x.dtype)
+    (new,) = apply(scatter, (old, source, ranks), (dim,))
+    bits.scatter_(dim, keys, new.view(bits.dtype).gather(dim, ranks))  # equal keys, equal values
+    return x
 
 
 def _check(name: str, x: Tensor, dim: int, index: Tensor, source: Tensor, kind: str) -> int:

@@ -248,6 +248,17 @@ def test_a_few_values_are_added_to_a_large_table_in_place(indices):
     assert_same_bits(x, expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("width", [(), (1,), (32,)])
+def test_a_nan_has_the_same_bits_in_a_table_of_any_size(dtype, width):
+    source = values((len(INDEX), *width), dtype).index_fill_(0, torch.tensor(2), torch.nan)
+    small, large = (
+        scatter.index_add(torch.zeros(size, *width, dtype=dtype), 0, INDEX, source)[:4]
+        for size in (4, 50_000)
+    )
+    assert torch.equal(small.view(torch.uint8), large.view(torch.uint8))
+
+
 def test_the_embedding_gradient_keeps_its_sum_wide(backend):
     ones, token = torch.ones(4096, 2, dtype=torch.bfloat16), torch.ones(4096, dtype=torch.int64)
     assert scatter.embedding_dense_backward(ones, token, 2, -1, False).tolist() == [
