@@ -66,6 +66,8 @@ PATHS = {
     # A map in a compiled function.
     "Translator": "torch._dynamo.symbolic_convert:InstructionTranslator",
     "install_guard": "torch._dynamo.guards:install_guard",
+    "CellVariable": "torch._dynamo.variables:CellVariable",
+    "FunctionVariable": "torch._dynamo.variables:UserFunctionVariable",
     "GlobalStateSource": "torch._dynamo.source:GlobalStateSource",
     # The override.
     "operator_names": "torch:_C._dispatch_get_all_op_names",
@@ -187,20 +189,35 @@ def when_initialized(device_module: Any, function: Any) -> None:
 def recompile_unless(holds: Any, name: str, value: Any) -> None:
     """Run the code that dynamo is compiling only if `holds` is true of this local variable.
 
-    If it was made within that code, and so cannot be looked up, `holds` is given `value`.
+    If it was made within that code, and so cannot be looked up, `holds` is given `value`. The
+    closures from outside that it calls must then stay the same; dynamo checks only their code.
     """
     this = sys.modules[__name__]
-    source = this.Translator.current_tx().output.current_tx.symbolic_locals[name].source
-    check = holds if source else lambda _: holds(value)
+    output, seen = this.Translator.current_tx().output, dict[int, Any]()
+    variable = output.current_tx.symbolic_locals[name]
 
-    def add(builder: Any, guard: Any) -> None:
-        add_guard, why = builder.get_guard_manager(guard).add_lambda_guard, [f"{name} changed"]
-        try:
-            add_guard(check, why, None)
-        except TypeError:  # older releases take no stack
-            add_guard(check, why)
+    def guard(source: Any, check: Any) -> None:
+        def add(builder: Any, guard: Any) -> None:
+            add_guard, why = builder.get_guard_manager(guard).add_lambda_guard, [f"{name} changed"]
+            try:
+                add_guard(check, why, None)
+            except TypeError:  # older releases take no stack
+                add_guard(check, why)
 
-    this.install_guard((source or this.GlobalStateSource()).make_guard(add))
+        this.install_guard(source.make_guard(add))
+
+    def pin(part: Any) -> None:
+        if type(part) is this.CellVariable:
+            part.visit(pin, output.side_effects.load_cell(part), seen)
+        elif type(part) is this.FunctionVariable and part.source:
+            inner = part.fn
+            if inner.__closure__ or inner.__defaults__ or inner.__kwdefaults__:
+                guard(part.source, lambda now: now is inner)
+
+    if variable.source:
+        return guard(variable.source, holds)
+    guard(this.GlobalStateSource(), lambda _: holds(value))
+    variable.visit(pin, variable, seen)
 
 
 def constant_while_compiling(function: Any) -> Any:

@@ -239,6 +239,27 @@ def test_a_compiled_map_notices_a_changed_variable_and_another_closure():
     assert len(graphs) == 3
 
 
+@pytest.mark.skipif(OLD_DYNAMO, reason="dynamo cannot hand over an inner function")
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda f: lambda x: f(x),
+        lambda f: lambda x, f=f: f(x),
+        lambda f: partial(lambda x, f: f(x), f=f),
+        lambda f: (lambda g: lambda x: g(x))(lambda x: f(x)),
+    ],
+)
+def test_a_compiled_map_notices_another_closure_inside_its_function(around):
+    def scaling(by):
+        return lambda x: x * by
+
+    def model(f):
+        return rr.map(around(f), torch.ones(()))
+
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    assert [compiled(scaling(by)) for by in (2.0, 3.0, 2.0)] == [2, 3, 2]
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_map_needs_no_function(strict, tmp_path):
     class Model(torch.nn.Module):
