@@ -28,6 +28,7 @@ from reduce_runtime._override.dispatch import (
     calling,
     device_arithmetic,
     dtensors,
+    gathered_views,
     optimizers,
     serving,
     sharded_draws,
@@ -94,6 +95,8 @@ def _activate(wanted: list[Ledger]) -> None:
             intercept(_chosen, _interceptor(groups, audited))
         if "elementwise" in groups:
             optimizers.begin(_chosen)
+        if audited or RANDOM in groups:
+            gathered_views.begin(_chosen)
         if RANDOM in groups:
             generators.begin(_chosen, device_types())
             sharded_draws.begin(_chosen)
@@ -227,10 +230,10 @@ def _interceptor(groups: frozenset[str], audited: bool) -> Interceptor:
             layers.setdefault("Python", [sharded_draws.agreeing])
         if (audited or RANDOM in groups) and operator.in_place and operator.namespace == "aten":
             layers.setdefault("Python", []).insert(
-                0, functools.partial(dtensors.writing_back, operator)
+                0, functools.partial(gathered_views.writing_back, operator)
             )
-        if (audited or RANDOM in groups) and operator.label in dtensors.VIEWS:
-            layers["Python"] = [functools.partial(dtensors.noting_views, operator)]
+        if (audited or RANDOM in groups) and operator.label in gathered_views.VIEWS:
+            layers["Python"] = [functools.partial(gathered_views.noting, operator)]
         parts = "elementwise" in groups and operator.name.startswith("_foreach_")
         if any(map(operator.has_kernel, vendors)) and not operator.has_kernel("CPU"):
             parts = auditor.only_calls_others(operator)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import pickle
 
 import pytest
 import torch
@@ -175,22 +176,28 @@ def test_only_a_key_travels_and_dispatch_modes_change_nothing(ranks):
     ranks.run(2, draw_beside_modes)
 
 
-def write_through_views(group):
+def write_through_views(group, mode):
     def write(x):
         x[1].zero_()
         x[2:].T[1].add_(5)
         x.split(3)[1].mul_(2)
         x.unsqueeze(0).narrow(1, 4, 1).fill_(7)
         x.chunk(2, 1)[1].neg_()
+        x[0].data.add_(1)
+        x[2].detach().mul_(3)
+        x.data[1:].data[2:].detach().T[0].sub_(4)
         return x
 
-    with strictly(), torch.inference_mode():
+    with strictly(), getattr(torch, mode)():
         x = distribute_tensor(chances(5, 4), mesh_of(group), [Shard(0)])
         assert_same_bits(write(x).full_tensor(), write(chances(5, 4)))
+        pickle.loads(pickle.dumps(x[0].detach())).zero_()
+        assert_same_bits(x.full_tensor(), write(chances(5, 4)))
 
 
-def test_a_write_through_a_view_reaches_the_shards_in_inference_mode(ranks):
-    ranks.run(2, write_through_views)
+@pytest.mark.parametrize("mode", ["enable_grad", "no_grad", "inference_mode"])
+def test_a_write_through_a_view_reaches_the_shards(ranks, mode):
+    ranks.run(2, write_through_views, mode)
 
 
 def model():
