@@ -23,7 +23,7 @@ from reduce_runtime._ops.core.dispatch import apply, reshaped
 from reduce_runtime._ops.core.formula_op import Formula
 from reduce_runtime._ops.core.scheduled_op import interned
 from reduce_runtime._override.audit import ledger
-from reduce_runtime._override.routes.functions import FLOATING
+from reduce_runtime._override.routes.functions import ELEMENTARY, FLOATING
 from reduce_runtime._override.routes.route import Check, check_shape, from_parts
 from reduce_runtime._runtime.call import OPERATIONS, Outline
 from reduce_runtime._runtime.modes import is_unwatched
@@ -77,9 +77,14 @@ _TRACED = [FLOATING[f"{name}_backward"] for name in ("sigmoid", "tanh", "tanh")]
 _LINEAR = OPERATIONS["linear"]
 _VALUES = Formula("lstm", _lstm_values)
 _GRADIENTS = Formula("lstm_backward", partial(_lstm_gradients, _TRACED))
-_BY_TANH = Formula("tanh_backward", _TRACED[2])
-#: `tanh` has our derivative and `tanh_` has torch's, whose own derivative rounds differently.
-_EAGER = [aten.sigmoid_backward, aten.tanh_backward, lambda *pair: apply(_BY_TANH, pair)[0]]
+#: It takes the input, which it does not read, the result and the result's gradient.
+_BY_TANH = interned(Gradient, Formula("tanh", ELEMENTARY["tanh"]), 1, 2, None, False, (0,), (0,))
+#: `tanh` has our derivative and `tanh_` has torch's, whose own derivatives round differently.
+_EAGER = [
+    aten.sigmoid_backward,
+    aten.tanh_backward,
+    lambda g, y: apply(_BY_TANH, (y.detach(), y, g))[0],
+]
 #: Which results of `_lstm_values` get a gradient in an ordinary backward pass.
 _OF_STATES = [True] * 2 + [False] * 5
 

@@ -265,9 +265,11 @@ def test_an_lstms_fused_steps_have_the_bits_of_its_operators(options):
         loss = y.square().sum() + c.sum()
         plain = torch.autograd.grad(loss, leaves, retain_graph=True)
         first = torch.autograd.grad(loss, leaves, create_graph=True)
-        second = torch.autograd.grad(sum([g.square().sum() for g in first], loss), leaves)
+        loss = sum([g.square().sum() for g in first], loss)
+        second = torch.autograd.grad(loss, leaves, create_graph=True)
+        third = torch.autograd.grad(second[0].square().sum(), leaves)
         last = c.grad_fn.next_functions[0][0].next_functions[0][0].name()
-        return [t.detach() for t in (y, c, *plain, *first, *second)], "Fused" in last
+        return [t.detach() for t in (y, c, *plain, *first, *second, *third)], "Fused" in last
 
     with rr.override() as handle:
         (fused, is_fused), counts = run(), handle.served
