@@ -70,7 +70,7 @@ def _adam_loop(loop: Serve, *lists: Any, **options: Any) -> None:
         weights
         and dispatch.watcher is None
         and all(
-            type(x) in (float, int, bool) if name in _ADAM_OPTIONS else x is None or x is False
+            _is_usual(x) if name in _ADAM_OPTIONS else x is None or x is False
             for name, x in options.items()
         )
         and not torch.is_grad_enabled()
@@ -84,10 +84,15 @@ def _adam_loop(loop: Serve, *lists: Any, **options: Any) -> None:
     training.adam(*lists, **options)
     # Count what the loop would. Its plain `mul_` and `add_` are served only in 16 bits.
     decay, decoupled = options["weight_decay"], options["decoupled_weight_decay"]
-    served = ["lerp_", "addcmul_", "sqrt", "div", "addcdiv_", *["maximum"] * options["amsgrad"]]
+    served = ["lerp_", "addcmul_", "sqrt", "div", "addcdiv_", *["maximum"] * bool(lists[4])]
     served += ["add"] * (decay not in (0, 1) and not decoupled)
     narrow = ["mul_", "add_", *["mul_"] * bool(decay and decoupled)]
     return count_served(*served * len(weights), *narrow * sum(w.itemsize == 2 for w in weights))
+
+
+def _is_usual(x: Any) -> bool:
+    """The loop refuses a step size that overflows float32. That can be 2^53 times `lr`."""
+    return type(x) in (float, int, bool) and abs(x) < 2**64
 
 
 def _storage(x: torch.Tensor) -> int:

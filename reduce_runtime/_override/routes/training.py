@@ -115,7 +115,7 @@ def adam(
         fixed | {"rate": -(lr / (1 - beta1**step)), "root": (1 - beta2**step) ** 0.5}
         for step in _counted(steps)
     ]
-    tensors = zip(grads, weights, means, squares, *[tops] * o["amsgrad"], strict=True)
+    tensors = zip(grads, weights, means, squares, *[tops] * bool(o["amsgrad"]), strict=True)
     _steps(_adam, o["maximize"], zip(tensors, numbers, strict=True))
 
 

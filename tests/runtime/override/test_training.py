@@ -70,6 +70,14 @@ def test_a_fused_optimizer_has_the_bits_of_the_loop(kind, options, handle):
     assert counts == served
 
 
+def test_adam_takes_and_refuses_the_options_that_its_loop_does(handle):
+    assert_same_bits(train(AdamW, amsgrad=0.0), train(AdamW))
+    x = torch.ones(3)
+    x.grad = torch.ones(3)
+    with pytest.raises(RuntimeError, match="overflow"):
+        AdamW([x], lr=1e39).step()
+
+
 def test_adam_is_fused_unasked_unless_weights_share_memory(handle):
     for x, y, calls in [(torch.ones(3), torch.ones(2), 1), (whole := torch.ones(3), whole[1:], 0)]:
         x.grad, y.grad = torch.ones(3), torch.ones(2)
