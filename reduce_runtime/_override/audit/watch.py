@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
+import gc
 import multiprocessing.spawn
 import os
 import re
@@ -27,7 +29,13 @@ _RUNS_PYTHON = re.compile(r"(python[\d.]*|\.py|\.sh|torchrun|accelerate|deepspee
 _READS_ONLY = re.compile(r"(\S*/)?(file|([\w.-]*-)?(g?cc|[cg]\+\+|clang(\+\+)?)(-[\d.]+)?)")
 
 
-def wrap(undo: contextlib.ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+def wrap(
+    undo: contextlib.ExitStack,
+    owner: Any,
+    name: str,
+    wrapper: Callable[..., Any],
+    assign: Callable[[Any, str, Any], None] = setattr,
+) -> None:
     """Replace a function with `wrapper`, which is given the function and then its arguments."""
     function = getattr(owner, name)
 
@@ -40,11 +48,17 @@ def wrap(undo: contextlib.ExitStack, owner: Any, name: str, wrapper: Callable[..
         """Under a later wrapper that is to stay, this one only passes calls on."""
         nonlocal wrapper
         if getattr(owner, name) is wrapped:
-            setattr(owner, name, function)
+            assign(owner, name, function)
         else:
             wrapper = lambda function, /, *args, **kwargs: function(*args, **kwargs)  # noqa: E731
 
-    setattr(owner, name, wrapped)
+    assign(owner, name, wrapped)
+
+
+def _set_in_c_class(kind: type, name: str, value: Any) -> None:
+    """`setattr` refuses such a class, so this writes to the dict behind its `__dict__`."""
+    gc.get_referents(vars(kind))[0][name] = value
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(kind))
 
 
 def begin(undo: contextlib.ExitStack) -> None:
@@ -55,8 +69,7 @@ def begin(undo: contextlib.ExitStack) -> None:
     wrap(undo, torch.autocast, "__enter__", _on_enter_autocast)
     wrap(undo, multiprocessing.spawn, "get_preparation_data", _on_spawn)
     wrap(undo, torch.export.ExportedProgram, "run_decompositions", _on_decomposition)
-    for module in (torch, torch.random):
-        wrap(undo, module, "seed", _on_system_seed)
+    wrap(undo, torch.Generator, "seed", _on_system_seed, _set_in_c_class)
     wrap(undo, os, "system", _on_command)
     wrap(undo, subprocess.Popen, "__init__", _on_command)
 
@@ -108,9 +121,9 @@ def _on_decomposition(decompose: Callable[..., Any], *args: Any, **kwargs: Any) 
     return decompose(*args, **kwargs)
 
 
-def _on_system_seed(seed: Callable[[], int]) -> int:
-    ledger.doubt("torch.seed() took a seed from the system; write torch.manual_seed(0)")
-    return seed()
+def _on_system_seed(seed: Callable[..., int], generator: torch.Generator) -> int:
+    ledger.doubt("seed() took a seed from the system; write manual_seed(0)")
+    return seed(generator)
 
 
 def _on_spawn(preparation_data: Callable[..., Any], name: str) -> Any:

@@ -20,7 +20,7 @@ from torch import Tensor
 from reduce_runtime import _private
 from reduce_runtime._ops import maps
 from reduce_runtime._out_of_memory import suppress_unless_out_of_memory
-from reduce_runtime._override.audit import exact, ledger, moves
+from reduce_runtime._override.audit import exact, ledger
 from reduce_runtime._override.dispatch import calling, serving, subnormals
 from reduce_runtime._override.operators import Kernel, Operator, device_of, tensors_in
 from reduce_runtime._override.routes import elementwise, ranges
@@ -91,8 +91,6 @@ def _conversion(operator: Operator, torch_kernel: Kernel) -> Kernel:
         return ledger.with_serving(True, _convert, operator.label, x, dtype)
 
     def copy(keyset: Any, out: Tensor, x: Any, *args: Any) -> Any:
-        if getattr(x, "requires_grad", False) and x.device != out.device and x.dtype is out.dtype:
-            moves.note(x)
         return torch_kernel(keyset, out, source(x, out.dtype, out.device), *args)
 
     def copy_each(keyset: Any, outs: list[Tensor], xs: list[Tensor], *args: Any) -> Any:

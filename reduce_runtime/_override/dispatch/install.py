@@ -14,7 +14,7 @@ import torch
 
 from reduce_runtime import _private
 from reduce_runtime._ops.nn import attention
-from reduce_runtime._override.audit import auditor, exact, watch
+from reduce_runtime._override.audit import auditor, exact, moves, watch
 from reduce_runtime._override.audit.ledger import (
     RANDOM,
     Ledger,
@@ -250,6 +250,9 @@ def _interceptor(groups: frozenset[str], audited: bool) -> Interceptor:
         if operator.qualified == "aten::index_select" and "scatter" in groups:
             for key in filter(operator.has_kernel, [f"Sparse{device}" for device in devices]):
                 layers[key] = [functools.partial(serving.server, operator, sparse.SELECT, False)]
+        if audited and operator.qualified in moves.OPERATORS:
+            for key in above_autograd:
+                layers.setdefault(key, []).insert(0, functools.partial(moves.noting, operator))
         if operator.family in guarded:
             layers.setdefault(BELOW_AUTOGRAD, []).append(subnormals.guard)
         if audited and cards and autocast.changes_dtypes(operator):

@@ -7,9 +7,12 @@ import itertools
 import multiprocessing
 import os
 import queue
+import random
 import subprocess
 import sys
 import warnings
+from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -23,6 +26,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import reduce_runtime as rr
 from helpers import assert_same_bits, needs_override, values
 from reduce_runtime import _private
+from reduce_runtime._override.audit import ledger
 
 pytestmark = [needs_override, pytest.mark.usefixtures("on_the_reference")]
 X = values((4, 6))
@@ -223,7 +227,8 @@ SPOILED = {
         lambda _: torch.rand(1, generator=torch.Generator())
     ),
     "a seed of its own": lambda: (torch.cuda.manual_seed(1), torch.rand(1), torch.manual_seed(0)),
-    "torch.seed() took": lambda: (torch.seed(), torch.manual_seed(0)),
+    "seed() took": lambda: (torch.seed(), torch.manual_seed(0)),
+    "a seed from the system": lambda: torch.Generator().seed(),
     "run_decompositions": lambda: torch.export.export(nn.ReLU(), (X,)).run_decompositions(),
     "autocast": under_autocast,
     "no dtype=": autocast_by_hand,
@@ -237,6 +242,33 @@ SPOILED = {
 def test_what_strict_lets_run_can_still_spoil_the_verdict(cause):
     clean, first, _ = verdicts(SPOILED[cause])
     assert not clean and cause in first
+
+
+def through_copies(seed, layout):
+    """A gradient through steps that each use a tensor or ask for a contiguous one."""
+    choose, leaf = random.Random(seed).choice, values((1, 8, 4, 4), seed=seed).requires_grad_()
+    tensors, terms = [torch.empty_like(leaf, memory_format=layout).copy_(leaf)], []
+    for k in range(7):
+        if k == 0 or choose([True, False, False]):
+            spelling = choose([torch.Tensor.contiguous, torch.Tensor.to])
+            tensors.append(spelling(choose(tensors), memory_format=torch.contiguous_format))
+        else:
+            terms.append(choose(tensors) * choose([values(leaf.shape, seed=k), *tensors]))
+    roots = [*terms, choose(tensors)]
+    return torch.autograd.grad(roots, leaf, [values(leaf.shape, seed=9)] * len(roots))[0]
+
+
+def test_a_copy_in_another_layout_spoils_the_verdict_if_it_may_change_a_gradient():
+    seen = Counter()
+    with rr.override(), mock.patch.object(ledger, "doubt") as doubt:
+        for seed in range(100):
+            plain = through_copies(seed, torch.contiguous_format)
+            assert not doubt.called
+            same = torch.equal(through_copies(seed, torch.channels_last), plain)
+            seen[same, doubt.called] += 1
+            doubt.reset_mock()
+    assert not seen[False, False]
+    assert min(seen[True, False], seen[False, True]) > seen[True, True]
 
 
 @nested
