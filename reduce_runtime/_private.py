@@ -6,9 +6,12 @@ that names the version, and nothing else does. `_private.has(name)` asks without
 
 from __future__ import annotations
 
+import functools
+import itertools
 import multiprocessing
 import pkgutil
 import sys
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -171,6 +174,16 @@ def fused_optimizer(name: str) -> tuple[Any, str, Any]:
     return module, f"_fused_{name}", getattr(module, f"_single_tensor_{name}")
 
 
+def let_others_override(library: Any) -> None:
+    """Older releases refuse a second Python kernel in the place of one of this library's."""
+    torch.library._impls.difference_update(library._op_impls)
+
+
+def local_tensor(dtensor: Any) -> torch.Tensor:
+    """`to_local` without its step in autograd."""
+    return dtensor._local_tensor
+
+
 def node_number(node: Any) -> int:
     """A thread numbers autograd's nodes as it makes them. A leaf's has the greatest number."""
     return node._sequence_nr()
@@ -190,7 +203,7 @@ def recompile_unless(holds: Any, name: str, value: Any) -> None:
     """Run the code that dynamo is compiling only if `holds` is true of this local variable.
 
     If it was made within that code, and so cannot be looked up, `holds` is given `value`. The
-    closures from outside that it calls must then stay the same; dynamo checks only their code.
+    closures from outside that it calls must then hold the same; dynamo checks only their code.
     """
     this = sys.modules[__name__]
     output, seen = this.Translator.current_tx().output, dict[int, Any]()
@@ -210,14 +223,28 @@ def recompile_unless(holds: Any, name: str, value: Any) -> None:
         if type(part) is this.CellVariable:
             part.visit(pin, output.side_effects.load_cell(part), seen)
         elif type(part) is this.FunctionVariable and part.source:
-            inner = part.fn
-            if inner.__closure__ or inner.__defaults__ or inner.__kwdefaults__:
-                guard(part.source, lambda now: now is inner)
+            guard(part.source, functools.partial(_is_alike, part.fn))
 
     if variable.source:
         return guard(variable.source, holds)
     guard(this.GlobalStateSource(), lambda _: holds(value))
     variable.visit(pin, variable, seen)
+
+
+def _is_alike(a: Any, b: Any, depth: int = 8) -> bool:
+    """Whether they are one object, equal numbers, or one function's code around alike values."""
+
+    def held(f: Any) -> list[Any]:
+        cells = [cell.cell_contents for cell in f.__closure__ or ()]
+        return [*cells, *(f.__defaults__ or ()), *(f.__kwdefaults__ or {}).values()]
+
+    if a is b or type(a) is not type(b) or not depth:
+        return a is b
+    if type(a) is not FunctionType:
+        return type(a) in (int, float) and repr(a) == repr(b)
+    pairs = itertools.zip_longest(held(a), held(b))
+    same_code = a.__code__ is b.__code__ and a.__globals__ is b.__globals__
+    return same_code and all(_is_alike(x, y, depth - 1) for x, y in pairs)
 
 
 def constant_while_compiling(function: Any) -> Any:

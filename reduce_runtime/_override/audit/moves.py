@@ -12,12 +12,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 from reduce_runtime._override.audit import ledger
-from reduce_runtime._override.operators import Kernel, Operator, tensors_in
+from reduce_runtime._override.operators import Kernel, tensors_in
 from reduce_runtime._private import node_number
 
-OPERATORS = ("aten::_to_copy", "aten::contiguous")
+#: `contiguous` calls `clone`, also under the transforms of torch.func.
+OPERATORS = ("aten::_to_copy", "aten::clone")
 _COPIES = ("ToCopyBackward0", "CloneBackward0")
 _MOVED = "a tensor's gradient came partly from its copy on another device; move it only once"
 _LAID_OUT = "a tensor's gradient came partly from its copy in another layout; use only the copy"
@@ -27,16 +29,14 @@ _MARK = "reduce_runtime.moved"
 _any_moved = False
 
 
-def noting(operator: Operator, torch_kernel: Kernel, otherwise: Kernel) -> Kernel:
-    default = torch.contiguous_format if operator.name == "contiguous" else None
-
+def noting(torch_kernel: Kernel, otherwise: Kernel) -> Kernel:
     def kernel(keyset: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         global _any_moved
         y = otherwise(keyset, x, *args, **kwargs)
-        if y.requires_grad and y is not x and y.dtype is x.dtype and y.grad_fn is not None:
+        if y.requires_grad and y.dtype is x.dtype and y.grad_fn is not None:
             if y.device != x.device:
                 _any_moved, y.grad_fn.metadata[_MARK] = True, _MOVED
-            elif kwargs.get("memory_format", default) not in (None, torch.preserve_format):
+            elif kwargs.get("memory_format") not in (None, torch.preserve_format):
                 _any_moved, y.grad_fn.metadata[_MARK] = True, _LAID_OUT
         return y
 
@@ -51,9 +51,14 @@ def origin(x: Tensor) -> Tensor:
     return x
 
 
+def _edges(roots: Any) -> list[Any]:
+    edges = [x[:2] for x in roots if isinstance(x, GradientEdge)] if type(roots) is tuple else []
+    return edges + [(x.grad_fn, x.output_nr) for x in tensors_in(roots) if x.grad_fn is not None]
+
+
 def nodes_behind(roots: Any) -> list[Any]:
-    """The steps of a backward pass from these tensors."""
-    nodes: list[Any] = [x.grad_fn for x in tensors_in(roots) if x.grad_fn is not None]
+    """The steps of a backward pass from these tensors, or from edges of their graph."""
+    nodes = list(dict.fromkeys(node for node, _ in _edges(roots)))
     seen = set(nodes)
     for node in nodes:  # which grows
         new = {after for after, _ in node.next_functions if after is not None} - seen
@@ -70,8 +75,8 @@ def doubt_if_regrouped(roots: Any) -> None:
     for node in nodes if copies else ():
         for edge in node.next_functions:
             users[edge].append(node)
-    for root in tensors_in(roots) if copies else ():
-        users[root.grad_fn, root.output_nr].append(None)
+    for edge in _edges(roots) if copies else ():
+        users[edge].append(None)
 
     def time(user: Any) -> float:
         return math.inf if user is None else node_number(user)

@@ -1,16 +1,22 @@
-"""A view that cuts a DTensor's sharded dim is a gathered copy. Writes to it are passed back."""
+"""A view that cuts a DTensor's sharded dim is a gathered copy, to which DTensor would lose a write.
+
+The write is passed back where torch knows the view's base. Otherwise it spoils the verdict.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from reduce_runtime import _private
+from reduce_runtime._override.audit import ledger
 from reduce_runtime._override.dispatch.dtensors import is_dtensor
 from reduce_runtime._override.operators import IMPLICIT, Kernel, Operator, names, tensors_in
 
@@ -19,95 +25,87 @@ VIEWS = names("""
     squeeze unsqueeze permute transpose t expand numpy_T mT swapaxes swapdims movedim moveaxis
     flatten unflatten ravel reshape reshape_as view_as expand_as tensor_split hsplit vsplit dsplit
 """)
-#: The attribute that holds a `_Source`.
-_NOTE = "_reduce_runtime_source"
+_LOST = "it wrote to a gathered copy of a DTensor's shards; index the whole anew to write"
 
 
-class _Source(NamedTuple):
-    """What a tensor is a view of, if anything, and how to take the same view of another."""
-
-    base: Any
-    again: Callable[[Tensor], Tensor] = lambda whole: whole
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return type(None), ()  # a saved or copied tensor is a view of nothing
+@dataclass
+class _Copy:
+    #: The storage of the shard that it was gathered from.
+    origin: weakref.ref[Any]
+    is_stale: bool = False
 
 
-def _source(view: Any) -> _Source:
-    return getattr(view, _NOTE, None) or _Source(
-        _private.view_base.__get__(view), functools.partial(_private.view_again, view)
-    )
+#: For each storage that was gathered, its `_Copy`.
+_copies = WeakIdKeyDictionary()
+#: For each view of an inference tensor, what `_source` returns. torch does not record that.
+_sources = WeakIdKeyDictionary()
 
 
-def _copies(view: Any) -> Iterator[tuple[Any, _Source]]:
-    """The gathered copies between a DTensor and the one that owns its memory."""
-    while is_dtensor((source := _source(view)).base) and not view.is_meta:
-        with torch.no_grad():
-            shared = _private.is_alias_of(view.to_local(), source.base.to_local())
-        if not shared:
-            yield view, source
-        view = source.base
+def _storage(x: Any) -> Any:
+    return _private.local_tensor(x).untyped_storage()
 
 
-def _detached(x: Any, alias: Tensor) -> Tensor:
-    """To torch, neither `x.detach()` nor `x.data` is a view."""
-    if copy := next(_copies(x), None):
-        vars(alias)[_NOTE] = _Source(copy[0])
-    return alias
+def _origin(storage: Any) -> Any:
+    return _copies[storage].origin if storage in _copies else weakref.ref(storage)
 
 
-def begin(undo: contextlib.ExitStack) -> None:
-    if not torch.distributed.is_available():
-        return
-    from torch.distributed.tensor import DTensor
-
-    data: Any = Tensor.data
-
-    def replace(x: Tensor, other: Tensor) -> None:
-        data.__set__(x, other)
-        vars(x).pop(_NOTE, None)
-
-    # No operator runs for it.
-    DTensor.data = property(lambda x: _detached(x, data.__get__(x)), replace)  # type: ignore[assignment]
-    undo.callback(delattr, DTensor, "data")
+def _source(view: Any) -> tuple[Any, Callable[[Tensor], Tensor]]:
+    """What this is a view of, or None, and a function that takes the same view of another."""
+    noted = _sources.get(view)
+    return noted or (_private.view_base.__get__(view), functools.partial(_private.view_again, view))
 
 
 def noting(operator: Operator, torch_kernel: Kernel, otherwise: Kernel) -> Kernel:
-    """torch does not record what an inference tensor is a view of."""
-
     def kernel(keyset: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
         if not is_dtensor(x):
             return otherwise(keyset, x, *args, **kwargs)
-        if not x.is_inference():
-            result = otherwise(keyset, x, *args, **kwargs)
-            return _detached(x, result) if operator.name == "detach" else result
-        if operator.has_kernel(IMPLICIT):  # taken apart, as outside inference mode
+        if x.is_inference() and operator.has_kernel(IMPLICIT):  # as outside inference mode
             return operator.run_generic(x, *args, **kwargs)
         result = otherwise(keyset, x, *args, **kwargs)
-        base, earlier = getattr(x, _NOTE, None) or _Source(x)
+        base, earlier = _sources.get(x, (x, lambda whole: whole))
 
         def again(k: int, whole: Tensor) -> Tensor:
             return tensors_in(operator.call(earlier(whole), *args, **kwargs))[k]
 
         for k, view in enumerate(tensors_in(result)):
-            vars(view)[_NOTE] = _Source(base, functools.partial(again, k))
+            if _storage(view) is not _storage(x):
+                _copies[_storage(view)] = _Copy(_origin(_storage(x)))
+            if x.is_inference():
+                _sources[view] = base, functools.partial(again, k)
         return result
 
     return kernel
 
 
 def writing_back(operator: Operator, torch_kernel: Kernel, otherwise: Kernel) -> Kernel:
-    def kernel(keyset: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
-        result = otherwise(keyset, x, *args, **kwargs)
-        if not is_dtensor(x) or torch.Tag.inplace_view in operator.tags:
-            return result
-        for view, (base, again) in _copies(x):
-            with torch.no_grad():
-                whole = base.full_tensor().clone()
-                again(whole).copy_(view.full_tensor())
-                spread = torch.distributed.tensor.distribute_tensor
-                part = spread(whole, base.device_mesh, base.placements, src_data_rank=None)
-                base.to_local().copy_(part.to_local())
+    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        result = otherwise(keyset, *args, **kwargs)
+        written = args[:1] if operator.in_place else [kwargs[name] for name in operator.outs]
+        for x in filter(is_dtensor, tensors_in(written)):
+            if not (x.is_meta or torch.Tag.inplace_view in operator.tags):
+                _after_write(x)
         return result
 
     return kernel
+
+
+def _whole(x: Any) -> Tensor:
+    """Under `no_grad`, torch 2.11 cannot gather one that requires a gradient."""
+    return (x.detach() if x.requires_grad else x).full_tensor()
+
+
+def _after_write(view: Any) -> None:
+    (base, again), storage = _source(view), _storage(view)
+    reached = storage
+    if is_dtensor(base) and (reached := _storage(base)) is not storage:
+        with torch.no_grad():
+            whole = _whole(base).clone()
+            again(whole).copy_(_whole(view))
+            spread = torch.distributed.tensor.distribute_tensor
+            part = spread(whole, base.device_mesh, base.placements, src_data_rank=None)
+            base.to_local().copy_(part.to_local())
+    origin, own = _origin(storage)(), _copies.get(storage)
+    if own and origin is not None and (own.is_stale or reached is not origin):
+        ledger.doubt(_LOST)
+    for copy in _copies.values():
+        copy.is_stale |= copy is not own and copy.origin() is origin

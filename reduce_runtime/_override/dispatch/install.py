@@ -95,8 +95,6 @@ def _activate(wanted: list[Ledger]) -> None:
             intercept(_chosen, _interceptor(groups, audited))
         if "elementwise" in groups:
             optimizers.begin(_chosen)
-        if audited or RANDOM in groups:
-            gathered_views.begin(_chosen)
         if RANDOM in groups:
             generators.begin(_chosen, device_types())
             sharded_draws.begin(_chosen)
@@ -228,7 +226,7 @@ def _interceptor(groups: frozenset[str], audited: bool) -> Interceptor:
             layers["Python"] = [functools.partial(sharded_draws.server, operator)]
         if RANDOM in groups and operator.qualified == "aten::any":
             layers.setdefault("Python", [sharded_draws.agreeing])
-        if (audited or RANDOM in groups) and operator.in_place and operator.namespace == "aten":
+        if (audited or RANDOM in groups) and operator.writes and operator.namespace == "aten":
             layers.setdefault("Python", []).insert(
                 0, functools.partial(gathered_views.writing_back, operator)
             )
@@ -252,7 +250,7 @@ def _interceptor(groups: frozenset[str], audited: bool) -> Interceptor:
                 layers[key] = [functools.partial(serving.server, operator, sparse.SELECT, False)]
         if audited and operator.qualified in moves.OPERATORS:
             for key in above_autograd:
-                layers.setdefault(key, []).insert(0, functools.partial(moves.noting, operator))
+                layers.setdefault(key, []).insert(0, moves.noting)
         if operator.family in guarded:
             layers.setdefault(BELOW_AUTOGRAD, []).append(subnormals.guard)
         if audited and cards and autocast.changes_dtypes(operator):
@@ -314,6 +312,9 @@ def intercept(undo: contextlib.ExitStack, interceptor: Interceptor) -> None:
                         operator.qualified, untraced(kernel), key, with_keyset=True,
                         allow_override=True,
                     )  # fmt: skip
+            # A new operator's owner may not have registered all of its own kernels yet.
+            for namespace in libraries.keys() - {"aten"}:
+                _private.let_others_override(libraries[namespace])
 
     def library_for(namespace: str) -> torch.library.Library:
         if namespace not in libraries:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import pickle
+import io
 
 import pytest
 import torch
@@ -183,16 +183,44 @@ def write_through_views(group, mode):
         x.split(3)[1].mul_(2)
         x.unsqueeze(0).narrow(1, 4, 1).fill_(7)
         x.chunk(2, 1)[1].neg_()
-        x[0].data.add_(1)
-        x[2].detach().mul_(3)
-        x.data[1:].data[2:].detach().T[0].sub_(4)
+        x.data[1].sub_(4)
+        torch.neg(x[3], out=x[3])
         return x
 
     with strictly(), getattr(torch, mode)():
         x = distribute_tensor(chances(5, 4), mesh_of(group), [Shard(0)])
         assert_same_bits(write(x).full_tensor(), write(chances(5, 4)))
-        pickle.loads(pickle.dumps(x[0].detach())).zero_()
-        assert_same_bits(x.full_tensor(), write(chances(5, 4)))
+        torch.save([x[0], x[0].detach()], file := io.BytesIO())
+    torch.load(io.BytesIO(file.getvalue()))
+
+
+def write_to_copies(group):
+    def stale(x):
+        kept = x[:2]
+        x.mul_(2)
+        kept.add_(1)
+
+    def twice(x):
+        kept = x[:2]
+        kept.mul_(2)[0].add_(1)
+
+    for write, is_clean in [
+        (lambda x: x[1].data.zero_(), False),
+        (lambda x: torch.neg(x[1], out=x[1].detach()), False),
+        (stale, False),
+        (twice, True),
+        (lambda x: x[:, 1].data.zero_(), True),
+        (lambda x: x[1].detach().clone().zero_(), True),
+    ]:
+        x, whole = distribute_tensor(chances(5, 4), mesh_of(group), [Shard(0)]), chances(5, 4)
+        with rr.override() as handle:
+            write(x), write(whole)
+        assert handle.reproducible == is_clean == torch.equal(x.full_tensor(), whole)
+        assert is_clean != ("gathered copy" in handle.report())
+
+
+def test_a_write_that_cannot_reach_the_shards_spoils_the_verdict(ranks):
+    ranks.run(2, write_to_copies)
 
 
 @pytest.mark.parametrize("mode", ["enable_grad", "no_grad", "inference_mode"])

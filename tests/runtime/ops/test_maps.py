@@ -258,6 +258,7 @@ def test_a_compiled_map_notices_another_closure_inside_its_function(around):
 
     compiled = torch.compile(model, backend="eager", fullgraph=True)
     assert [compiled(scaling(by)) for by in (2.0, 3.0, 2.0)] == [2, 3, 2]
+    assert all(compiled(scaling(float("3"))) == 3 for _ in range(10))  # past dynamo's limit
 
 
 @pytest.mark.parametrize("strict", [False, True])

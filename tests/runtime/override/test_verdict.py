@@ -32,6 +32,8 @@ pytestmark = [needs_override, pytest.mark.usefixtures("on_the_reference")]
 X = values((4, 6))
 UNSERVED = functools.partial(X.igamma, X)
 SPARSE = torch.eye(3).to_sparse()
+#: One that is collected leaves its names in `torch.ops`, where a later export stumbles on them.
+lasting_library = functools.cache(lambda name: torch.library.Library(name, "FRAGMENT"))
 
 
 @pytest.fixture(autouse=True)
@@ -173,9 +175,20 @@ def test_allow_holds_for_nested_overrides_and_spoils_each_verdict():
 
 
 @nested
+def test_an_operator_that_is_defined_later_may_get_its_kernels_after_its_first_mention():
+    with rr.override(allow=["unhurried::one"]):
+        library = lasting_library("unhurried")
+        library.define("one() -> Tensor")
+        library.impl("one", lambda: torch.ones(1), "CPU")
+        one = torch.ops.unhurried.one.default
+        library.impl("one", lambda: torch.ones(1), "BackendSelect", allow_override=False)
+        assert one() == 1
+
+
+@nested
 def test_allow_may_name_an_operator_that_is_defined_later():
     with rr.override(allow=["allowed::twice"]) as handle:
-        library = torch.library.Library("allowed", "FRAGMENT")
+        library = lasting_library("allowed")
         library.define("twice(Tensor x) -> Tensor")
         library.impl("twice", lambda x: x + x, "CPU")
         assert_same_bits(torch.ops.allowed.twice(X), X + X)
@@ -221,7 +234,18 @@ def in_a_worker(function):
     list(DataLoader([0], num_workers=1, collate_fn=function, multiprocessing_context="fork"))
 
 
+def regrouped(transform, root):
+    def uses(x):
+        y = x.contiguous()
+        return y.sin() + y.cos() + x.exp()
+
+    x = values((3, 4, 5)).mT.requires_grad_()
+    torch.autograd.backward([root(transform(uses)(x).sum())], [torch.ones(())])
+
+
 SPOILED = {
+    "its copy in another layout": lambda: regrouped(torch.vmap, lambda y: y),
+    "use only the copy": lambda: regrouped(lambda f: f, torch.autograd.graph.get_gradient_edge),
     "write torch.Generator().manual_seed": lambda: torch.rand(1, generator=torch.Generator()),
     "in a child process, it drew from a torch.Generator": lambda: in_a_worker(
         lambda _: torch.rand(1, generator=torch.Generator())
