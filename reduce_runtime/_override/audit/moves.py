@@ -71,11 +71,13 @@ def doubt_if_regrouped(roots: Any) -> None:
     """Before a backward pass. It takes the latest step first, and adds terms as they arrive."""
     nodes = nodes_behind(roots) if _any_moved else []
     copies = {x for x in nodes if x.name() in _COPIES and _MARK in x.metadata}
+    if not copies:
+        return
     users = defaultdict[Any, list[Any]](list)
-    for node in nodes if copies else ():
+    for node in nodes:
         for edge in node.next_functions:
             users[edge].append(node)
-    for edge in _edges(roots) if copies else ():
+    for edge in _edges(roots):
         users[edge].append(None)
 
     def time(user: Any) -> float:
